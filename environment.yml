@@ -1,0 +1,17 @@
+# The toolchain and libraries that ./dev installs into .deps/.
+name: tensorcall
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - libtorch=2.14.*=cpu_mkl*
+  - gxx=14.*
+  - cmake=4.*
+  - ninja=1.*
+  - ccache=4.*
+  - openssl=3.*
+  - libboost-headers=1.91.*
+  - catch2=3.*
+  - cli11=2.*
+  - clang-format=22.*
+  - clang-tools=22.*
