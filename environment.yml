@@ -15,3 +15,4 @@ dependencies:
   - cli11=2.*
   - clang-format=22.*
   - clang-tools=22.*
+  - clang-22  # holds the built-in headers that clang-tidy reads

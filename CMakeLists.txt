@@ -1,0 +1,79 @@
+cmake_minimum_required(VERSION 3.25...4.1)
+project(tensorcall
+  VERSION 0.1.0
+  DESCRIPTION "Typed remote calls, remote references and distributed autograd for libtorch"
+  LANGUAGES CXX)
+
+list(PREPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(CMakeDependentOption)
+include(GNUInstallDirs)
+
+option(TENSORCALL_BUILD_TOOLS "Build tensorcall-run and the other tools" ${PROJECT_IS_TOP_LEVEL})
+option(TENSORCALL_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(TENSORCALL_BUILD_BENCH "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(TENSORCALL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TENSORCALL_WERROR "Treat warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+include(TensorcallDependencies)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+cmake_dependent_option(TENSORCALL_WITH_TENSORPIPE "Build the TensorPipe backend" ON
+  "LINUX;TensorcallTorch_HAS_TENSORPIPE" OFF)
+message(STATUS "tensorcall: TensorPipe backend ${TENSORCALL_WITH_TENSORPIPE}")
+
+include(TensorcallTargets)
+
+add_library(tensorcall SHARED)
+add_library(tensorcall::tensorcall ALIAS tensorcall)
+set_target_properties(tensorcall PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
+  VISIBILITY_INLINES_HIDDEN ON
+  WINDOWS_EXPORT_ALL_SYMBOLS ON)
+target_compile_features(tensorcall PUBLIC cxx_std_20)
+target_compile_options(tensorcall PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
+target_compile_definitions(tensorcall PRIVATE
+  TENSORCALL_WITH_TENSORPIPE=$<BOOL:${TENSORCALL_WITH_TENSORPIPE}>
+  # c10d's headers are empty without these.
+  USE_DISTRIBUTED USE_C10D_GLOO)
+target_link_libraries(tensorcall
+  PUBLIC tensorcall::torch tensorcall::pfr Threads::Threads
+  PRIVATE OpenSSL::Crypto)
+tensorcall_enable_warnings(tensorcall)
+
+# From the lowest layer up. Each adds its sources to the one library.
+set(TENSORCALL_LAYERS)
+foreach(layer IN ITEMS wire transport agent rref autograd train rpc launch)
+  file(GLOB present CONFIGURE_DEPENDS "${layer}/CMakeLists.txt")
+  if(present)
+    list(APPEND TENSORCALL_LAYERS ${layer})
+    add_subdirectory(${layer})
+  endif()
+endforeach()
+
+# Headers sit beside their sources. Links give them the prefix that they have once installed.
+set(header_root "${PROJECT_BINARY_DIR}/include")
+file(MAKE_DIRECTORY "${header_root}/tensorcall")
+foreach(entry IN LISTS TENSORCALL_LAYERS ITEMS tensorcall.h)
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${entry}" "${header_root}/tensorcall/${entry}" SYMBOLIC)
+endforeach()
+target_include_directories(tensorcall PUBLIC "$<BUILD_INTERFACE:${header_root}>")
+
+include(TensorcallInstall)
+
+if(TENSORCALL_BUILD_TESTS)
+  enable_testing()
+endif()
+foreach(part IN ITEMS tools examples bench tests)
+  string(TOUPPER ${part} PART)
+  file(GLOB present CONFIGURE_DEPENDS "${part}/CMakeLists.txt")
+  if(TENSORCALL_BUILD_${PART} AND present)
+    add_subdirectory(${part})
+  endif()
+endforeach()

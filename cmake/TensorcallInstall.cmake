@@ -1,0 +1,27 @@
+# Installs the library, its headers and the files that find_package(tensorcall) reads.
+
+include(CMakePackageConfigHelpers)
+
+set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/tensorcall")
+
+# The library finds libtorch where it was at build time, wherever the prefix is moved.
+set_target_properties(tensorcall PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+set_property(TARGET tensorcall APPEND PROPERTY INSTALL_RPATH "${TensorcallTorch_ROOT_DIR}/lib")
+
+install(TARGETS tensorcall EXPORT tensorcall INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+install(FILES tensorcall.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/tensorcall")
+install(DIRECTORY ${TENSORCALL_LAYERS} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/tensorcall"
+  FILES_MATCHING PATTERN "*.h")
+install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATADIR}/licenses/tensorcall")
+
+install(EXPORT tensorcall NAMESPACE tensorcall:: FILE tensorcall-targets.cmake
+  DESTINATION "${package_dir}")
+configure_file(cmake/tensorcall-config.cmake.in package/tensorcall-config.cmake @ONLY)
+write_basic_package_version_file(package/tensorcall-config-version.cmake
+  COMPATIBILITY SameMajorVersion)
+install(FILES
+  "${PROJECT_BINARY_DIR}/package/tensorcall-config.cmake"
+  "${PROJECT_BINARY_DIR}/package/tensorcall-config-version.cmake"
+  cmake/FindTensorcallTorch.cmake
+  cmake/TensorcallDependencies.cmake
+  DESTINATION "${package_dir}")

@@ -1,0 +1,73 @@
+# Sourced by ./dev, which sets $root and $verb: installs the toolchain, and drives CMake with it.
+
+mkdir -p "$root/.deps"
+deps=$(cd "$root/.deps" && pwd -P)
+conda_tool=$(type -P micromamba || type -P mamba || type -P conda || true)
+cmake_flags=()
+
+say() { echo "dev: $*" >&2; }
+
+# Makes the conda environment $1 match the file $2, of which it keeps a copy to compare with.
+sync_conda_environment() {
+  local prefix=$1 file=$2 action=(env create --yes)
+  cmp -s "$file" "$prefix/environment.yml" && return
+  say "installing ${file#"$root"/} into $prefix"
+  if [[ -d $prefix/conda-meta ]]; then
+    action=(install --yes)
+    [[ $conda_tool != */conda ]] || action=(env update)
+  fi
+  "$conda_tool" "${action[@]}" --quiet --prefix "$prefix" --file "$file" >&2
+  cp "$file" "$prefix/environment.yml"
+}
+
+use_conda_toolchain() {
+  sync_conda_environment "$deps/env" "$root/environment.yml"
+  export PATH=$deps/env/bin:$PATH CXX=${CXX:-$deps/env/bin/g++}
+  export CMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH:+$CMAKE_PREFIX_PATH:}$deps/env
+  # The code is free of warnings under the pinned compiler, and one setting for all verbs saves a
+  # rebuild between them.
+  [[ $CXX != "$deps"/* ]] || werror=ON
+}
+
+use_ccache() {
+  export CCACHE_DIR=${CCACHE_DIR:-$deps/ccache} CCACHE_BASEDIR=$root
+  # Without these, ccache refuses precompiled headers.
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+  cmake_flags+=("-DCMAKE_CXX_COMPILER_LAUNCHER=$(type -P ccache || true)")
+}
+
+use_toolchain() {
+  werror=OFF
+  if [[ -n ${CI:-} || $verb == test ]]; then werror=ON; fi
+  use_conda_toolchain
+  use_ccache
+}
+
+use_bench_python() {
+  sync_conda_environment "$deps/bench" "$root/bench/environment.yml"
+  bench_python=$deps/bench/bin/python
+}
+
+# Configures build/, unless it already is. Another compiler or search path starts it afresh,
+# since CMake would keep what it found before.
+configure() {
+  local stamp=$root/build/dev-settings toolchain="${CXX:-} $CMAKE_PREFIX_PATH" fresh=()
+  local flags=("${cmake_flags[@]}" "-DTENSORCALL_WERROR=$werror")
+  local settings=$toolchain$'\n'${flags[*]}
+  if [[ -f $stamp && -f $root/build/build.ninja ]]; then
+    [[ $(<"$stamp") != "$settings" ]] || return 0
+    [[ $(head -n 1 "$stamp") == "$toolchain" ]] || fresh=(--fresh)
+  else
+    fresh=(--fresh)
+  fi
+  rm -f "$stamp"
+  cmake -S "$root" --preset default --log-level=WARNING ${fresh[@]+"${fresh[@]}"} "${flags[@]}" >&2
+  echo "$settings" >"$stamp"
+}
+
+# Ninja's default runs more compilers than there are cores, and each takes over a gigabyte.
+build() {
+  configure
+  cmake --build "$root/build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" \
+    --target "${@:-all}" >&2
+}

@@ -1,0 +1,5 @@
+// All of tensorcall. <tensorcall/rpc/rpc.h> is calls and references alone, and lighter to compile.
+#pragma once
+
+#include <tensorcall/launch/launch.h>
+#include <tensorcall/rpc/rpc.h>
