@@ -1,0 +1,119 @@
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstdio>
+
+#include <openssl/rand.h>
+
+#include <tensorcall/launch/launch.h>
+#include <tensorcall/launch/posix.h>
+#include <tensorcall/launch/supervisor.h>
+#include <tensorcall/transport/environment.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall {
+namespace {
+
+constexpr int kTorchrunPort = 29500;
+constexpr int kHighestPort = 65535;
+
+void require_range(const std::string& name, int value, int lowest, int highest = INT_MAX) {
+  if (value < lowest || value > highest) {
+    const auto bound = value < lowest ? "at least " + std::to_string(lowest)
+                                      : "at most " + std::to_string(highest);
+    throw UsageError(name + " must be " + bound + ", not " + std::to_string(value));
+  }
+}
+
+void validate(const LaunchOptions& options) {
+  require_range("nproc_per_node", options.nproc_per_node, 1);
+  require_range("nnodes", options.nnodes, 1, INT_MAX / options.nproc_per_node);
+  require_range("node_rank", options.node_rank, 0, options.nnodes - 1);
+  require_range("master_port", options.master_port, 0, kHighestPort);
+  require_range("threads_per_worker", options.threads_per_worker, 0);
+  if (options.grace_period.count() < 0) {
+    throw UsageError("grace_period must not be negative");
+  }
+  if (options.nnodes > 1 && options.master_addr.empty()) {
+    throw UsageError("a job on several hosts needs master_addr, the address of node 0");
+  }
+}
+
+std::string fresh_token() {
+  std::array<unsigned char, 32> bytes{};
+  if (RAND_bytes(bytes.data(), bytes.size()) != 1) {
+    throw Error("the launcher cannot get random bytes for the job's token");
+  }
+  std::string token;
+  for (const unsigned char byte : bytes) {
+    token += "0123456789abcdef"[byte / 16];
+    token += "0123456789abcdef"[byte % 16];
+  }
+  return token;
+}
+
+// What is the same for all of this host's workers.
+detail::Variables job_variables(const LaunchOptions& options, int port) {
+  detail::Variables variables = {
+      {"MASTER_ADDR", options.master_addr.empty() ? "127.0.0.1" : options.master_addr},
+      {"MASTER_PORT", std::to_string(port)},
+      {"WORLD_SIZE", std::to_string(options.nnodes * options.nproc_per_node)},
+      {"LOCAL_WORLD_SIZE", std::to_string(options.nproc_per_node)},
+      {"GROUP_RANK", std::to_string(options.node_rank)},
+      {"GROUP_WORLD_SIZE", std::to_string(options.nnodes)},
+      // Rank 0 hosts the store, even if this launcher itself runs under torchrun.
+      {"TORCHELASTIC_USE_AGENT_STORE", "False"},
+  };
+  if (options.threads_per_worker > 0) {
+    variables["OMP_NUM_THREADS"] = std::to_string(options.threads_per_worker);
+  } else if (!detail::env_string("OMP_NUM_THREADS")) {
+    variables["OMP_NUM_THREADS"] =
+        std::to_string(std::max(1, detail::usable_cores() / options.nproc_per_node));
+  }
+  if (options.nnodes == 1 && !detail::env_string("TENSORCALL_TOKEN")) {
+    variables["TENSORCALL_TOKEN"] = fresh_token();
+  }
+  return variables;
+}
+
+}  // namespace
+
+int launch(const LaunchOptions& options, const std::vector<std::string>& command) {
+  validate(options);
+  if (command.empty()) {
+    throw UsageError("there is no program to launch");
+  }
+
+  std::optional<detail::ReservedPort> reserved;
+  int port = options.master_port;
+  if (port == 0) {
+    port = options.nnodes == 1 ? reserved.emplace().number() : kTorchrunPort;
+  }
+  auto variables = job_variables(options, port);
+
+  std::fflush(nullptr);  // What this process has printed comes before what the workers print.
+  detail::Children children;
+  for (int local_rank = 0; local_rank < options.nproc_per_node; ++local_rank) {
+    variables["LOCAL_RANK"] = std::to_string(local_rank);
+    variables["RANK"] = std::to_string(options.node_rank * options.nproc_per_node + local_rank);
+    children.start(command, variables, options.prefix_output);
+  }
+  return detail::supervise(children, options);
+}
+
+std::optional<int> spawn_workers(int world_size, char** argv) {
+  if (rank_from_environment()) {
+    return std::nullopt;
+  }
+  require_range("the world size", world_size, 1);
+  if (argv == nullptr || argv[0] == nullptr) {
+    throw UsageError("spawn_workers needs main's argv");
+  }
+  std::vector<std::string> command = {detail::own_program(argv[0])};
+  for (char** argument = argv + 1; *argument != nullptr; ++argument) {
+    command.emplace_back(*argument);
+  }
+  return launch({.nproc_per_node = world_size}, command);
+}
+
+}  // namespace tensorcall

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <tensorcall/launch/launch.h>
+#include <tensorcall/launch/posix.h>
+
+namespace tensorcall::detail {
+
+/// Watches this host's workers, which `children` has started, until all have ended.
+/// Returns the job's exit code.
+int supervise(Children& children, const LaunchOptions& options);
+
+}  // namespace tensorcall::detail

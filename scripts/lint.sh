@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# lint.sh [FOLDER...] checks the format and runs clang-tidy; lint.sh --format formats in place.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+sources() {
+  find "$@" \( -name '.?*' -o -path './build' -o -path './build-*' \) -prune -o \
+    \( -name '*.h' -o -name '*.cpp' \) -print0
+}
+
+if [[ ${1:-} == --format ]]; then
+  sources . | xargs -0 clang-format -i
+  exit
+fi
+
+status=0
+sources "${@:-.}" | xargs -0 clang-format --dry-run --Werror || status=1
+
+cmake "-DFOLDERS=$(IFS=';' && echo "$*")" -P scripts/lint_units.cmake
+printf '%s\0' build/lint/*.cpp |
+  xargs -0 -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" \
+    clang-tidy --quiet -p build/lint || status=1
+exit $status

@@ -1,0 +1,154 @@
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <string>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <vector>
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+namespace {
+
+using Lines = std::vector<std::string>;
+
+// Runs a command in a clean environment. Every process that it starts inherits the output pipe,
+// so finish() returns only once none is left; the workers here sleep past the test's time-out.
+class ShellJob {
+ public:
+  explicit ShellJob(const std::string& command) {
+    const auto script = "echo $$; exec env -i --default-signal PATH=\"$PATH\" " + command + " 2>&1";
+    output_ = ::popen(script.c_str(), "r");  // NOLINT(bugprone-command-processor)
+    REQUIRE(output_ != nullptr);
+    pid_ = std::stoi(next_line());
+  }
+
+  std::string next_line() {
+    std::string line;
+    for (int byte = std::fgetc(output_); byte != EOF && byte != '\n'; byte = std::fgetc(output_)) {
+      line += static_cast<char>(byte);
+    }
+    return line;
+  }
+
+  void send(int signal) const { REQUIRE(::kill(pid_, signal) == 0); }
+
+  /// Checks the exit code, and returns the lines not yet read, sorted.
+  Lines finish(int expected_code) {
+    Lines lines;
+    for (auto line = next_line(); std::feof(output_) == 0; line = next_line()) {
+      lines.push_back(line);
+    }
+    const int status = ::pclose(output_);
+    CAPTURE(lines);
+    CHECK((WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status)) == expected_code);
+    std::ranges::sort(lines);
+    return lines;
+  }
+
+ private:
+  FILE* output_;
+  pid_t pid_;
+};
+
+ShellJob launch_script(const std::string& flags, const std::string& script,
+                       const std::string& variables = "") {
+  return ShellJob(variables + " '" LAUNCHER_PATH "' " + flags + " sh -c '" + script + "'");
+}
+
+}  // namespace
+
+TEST_CASE("Workers on a later host get torchrun's variables", "[launch]") {
+  const std::string flags =
+      GENERATE("--nproc-per-node 2 --nnodes 3 --node-rank 1 --master-addr head --master-port 77",
+               "--nproc_per_node=2 --nnodes=3 --node_rank=1 --master_addr=head --master_port=77");
+  auto job = launch_script(flags,
+                           "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK "
+                           "$MASTER_ADDR:$MASTER_PORT ${TENSORCALL_TOKEN-none}");
+  CHECK(job.finish(0) == Lines{"2/6 0/2 1 head:77 none", "3/6 1/2 1 head:77 none"});
+}
+
+TEST_CASE("A job on one host shares a fresh token, unless it has one", "[launch]") {
+  const std::string script = "echo $TENSORCALL_TOKEN";
+  const auto first = launch_script("--nproc-per-node 2", script).finish(0);
+  CHECK(first.at(0).size() == 64);
+  CHECK(first.at(0) == first.at(1));
+  CHECK(launch_script("", script).finish(0).at(0) != first.at(0));
+  CHECK(launch_script("", script, "TENSORCALL_TOKEN=mine").finish(0) == Lines{"mine"});
+}
+
+TEST_CASE("Workers share out the cores, unless told otherwise", "[launch]") {
+  const std::string script = "echo $OMP_NUM_THREADS";
+  const auto cores = ShellJob("nproc").finish(0);
+  CHECK(launch_script("", script).finish(0) == cores);
+  CHECK(launch_script("--nproc-per-node " + cores.at(0), script).finish(0).at(0) == "1");
+  CHECK(launch_script("", script, "OMP_NUM_THREADS=7").finish(0) == Lines{"7"});
+  CHECK(launch_script("--threads-per-worker 3", script, "OMP_NUM_THREADS=7").finish(0) ==
+        Lines{"3"});
+}
+
+TEST_CASE("Output is prefixed line by line, to the last unfinished one", "[launch]") {
+  auto job = launch_script("--nproc-per-node 2 --prefix-output", "printf a; echo b >&2; printf c");
+  CHECK(job.finish(0) == Lines{"[rank 0] ac", "[rank 0] b", "[rank 1] ac", "[rank 1] b"});
+  CHECK(launch_script("--nproc-per-node 2 --prefix-output", "seq 30000").finish(0).size() == 60000);
+}
+
+TEST_CASE("Arguments after the program are the program's", "[launch]") {
+  CHECK(ShellJob("'" LAUNCHER_PATH "' echo a --nnodes 2 -- --help").finish(0) ==
+        Lines{"a --nnodes 2 -- --help"});
+}
+
+TEST_CASE("The first failure is named, stops the rest and gives the exit code", "[launch]") {
+  CHECK(launch_script("--nproc-per-node 3", "[ $RANK = 1 ] && exit 7; exec sleep 100").finish(7) ==
+        Lines{"tensorcall: rank 1 exited with code 7; stopping the other workers"});
+  CHECK(launch_script("", "kill -9 $$").finish(128 + SIGKILL) ==
+        Lines{"tensorcall: rank 0 was killed by signal 9 (Killed)"});
+}
+
+TEST_CASE("No worker or grandchild outlives a signalled launcher", "[launch]") {
+  const int signal = GENERATE(SIGINT, SIGTERM, SIGHUP, SIGKILL);
+  auto job = launch_script("--nproc-per-node 2", "sleep 100 & echo up; exec sleep 100");
+  REQUIRE(job.next_line() == "up");
+  REQUIRE(job.next_line() == "up");
+  job.send(signal);
+  CHECK(job.finish(signal == SIGKILL ? -SIGKILL : 128 + signal).empty());
+}
+
+TEST_CASE("A worker that ignores the request to stop is killed", "[launch]") {
+  auto job = launch_script("--grace-period 0.1", "trap \"\" TERM; echo up; exec sleep 100");
+  REQUIRE(job.next_line() == "up");
+  job.send(SIGTERM);
+  CHECK(job.finish(128 + SIGTERM) ==
+        Lines{"tensorcall: killing the workers that did not stop in time"});
+}
+
+TEST_CASE("A user signal reaches the workers and does not fail the job", "[launch]") {
+  auto job = launch_script("",
+                           "trap \"echo got; exit 0\" USR1; "
+                           "(trap \"\" USR1; echo up; exec sleep 100) & wait");
+  REQUIRE(job.next_line() == "up");
+  job.send(SIGUSR1);
+  CHECK(job.finish(0) == Lines{"got"});
+}
+
+TEST_CASE("Bad launcher flags are explained", "[launch]") {
+  const auto [arguments, message] = GENERATE(table<std::string, std::string>({
+      {"", "there is no program to launch"},
+      {"--nproc-per-node 0 true", "nproc_per_node must be at least 1, not 0"},
+      {"--node-rank 1 true", "node_rank must be at most 0, not 1"},
+      {"--master-port 70000 true", "master_port must be at most 65535, not 70000"},
+      {"--nnodes 2 true", "a job on several hosts needs master_addr, the address of node 0"},
+      {"--nprocs 2 true", "unknown flag --nprocs; see --help"},
+      {"./absent", "cannot run ./absent: No such file or directory"},
+  }));
+  CHECK(ShellJob("'" LAUNCHER_PATH "' " + arguments).finish(2) ==
+        Lines{"tensorcall-run: " + message});
+}
+
+TEST_CASE("A program spawns its own workers only when it has no rank", "[launch]") {
+  const std::string command = "'" SELF_SPAWNING_PATH "' 'a b'";
+  CHECK(ShellJob(command).finish(0) == Lines{"0 a b reserved usable", "1 a b"});
+  CHECK(ShellJob("RANK=5 " + command).finish(0) == Lines{"5 a b"});
+  CHECK(ShellJob("OMPI_COMM_WORLD_RANK=3 " + command).finish(0) == Lines{"3 a b"});
+}

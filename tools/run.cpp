@@ -1,0 +1,64 @@
+// tensorcall-run: starts a job's workers on this host, with torchrun's flags and variables.
+
+#include <chrono>
+#include <exception>
+#include <iostream>
+
+#include <CLI/CLI.hpp>
+
+#include <tensorcall/launch/launch.h>
+
+namespace {
+
+constexpr int kUsageExitCode = 2;
+
+int run_launcher(int argc, char** argv) {
+  tensorcall::LaunchOptions options;
+  double grace_seconds = std::chrono::duration<double>(options.grace_period).count();
+
+  CLI::App app("Runs PROGRAM once for each of this host's ranks.", "tensorcall-run");
+  app.usage("Usage: tensorcall-run [OPTIONS] PROGRAM [ARGS...]");
+  app.prefix_command();
+  app.add_option("--nproc-per-node,--nproc_per_node", options.nproc_per_node,
+                 "Workers on each host (1)");
+  app.add_option("--nnodes", options.nnodes, "Hosts in the job (1)");
+  app.add_option("--node-rank,--node_rank", options.node_rank, "Which host this is (0)");
+  app.add_option("--master-addr,--master_addr", options.master_addr,
+                 "The address of host 0 (loopback)");
+  app.add_option("--master-port,--master_port", options.master_port,
+                 "Rank 0's port (a free one on one host, 29500 on several)");
+  app.add_option("--threads-per-worker,--threads_per_worker", options.threads_per_worker,
+                 "OMP_NUM_THREADS (as it is set, or else the cores shared out)");
+  app.add_flag("--prefix-output,--prefix_output", options.prefix_output,
+               "Put the rank before each line of output");
+  app.add_option("--grace-period,--grace_period", grace_seconds,
+                 "Seconds between asking workers to stop and killing them (5)")
+      ->check(CLI::Range(0.0, 86400.0));
+  app.add_flag("--standalone,--no-python,--no_python", "Accepted for torchrun's sake; no effect");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageExitCode;
+  }
+
+  auto command = app.remaining();
+  if (!command.empty() && command.front() == "--") {
+    command.erase(command.begin());
+  } else if (!command.empty() && command.front().starts_with('-')) {
+    throw std::invalid_argument("unknown flag " + command.front() + "; see --help");
+  }
+  options.grace_period =
+      std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(grace_seconds));
+  return tensorcall::launch(options, command);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run_launcher(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "tensorcall-run: " << error.what() << '\n';
+    return kUsageExitCode;
+  }
+}
