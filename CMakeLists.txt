@@ -21,12 +21,11 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 include(TensorcallDependencies)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+include(TensorcallTargets)
+tensorcall_require(OpenSSL libssl-dev COMPONENTS Crypto)
 cmake_dependent_option(TENSORCALL_WITH_TENSORPIPE "Build the TensorPipe backend" ON
   "LINUX;TensorcallTorch_HAS_TENSORPIPE" OFF)
 message(STATUS "tensorcall: TensorPipe backend ${TENSORCALL_WITH_TENSORPIPE}")
-
-include(TensorcallTargets)
 
 add_library(tensorcall SHARED)
 add_library(tensorcall::tensorcall ALIAS tensorcall)

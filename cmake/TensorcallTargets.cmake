@@ -1,5 +1,17 @@
 # How this project's own programs and tests are declared.
 
+# find_package(<package> <arguments>...), with an error that says what to install.
+macro(tensorcall_require package debian_package)
+  find_package(${package} ${ARGN} QUIET)
+  if(NOT ${package}_FOUND)
+    string(REGEX MATCH "^[0-9.]+" version "${ARGN}")
+    string(STRIP "${package} ${version}" wanted)
+    message(FATAL_ERROR
+      "tensorcall needs ${wanted}. Install it (Debian 13: ${debian_package}) or add its prefix to "
+      "CMAKE_PREFIX_PATH. With micromamba on the PATH, ./dev installs everything itself.")
+  endif()
+endmacro()
+
 function(tensorcall_enable_warnings target)
   target_compile_options(${target} PRIVATE $<IF:$<CXX_COMPILER_ID:MSVC>,/W4,-Wall$<SEMICOLON>-Wextra>)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${TENSORCALL_WERROR})
@@ -28,7 +40,7 @@ endfunction()
 function(tensorcall_add_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "TORCH_PCH" "" "SOURCES;LIBRARIES")
   if(NOT TARGET tensorcall_program_settings)
-    find_package(CLI11 2 REQUIRED GLOBAL)
+    tensorcall_require(CLI11 libcli11-dev 2 GLOBAL)
     add_library(tensorcall_program_settings INTERFACE)
     target_link_libraries(tensorcall_program_settings INTERFACE tensorcall CLI11::CLI11)
   endif()

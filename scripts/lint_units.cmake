@@ -38,9 +38,15 @@ if(NOT units)
   message(FATAL_ERROR "The build compiles no source under: ${FOLDERS}")
 endif()
 
+# conda's compiler searches its environment by itself, so CMake leaves that folder out.
+get_filename_component(prefix "${compiler}/../.." ABSOLUTE)
+if(EXISTS "${prefix}/conda-meta")
+  set(implied "-isystem${prefix}/include")
+endif()
+
 list(REMOVE_DUPLICATES units)
 foreach(unit IN LISTS units)
-  set(words "${compiler}" --no-default-config ${${unit}_flags} -c ${unit}.cpp)
+  set(words "${compiler}" --no-default-config ${${unit}_flags} ${implied} -c ${unit}.cpp)
   list(REMOVE_DUPLICATES words)
   list(TRANSFORM words REPLACE "([\"\\\\])" "\\\\\\1")
   list(JOIN words "\", \"" arguments)

@@ -3,6 +3,7 @@
 mkdir -p "$root/.deps"
 deps=$(cd "$root/.deps" && pwd -P)
 conda_tool=$(type -P micromamba || type -P mamba || type -P conda || true)
+torch_wheel='torch==2.14.*'
 cmake_flags=()
 
 say() { echo "dev: $*" >&2; }
@@ -29,6 +30,48 @@ use_conda_toolchain() {
   [[ $CXX != "$deps"/* ]] || werror=ON
 }
 
+# Makes the virtual environment $1 hold the packages that follow.
+sync_venv() {
+  local prefix=$1 && shift
+  [[ -f $prefix/packages && $(<"$prefix/packages") == "$*" ]] && return
+  say "installing $* into $prefix"
+  python3 -m venv "$prefix" || {
+    say "this needs Python 3 with its venv module (Debian: python3-venv), or else micromamba"
+    exit 1
+  }
+  "$prefix/bin/pip" install --quiet "$@" >&2
+  echo "$*" >"$prefix/packages"
+}
+
+prefix_path_has_torch() {
+  local IFS=: prefix
+  for prefix in ${CMAKE_PREFIX_PATH:-}; do
+    [[ -f $prefix/share/cmake/Torch/TorchConfig.cmake || -f $prefix/Torch/TorchConfig.cmake ]] && return
+  done
+  return 1
+}
+
+use_system_toolchain() {
+  local packages=('cmake==4.*' 'ninja==1.*') wheel
+  if [[ $verb == lint || $verb == format || -x $deps/venv/bin/clang-tidy ]]; then
+    packages+=('clang-format==22.*' 'clang-tidy==22.*')
+  fi
+  if prefix_path_has_torch; then
+    sync_venv "$deps/venv" "${packages[@]}"
+  else
+    sync_venv "$deps/venv" "${packages[@]}" "$torch_wheel"
+    wheel=$("$deps/venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/torch
+    export CMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH:+$CMAKE_PREFIX_PATH:}$wheel
+  fi
+  export PATH=$deps/venv/bin:$PATH
+  # Only these verbs need Catch2 3, which older systems do not package.
+  if [[ $verb == test || $verb == lint ]]; then
+    cmake_flags+=(-DTENSORCALL_BUILD_TESTS=ON)
+  else
+    cmake_flags+=(-DTENSORCALL_BUILD_TESTS=OFF)
+  fi
+}
+
 use_ccache() {
   export CCACHE_DIR=${CCACHE_DIR:-$deps/ccache} CCACHE_BASEDIR=$root
   # Without these, ccache refuses precompiled headers.
@@ -39,12 +82,16 @@ use_ccache() {
 use_toolchain() {
   werror=OFF
   if [[ -n ${CI:-} || $verb == test ]]; then werror=ON; fi
-  use_conda_toolchain
+  if [[ $conda_tool ]]; then use_conda_toolchain; else use_system_toolchain; fi
   use_ccache
 }
 
 use_bench_python() {
-  sync_conda_environment "$deps/bench" "$root/bench/environment.yml"
+  if [[ $conda_tool ]]; then
+    sync_conda_environment "$deps/bench" "$root/bench/environment.yml"
+  else
+    sync_venv "$deps/bench" "$torch_wheel" numpy
+  fi
   bench_python=$deps/bench/bin/python
 }
 

@@ -1,4 +1,4 @@
-find_package(Catch2 3 REQUIRED)
+tensorcall_require(Catch2 libcatch2-dev 3)
 include(Catch)
 
 # What every test, and every library of test support, is compiled with.

@@ -1,0 +1,9 @@
+add_test(NAME "The installed package serves a project of its own, after being moved"
+  COMMAND "${CMAKE_COMMAND}"
+    "-DBUILD_DIR=${PROJECT_BINARY_DIR}"
+    "-DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/scratch"
+    "-DGENERATOR=${CMAKE_GENERATOR}"
+    "-DCOMPILER=${CMAKE_CXX_COMPILER}"
+    -P "${CMAKE_CURRENT_SOURCE_DIR}/install_and_use.cmake")
+get_directory_property(tests TESTS)
+set_tests_properties(${tests} PROPERTIES LABELS package TIMEOUT 300)
