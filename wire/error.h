@@ -72,7 +72,15 @@ class UsageError : public Error {
 
 namespace detail {
 
-enum class ErrorKind : uint8_t { Remote, Timeout, PeerLost, Cancelled, Overloaded, Protocol, Usage };
+enum class ErrorKind : uint8_t {
+  Remote,
+  Timeout,
+  PeerLost,
+  Cancelled,
+  Overloaded,
+  Protocol,
+  Usage
+};
 
 /// An error as it travels between workers.
 struct Failure {

@@ -1,0 +1,201 @@
+#include <c10/util/ScopeExit.h>
+
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/callee.h>
+#include <tensorcall/agent/caller.h>
+#include <tensorcall/agent/gatherer.h>
+#include <tensorcall/agent/graceful_stop.h>
+#include <tensorcall/agent/notices.h>
+#include <tensorcall/agent/waiting.h>
+#include <tensorcall/transport/log.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+thread_local int no_user_code_depth = 0;
+
+struct Section {
+  ServiceId service;
+  Bytes content;
+};
+
+}  // namespace
+
+NoUserCode::NoUserCode() {
+  ++no_user_code_depth;
+}
+
+NoUserCode::~NoUserCode() {
+  --no_user_code_depth;
+}
+
+AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Transport> transport)
+    : members_(std::move(config.workers), config.rank),
+      registry_(std::move(registry)),
+      limits_(config.limits),
+      buffers_(std::move(config.buffers)),
+      rpc_timeout_(config.rpc_timeout),
+      transport_(std::move(transport)),
+      caller_spinner_(*transport_),
+      pool_spinner_(*transport_),
+      pool_(config.num_worker_threads, config.max_threads,
+            [this](c10::function_ref<bool()> ready) { pool_spinner_.spin_until(ready); }) {
+  install<Caller>();
+  install<Callee>();
+  install<Notices>();
+  install<GracefulStop>();
+  install<Gatherer>();
+}
+
+AgentCore::~AgentCore() = default;
+
+template <class F>
+void AgentCore::for_each_service(F visit) const {
+  for (const auto& service : services_) {
+    if (service) {
+      visit(*service);
+    }
+  }
+}
+
+Service& AgentCore::service(ServiceId id) const {
+  const auto index = static_cast<size_t>(id);
+  if (index >= services_.size() || !services_[index]) {
+    Reader::fail("it is for an unknown service");
+  }
+  return *services_[index];
+}
+
+void AgentCore::start() {
+  transport_->start(*this);
+  add_live_agent(shared_from_this());
+}
+
+void AgentCore::check_may_stop() const {
+  if (pool_.owns_this_thread()) {
+    throw UsageError("a handler or continuation cannot stop its own agent, which waits for it");
+  }
+}
+
+void AgentCore::shutdown(Duration timeout) {
+  check_may_stop();
+  const Deadline deadline = deadline_after(timeout);
+  const std::scoped_lock one_at_a_time(graceful_stop_);
+  const auto teardown = c10::make_scope_exit([this] { stop_now(); });
+  if (!stopped_) {
+    service<Gatherer>().refuse_new_rounds();
+    service<GracefulStop>().run(deadline);
+  }
+}
+
+void AgentCore::stop_now() {
+  check_may_stop();
+  std::unique_lock lock(teardown_);
+  if (stopped_.exchange(true)) {
+    return;
+  }
+  remove_live_agent(*this);
+  transport_->close();
+  timers_.stop();
+  for_each_service([](Service& service) { service.on_stop(); });
+  pool_.stop();
+  lock.unlock();  // A destructor that runs now may stop the agent again.
+  for_each_service([](Service& service) { service.release(); });
+}
+
+void AgentCore::check_running() const {
+  if (stopped_) {
+    throw UsageError("the agent of " + members_.self().name + " has stopped", members_.self().name);
+  }
+}
+
+void AgentCore::set_rpc_timeout(Duration timeout) {
+  deadline_after(timeout);
+  rpc_timeout_ = timeout;
+}
+
+Stats AgentCore::stats() const {
+  Stats stats;
+  stats.num_worker_threads = pool_.size();
+  stats.live_threads = pool_.threads();
+  stats.traffic = transport_->traffic();
+  for_each_service([&](const Service& service) { service.add_stats(stats); });
+  return stats;
+}
+
+std::optional<uint64_t> AgentCore::idle_epoch() const {
+  // Work only ever passes from a call to a task, or back, by starting the one before the other
+  // ends.
+  const auto epoch = [this] { return pool_.submitted() + service<Caller>().started(); };
+  const uint64_t before = epoch();
+  bool idle = pool_.idle();
+  for_each_service([&](const Service& service) { idle = idle && service.idle(); });
+  return idle && epoch() == before ? std::optional(before) : std::nullopt;
+}
+
+Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {
+  out.check_size();
+  std::vector<Section> sections;
+  // From the top layer down. Sharing a reference cannot be undone, so nothing may throw after it.
+  for (size_t id = services_.size(); id-- > 0;) {
+    if (Bytes content = services_[id] ? services_[id]->attach(out, to, scope) : Bytes();
+        !content.empty()) {
+      sections.push_back({static_cast<ServiceId>(id), std::move(content)});
+    }
+  }
+  Message message = std::move(out).take();
+  if (!sections.empty()) {
+    const Bytes trailer = pack(sections);
+    message.header.trailer_size = static_cast<uint32_t>(trailer.size());
+    message.body += trailer;
+  }
+  return message;
+}
+
+void AgentCore::send(Rank to, Message message) {
+  if (to != rank()) {
+    transport_->send(to, std::move(message));
+  } else if (!stopped_) {
+    snapshot(message);
+    on_message(to, std::move(message));
+  }
+}
+
+void AgentCore::run_user_code(Task task) {
+  if (no_user_code_depth > 0) {
+    pool_.submit(std::move(task));
+  } else {
+    task();
+  }
+}
+
+void AgentCore::on_message(Rank from, Message message) {
+  const NoUserCode receiving;
+  try {
+    Service& receiver = service(message.header.service);
+    Inbound inbound{from, Reader(std::move(message), limits_)};
+    open_attachments(inbound);
+    receiver.on_message(std::move(inbound));
+  } catch (const std::exception& error) {
+    log_warning(members_.self().name,
+                "dropped a message from " + members_.name(from) + ": " + error.what());
+  }
+}
+
+void AgentCore::open_attachments(Inbound& message) const {
+  if (const std::string_view trailer = message.in.trailer(); !trailer.empty()) {
+    for (Section& section : unpack<std::vector<Section>>(Bytes(trailer))) {
+      Reader in(Message{{}, std::move(section.content)});
+      service(section.service).detach(in, message);
+    }
+  }
+}
+
+void AgentCore::on_peer_lost(Rank peer, const std::string& cause) {
+  const NoUserCode receiving;
+  members_.mark_lost(peer, cause);
+  for_each_service([&](Service& service) { service.on_peer_lost(peer); });
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include <tensorcall/agent/membership.h>
+#include <tensorcall/agent/registry.h>
+#include <tensorcall/agent/service.h>
+#include <tensorcall/agent/spinner.h>
+#include <tensorcall/agent/thread_pool.h>
+#include <tensorcall/agent/timers.h>
+#include <tensorcall/transport/buffer_pool.h>
+#include <tensorcall/transport/transport.h>
+
+namespace tensorcall::detail {
+
+struct AgentConfig {
+  std::vector<WorkerInfo> workers;
+  Rank rank = 0;
+  int num_worker_threads = 0;
+  int max_threads = 0;
+  Duration rpc_timeout = {};
+  Limits limits = {};
+  std::shared_ptr<BufferPool> buffers = nullptr;
+};
+
+/// One worker: its threads, its transport, and the services that talk through them.
+///
+/// Futures and references share it, so it can outlive its stop. Services are installed before
+/// `start`; after that any thread may call any method.
+class AgentCore final : public std::enable_shared_from_this<AgentCore>,
+                        private Transport::Receiver {
+ public:
+  AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Transport> transport);
+  ~AgentCore() override;
+
+  template <class S>
+  void install() {
+    services_[static_cast<size_t>(S::kService)] = std::make_unique<S>(*this);
+  }
+  template <class S>
+  S& service() const {
+    return static_cast<S&>(*services_[static_cast<size_t>(S::kService)]);
+  }
+  /// For an id that came over the wire: throws a ProtocolError if there is no such service.
+  Service& service(ServiceId id) const;
+
+  void start();
+  /// Serves until every worker has asked to stop and no work remains, then stops. It stops even if
+  /// it throws.
+  void shutdown(Duration timeout);
+  /// Stops without waiting for any peer. Harmless when repeated.
+  void stop_now();
+  bool stopped() const { return stopped_; }
+  /// Throws a UsageError if the agent has stopped.
+  void check_running() const;
+
+  const Membership& members() const { return members_; }
+  Rank rank() const { return members_.self().rank; }
+  const Registry& registry() const { return registry_; }
+  const Limits& limits() const { return limits_; }
+  ThreadPool& pool() { return pool_; }
+  Timers& timers() { return timers_; }
+  Duration rpc_timeout() const { return rpc_timeout_; }
+  void set_rpc_timeout(Duration timeout);
+  Stats stats() const;
+
+  /// Finishes a message of a user's values: checks its size and adds the services' attachments.
+  Message seal(Writer out, Rank to, const CallScope& scope);
+  /// Makes a message independent of the tensors that it was made from.
+  void snapshot(Message& message) { buffers_->snapshot(message); }
+  void send(Rank to, Message message);
+
+  /// Runs a user's code here, unless this thread is one that receives or times: then on the pool.
+  void run_user_code(Task task);
+  /// Helps to receive for a moment, and returns whether `ready` came true.
+  bool spin_until(c10::function_ref<bool()> ready) { return caller_spinner_.spin_until(ready); }
+
+  /// If the agent is idle, a number that changes whenever it starts any work.
+  std::optional<uint64_t> idle_epoch() const;
+
+ private:
+  void on_message(Rank from, Message message) override;
+  void on_peer_lost(Rank peer, const std::string& cause) override;
+  void open_attachments(Inbound& message) const;
+  void check_may_stop() const;
+  template <class F>
+  void for_each_service(F visit) const;
+
+  Membership members_;
+  const Registry registry_;
+  const Limits limits_;
+  const std::shared_ptr<BufferPool> buffers_;
+  std::atomic<Duration> rpc_timeout_;
+  std::atomic<bool> stopped_ = false;
+  std::mutex graceful_stop_;
+  std::mutex teardown_;
+
+  const std::unique_ptr<Transport> transport_;
+  Spinner caller_spinner_;
+  Spinner pool_spinner_;
+  std::array<std::unique_ptr<Service>, kServiceCount> services_;
+  ThreadPool pool_;
+  Timers timers_;
+};
+
+/// Marks a stretch in which this thread must not run a user's code, which could block.
+class NoUserCode {
+ public:
+  NoUserCode();
+  NoUserCode(const NoUserCode&) = delete;
+  NoUserCode& operator=(const NoUserCode&) = delete;
+  ~NoUserCode();
+};
+
+}  // namespace tensorcall::detail

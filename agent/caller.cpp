@@ -1,0 +1,111 @@
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/caller.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+
+void Caller::start(Pending call, Deadline deadline, Message request) {
+  ++unfinished_;
+  const uint64_t id = ++started_;
+  const Rank peer = call.peer;
+  std::unique_lock lock(mutex_);
+  // Both flags are set before the table is swept, so a call is either refused here or swept.
+  if (agent_.stopped() || agent_.members().is_lost(peer)) {
+    lock.unlock();
+    fail(std::move(call), agent_.stopped() ? stop() : loss_of(peer));
+    return;
+  }
+  call.timer = agent_.timers().schedule(deadline, [this, id, peer] { expire(id, peer); });
+  pending_.emplace(id, std::move(call));
+  lock.unlock();
+  request.header.id = id;
+  agent_.send(peer, std::move(request));
+}
+
+void Caller::on_message(Inbound message) {
+  auto call = take(message.in.header().id, message.from);
+  if (!call) {
+    return;  // It timed out.
+  }
+  if (static_cast<ReplyKind>(message.in.header().kind) == ReplyKind::Value) {
+    call->future->set_encoded({std::move(message.in), call->decode, &call->operation->name,
+                               &agent_.members().name(call->peer)});
+    call.reset();
+    --unfinished_;
+    return;
+  }
+  Failure failure;
+  try {
+    failure = unpack<Failure>(message.in);
+  } catch (const ProtocolError& error) {
+    failure = {ErrorKind::Protocol, error.what()};
+  }
+  fail(std::move(*call), failure);
+}
+
+void Caller::expire(uint64_t id, Rank peer) {
+  const NoUserCode timing;
+  if (auto call = take(id, peer)) {
+    const Failure failure{ErrorKind::Timeout, "timed out after " + to_text(call->timeout)};
+    fail(std::move(*call), failure);
+  }
+}
+
+void Caller::on_peer_lost(Rank peer) {
+  for (Pending& call : take_all(peer)) {
+    fail(std::move(call), loss_of(peer));
+  }
+}
+
+void Caller::on_stop() {
+  for (Pending& call : take_all(std::nullopt)) {
+    fail(std::move(call), stop());
+  }
+}
+
+void Caller::add_stats(Stats& stats) const {
+  const std::scoped_lock lock(mutex_);
+  stats.pending_calls = pending_.size();
+}
+
+std::optional<Caller::Pending> Caller::take(uint64_t id, Rank peer) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = pending_.find(id);
+  if (found == pending_.end() || found->second.peer != peer) {
+    return std::nullopt;
+  }
+  agent_.timers().cancel(found->second.timer);
+  return std::move(pending_.extract(found).mapped());
+}
+
+std::vector<Caller::Pending> Caller::take_all(std::optional<Rank> peer) {
+  std::vector<Pending> calls;
+  const std::scoped_lock lock(mutex_);
+  for (auto next = pending_.begin(); next != pending_.end();) {
+    if (const auto entry = next++; !peer || entry->second.peer == *peer) {
+      agent_.timers().cancel(entry->second.timer);
+      calls.push_back(std::move(pending_.extract(entry).mapped()));
+    }
+  }
+  return calls;
+}
+
+void Caller::fail(Pending call, const Failure& failure) {
+  std::string operation = call.operation->name;
+  if (failure.kind == ErrorKind::Protocol) {
+    operation += call.operation->signature;
+  }
+  call.future->set_error(failure.to_exception(operation, agent_.members().name(call.peer)));
+  call.held.reset();
+  --unfinished_;
+}
+
+Failure Caller::loss_of(Rank peer) const {
+  return {ErrorKind::PeerLost, agent_.members().describe_loss(peer)};
+}
+
+Failure Caller::stop() const {
+  return {ErrorKind::Cancelled, agent_.members().self().name + " stopped before the reply came"};
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include <tensorcall/agent/function.h>
+#include <tensorcall/agent/service.h>
+#include <tensorcall/agent/timers.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+
+enum class ReplyKind : uint8_t { Value, Failure };
+
+/// The calls that this worker waits on. Each ends exactly once: by its reply, its deadline, the
+/// loss of its peer or the stop, whichever takes it out of the table first.
+class Caller final : public Service {
+ public:
+  static constexpr ServiceId kService = ServiceId::Caller;
+
+  struct Pending {
+    FuturePtr future;
+    Decoder decode;
+    const FunctionInfo* operation;
+    Rank peer;
+    Duration timeout;
+    std::shared_ptr<const void> held;
+    Timers::Id timer = {};
+  };
+
+  explicit Caller(AgentCore& agent) : agent_(agent) {}
+
+  void start(Pending call, Deadline deadline, Message request);
+  /// Calls started so far.
+  uint64_t started() const { return started_; }
+
+  void on_message(Inbound message) override;
+  void on_peer_lost(Rank peer) override;
+  void on_stop() override;
+  bool idle() const override { return unfinished_ == 0; }
+  void add_stats(Stats& stats) const override;
+
+ private:
+  std::optional<Pending> take(uint64_t id, Rank peer);
+  /// Those to one peer, or to all.
+  std::vector<Pending> take_all(std::optional<Rank> peer);
+  void expire(uint64_t id, Rank peer);
+  void fail(Pending call, const Failure& failure);
+  Failure loss_of(Rank peer) const;
+  Failure stop() const;
+
+  AgentCore& agent_;
+  std::atomic<uint64_t> started_ = 0;
+  /// Unlike the table, this still counts a call while its continuations are being queued.
+  std::atomic<size_t> unfinished_ = 0;
+  mutable std::mutex mutex_;
+  std::unordered_map<uint64_t, Pending> pending_;
+};
+
+}  // namespace tensorcall::detail

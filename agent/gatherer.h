@@ -1,0 +1,56 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include <tensorcall/agent/gather.h>
+#include <tensorcall/agent/request.h>
+
+namespace tensorcall::detail {
+
+/// Barriers and all-gathers, made of calls to mailboxes.
+///
+/// In each round every member posts one value in a mailbox of its own. The lowest rank asks for the
+/// others' values and posts the list; the others post their values and ask for the list. So whoever
+/// waits has a call pending on the worker that it waits for, which fails if that one dies or stops.
+///
+/// Any thread may call any method. `mutex_` guards the tables.
+class Gatherer final : public Service {
+ public:
+  static constexpr ServiceId kService = ServiceId::Gather;
+
+  explicit Gatherer(AgentCore& agent) : agent_(agent) {}
+
+  Value all_gather(const GatherOptions& options, const Value& mine, const GatherType& type);
+  /// The worker has asked to stop. Rounds that it has not joined fail from now on.
+  void refuse_new_rounds();
+
+  void on_message(Inbound message) override;
+  void release() override;
+
+ private:
+  struct Mailbox {
+    bool joined = false;
+    std::optional<Result> content;
+    std::vector<RequestPtr> waiting;
+    /// Those expected, less those who have asked.
+    int64_t readers = 0;
+  };
+
+  std::vector<Rank> ranks_of(const GatherOptions& options) const;
+  Bytes join_round(const std::vector<Rank>& ranks, const std::string& tag);
+  FuturePtr ask(const Target& target, const Bytes& round, const ValueType& type, Decoder decode);
+  void post(const Bytes& round, const Result& content, size_t readers);
+  void answer(const RequestPtr& request, Result content);
+  Failure refusal() const;
+
+  AgentCore& agent_;
+  std::mutex mutex_;
+  std::unordered_map<Bytes, uint64_t> rounds_joined_;
+  std::unordered_map<Bytes, Mailbox> mailboxes_;
+  bool refusing_ = false;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,113 @@
+#include <algorithm>
+
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/notices.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+enum class NoticeKind : uint8_t { Notice, Acknowledgement };
+
+// Acknowledgements wait a little, so that one message serves many notices.
+constexpr std::chrono::milliseconds kAcknowledgementDelay{5};
+constexpr std::chrono::milliseconds kFirstResendDelay{100};
+constexpr std::chrono::milliseconds kLongestResendDelay{2000};
+// Keeps what a slow peer is sent again from adding much to its load.
+constexpr size_t kMostResentAtOnce = 1024;
+
+Message notice_message(uint64_t serial, Bytes body) {
+  return {make_header(ServiceId::Notices, NoticeKind::Notice, serial), std::move(body)};
+}
+
+}  // namespace
+
+Notices::Notices(AgentCore& agent) : agent_(agent), peers_(agent.members().size()) {}
+
+void Notices::post(Rank to, ServiceId service, const Bytes& content) {
+  Bytes body = static_cast<char>(service) + content;
+  std::unique_lock lock(mutex_);
+  if (agent_.stopped() || agent_.members().is_lost(to)) {
+    return;
+  }
+  Peer& peer = peers_[to];
+  const uint64_t serial = ++peer.posted;
+  peer.unacknowledged.emplace(serial, body);
+  if (!peer.resend_scheduled) {
+    schedule_resend(to, kFirstResendDelay);
+  }
+  lock.unlock();
+  agent_.send(to, notice_message(serial, std::move(body)));
+}
+
+void Notices::schedule_resend(Rank to, Duration delay) {
+  Peer& peer = peers_[to];
+  peer.resend_scheduled = true;
+  agent_.timers().schedule(Clock::now() + delay,
+                           [this, to, up_to = peer.posted, delay] { resend(to, up_to, delay); });
+}
+
+void Notices::resend(Rank to, uint64_t up_to, Duration delay) {
+  std::vector<Message> overdue;
+  {
+    const std::scoped_lock lock(mutex_);
+    Peer& peer = peers_[to];
+    for (const auto& [serial, body] : peer.unacknowledged) {
+      if (serial > up_to || overdue.size() == kMostResentAtOnce) {
+        break;
+      }
+      overdue.push_back(notice_message(serial, body));
+    }
+    peer.resend_scheduled = false;
+    if (!peer.unacknowledged.empty()) {
+      schedule_resend(to, overdue.empty() ? Duration(kFirstResendDelay)
+                                          : std::min<Duration>(delay * 3 / 2, kLongestResendDelay));
+    }
+  }
+  for (Message& message : overdue) {
+    agent_.send(to, std::move(message));
+  }
+}
+
+void Notices::on_message(Inbound message) {
+  Reader& in = message.in;
+  if (static_cast<NoticeKind>(in.header().kind) == NoticeKind::Acknowledgement) {
+    const auto serials = unpack<std::vector<uint64_t>>(in);
+    const std::scoped_lock lock(mutex_);
+    for (const uint64_t serial : serials) {
+      peers_[message.from].unacknowledged.erase(serial);
+    }
+  } else if (record_arrival(message.from, in.header().id)) {
+    agent_.service(in.read<ServiceId>()).on_notice(message.from, in);
+  }
+}
+
+bool Notices::record_arrival(Rank from, uint64_t serial) {
+  const std::scoped_lock lock(mutex_);
+  Peer& peer = peers_[from];
+  if (peer.to_acknowledge.empty()) {
+    agent_.timers().schedule(Clock::now() + kAcknowledgementDelay,
+                             [this, from] { acknowledge(from); });
+  }
+  peer.to_acknowledge.push_back(serial);
+  return peer.received.insert(serial);
+}
+
+void Notices::acknowledge(Rank to) {
+  std::unique_lock lock(mutex_);
+  const auto serials = std::exchange(peers_[to].to_acknowledge, {});
+  lock.unlock();
+  agent_.send(to, {make_header(kService, NoticeKind::Acknowledgement), pack(serials)});
+}
+
+void Notices::on_peer_lost(Rank peer) {
+  const std::scoped_lock lock(mutex_);
+  peers_[peer].unacknowledged.clear();
+}
+
+bool Notices::idle() const {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::all_of(peers_, [](const Peer& peer) { return peer.unacknowledged.empty(); });
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include <tensorcall/agent/serial_set.h>
+#include <tensorcall/agent/service.h>
+
+namespace tensorcall::detail {
+
+/// Small one-way messages for bookkeeping, such as reference counts. Each takes effect exactly
+/// once, in any order, even if the transport drops or repeats some: it is numbered, and sent again
+/// until the peer acknowledges it or is lost. Any thread may call any method.
+class Notices final : public Service {
+ public:
+  static constexpr ServiceId kService = ServiceId::Notices;
+
+  explicit Notices(AgentCore& agent);
+
+  /// The service of that id on the peer gets `content` in `on_notice`.
+  void post(Rank to, ServiceId service, const Bytes& content);
+
+  void on_message(Inbound message) override;
+  void on_peer_lost(Rank peer) override;
+  bool idle() const override;
+
+ private:
+  struct Peer {
+    uint64_t posted = 0;
+    std::map<uint64_t, Bytes> unacknowledged;
+    bool resend_scheduled = false;
+    SerialSet received;
+    std::vector<uint64_t> to_acknowledge;
+  };
+
+  void schedule_resend(Rank to, Duration delay);
+  void resend(Rank to, uint64_t up_to, Duration delay);
+  bool record_arrival(Rank from, uint64_t serial);
+  void acknowledge(Rank to);
+
+  AgentCore& agent_;
+  mutable std::mutex mutex_;
+  std::vector<Peer> peers_;
+};
+
+}  // namespace tensorcall::detail

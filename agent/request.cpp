@@ -1,0 +1,141 @@
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/caller.h>
+#include <tensorcall/agent/request.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+CallScope read_scope(Reader& in) {
+  CallScope scope;
+  scope.deadline = deadline_after(Duration(in.read_size() & (UINT64_MAX >> 1U)));
+  scope.grad_enabled = in.read<bool>();
+  scope.context = in.read_size();
+  scope.chain.resize(in.read_count(sizeof(uint64_t)));
+  in.read_bytes(scope.chain.data(), scope.chain.size() * sizeof(uint64_t));
+  return scope;
+}
+
+}  // namespace
+
+void write_scope(Writer& out, const CallScope& scope, Duration timeout) {
+  out.write_size(static_cast<uint64_t>(timeout.count()));
+  out.write(scope.grad_enabled);
+  out.write_size(scope.context);
+  out.write_size(scope.chain.size());
+  out.write_bytes(scope.chain.data(), scope.chain.size() * sizeof(uint64_t));
+}
+
+Result result_of(FutureState& future) {
+  try {
+    return future.value();
+  } catch (...) {
+    return Failure::thrown(std::current_exception());
+  }
+}
+
+Request::Request(AgentCore& agent, Inbound message)
+    : agent_(agent), message_(std::move(message)), scope_(read_scope(message_.in)) {
+  scope_.agent = agent.shared_from_this();
+}
+
+std::optional<Failure> Request::find_handler() {
+  try {
+    const auto id = message_.in.read<uint64_t>();
+    handler_ = &agent_.registry().find(id, message_.in.read<uint64_t>());
+    return std::nullopt;
+  } catch (const ProtocolError& error) {
+    return Failure{ErrorKind::Protocol, error.what()};
+  }
+}
+
+std::optional<Failure> Request::obstacle() const {
+  if (agent_.stopped()) {
+    return Failure{ErrorKind::Cancelled, "it stopped before the call could start"};
+  }
+  if (scope_.deadline != kNoDeadline && Clock::now() >= scope_.deadline) {
+    return Failure{ErrorKind::Timeout, "timed out before it could start"};
+  }
+  return std::nullopt;
+}
+
+void Request::run(const Value& object, std::function<void(Result)> finish) {
+  if (auto failure = obstacle()) {
+    finish(std::move(*failure));
+    return;
+  }
+  if (handler_->object_type != nullptr && *handler_->object_type != object.type->id) {
+    finish(Failure{ErrorKind::Protocol, "it is not a method of " + object.type->wire_name()});
+    return;
+  }
+  Outcome outcome;
+  try {
+    const ScopeGuard guard(scope_);
+    outcome = handler_->run(object.object.get(), message_.in);
+  } catch (...) {
+    Failure failure = Failure::thrown(std::current_exception());
+    if (!message_.in.finished()) {
+      failure = {ErrorKind::Protocol, "cannot read the arguments: " + failure.message};
+    }
+    finish(std::move(failure));
+    return;
+  }
+  if (!outcome.deferred) {
+    finish(std::move(outcome.value));
+    return;
+  }
+  const FuturePtr future = outcome.deferred;
+  Task conclude = [object, outcome = std::move(outcome), finish = std::move(finish)] {
+    Result result = result_of(*outcome.deferred);
+    if (auto* value = std::get_if<Value>(&result)) {
+      *value = value->copy();  // Others may wait on the same future.
+    }
+    finish(std::move(result));
+  };
+  future->on_done([agent = scope_.agent, conclude = std::move(conclude)]() mutable {
+    agent->run_user_code(std::move(conclude));
+  });
+}
+
+void Request::reply(Result result, uint64_t lane) {
+  const uint64_t id = message_.in.header().id;
+  Message message;
+  if (auto* value = std::get_if<Value>(&result)) {
+    try {
+      if (value->type->encode == nullptr) {
+        throw UsageError(value->type->wire_name() + " has no codec");
+      }
+      Writer out(agent_.limits());
+      out.message().header = make_header(ServiceId::Caller, ReplyKind::Value, id);
+      value->type->encode(out, value->object.get());
+      message = agent_.seal(std::move(out), from(), scope_);
+      *value = {};  // What only the result held need not be copied.
+      agent_.snapshot(message);
+    } catch (...) {
+      Failure failure = Failure::raised(std::current_exception());
+      failure.message = "cannot send the result: " + failure.message;
+      result = std::move(failure);
+    }
+  }
+  if (const auto* failure = std::get_if<Failure>(&result)) {
+    message = {make_header(ServiceId::Caller, ReplyKind::Failure, id), pack(*failure)};
+  }
+  message.header.lane = lane;
+  agent_.send(from(), std::move(message));
+}
+
+void Request::acknowledge() const {
+  agent_.send(from(), {make_header(ServiceId::Caller, ReplyKind::Value, message_.in.header().id)});
+}
+
+void submit_after(AgentCore& agent, const FuturePtr& gate, Task task) {
+  if (!gate) {
+    agent.pool().submit(std::move(task));
+    return;
+  }
+  gate->on_done([agent = agent.shared_from_this(), task = std::move(task)]() mutable {
+    agent->pool().submit(std::move(task));
+  });
+}
+
+}  // namespace tensorcall::detail

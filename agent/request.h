@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <variant>
+
+#include <tensorcall/agent/registry.h>
+#include <tensorcall/agent/service.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+
+using Result = std::variant<Value, Failure>;
+
+/// The outcome of a future that is done. This can run a user's codec.
+Result result_of(FutureState& future);
+
+/// Starts a request's body with the part of the caller's scope that travels.
+void write_scope(Writer& out, const CallScope& scope, Duration timeout);
+
+/// What a `Call` sent, on the callee. It passes from thread to thread, but only one uses it.
+class Request {
+ public:
+  Request(AgentCore& agent, Inbound message);
+
+  Rank from() const { return message_.from; }
+  Reader& arguments() { return message_.in; }
+  CallScope& scope() { return scope_; }
+  /// If not null, the handler must not start before this is done.
+  const FuturePtr& gate() const { return message_.gate; }
+
+  /// Reads what `Call::name_handler` wrote. Returns why, if no handler matches.
+  std::optional<Failure> find_handler();
+  const Handler& handler() const { return *handler_; }
+
+  /// Why the work must not start any more, if that is so.
+  std::optional<Failure> obstacle() const;
+
+  /// Runs the handler on this thread, in the request's scope, unless there is an obstacle. `finish`
+  /// gets the result: before this returns, or when a deferred handler's future is done.
+  void run(const Value& object, std::function<void(Result)> finish);
+
+  /// Sends a snapshot of the result. Unless it is a failure, this runs a user's codec.
+  void reply(Result result, uint64_t lane = 0);
+  /// Replies with nothing. Unlike the rest, this may be called while another thread runs the
+  /// handler.
+  void acknowledge() const;
+
+ private:
+  AgentCore& agent_;
+  Inbound message_;
+  CallScope scope_;
+  const Handler* handler_ = nullptr;
+};
+
+using RequestPtr = std::shared_ptr<Request>;
+
+/// Gives a task to the pool once the gate, which may be null, is done.
+void submit_after(AgentCore& agent, const FuturePtr& gate, Task task);
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,177 @@
+#include <system_error>
+
+#include <c10/util/thread_name.h>
+
+#include <tensorcall/agent/thread_pool.h>
+#include <tensorcall/agent/waiting.h>
+
+namespace tensorcall::detail {
+namespace {
+
+// How long a thread beyond the pool's size outlives its last task.
+constexpr std::chrono::seconds kSpareThreadLife{2};
+
+thread_local const ThreadPool* pool_of_this_thread = nullptr;
+
+}  // namespace
+
+/// Hands a thread's place to another while its task waits.
+class ThreadPool::Worker final : public WaitObserver {
+ public:
+  explicit Worker(ThreadPool& pool) : pool_(pool) {}
+
+ private:
+  void before_wait() override {
+    const Lock lock(pool_.mutex_);
+    --pool_.running_;
+    ++pool_.waiting_;
+    pool_.ensure_searcher();
+  }
+
+  // It goes on even if that makes too many for a moment: it may hold a lock that the others want.
+  void after_wait() override {
+    const Lock lock(pool_.mutex_);
+    --pool_.waiting_;
+    ++pool_.running_;
+  }
+
+  ThreadPool& pool_;
+};
+
+ThreadPool::ThreadPool(int size, int max_threads, Spin spin)
+    : size_(size), max_threads_(max_threads), spin_(std::move(spin)) {}
+
+ThreadPool::~ThreadPool() {
+  stop();
+}
+
+void ThreadPool::submit(Task task) {
+  if (const Lock lock(mutex_); !stopped_) {
+    ++submitted_;
+    queue_.push_back(std::move(task));
+    has_queue_.store(true, std::memory_order_relaxed);
+    ensure_searcher();
+    return;
+  }
+  run_unwound(std::move(task));
+}
+
+// One searcher is enough: when it takes a task, it calls up the next.
+void ThreadPool::ensure_searcher() {
+  if (searching_ > 0 || !has_runnable_task()) {
+    return;
+  }
+  if (sleeping_ > 0) {
+    --sleeping_;
+    ++searching_;
+    ++wakeups_;
+    wake_.notify_one();
+  } else if (std::ssize(threads_) < max_threads_) {
+    const auto slot = threads_.emplace(threads_.end());
+    try {
+      *slot = std::thread([this, slot] { work(slot); });
+      ++searching_;
+    } catch (const std::system_error&) {
+      threads_.erase(slot);  // The system's limit acts like our own: the task stays queued.
+    }
+  }
+}
+
+void ThreadPool::work(std::list<std::thread>::iterator self) {
+  c10::setThreadName("tensorcall-pool");
+  pool_of_this_thread = this;
+  wait_interrupter() = stop_.get_token();
+  const Worker worker(*this);
+
+  Lock lock(mutex_);
+  bool may_spin = false;
+  while (true) {
+    if (has_runnable_task()) {
+      Task task = std::move(queue_.front());
+      queue_.pop_front();
+      has_queue_.store(!queue_.empty(), std::memory_order_relaxed);
+      --searching_;
+      ++running_;
+      ensure_searcher();
+      lock.unlock();
+      task();
+      lock.lock();
+      --running_;
+      ++searching_;
+      may_spin = true;
+    } else if (std::exchange(may_spin, false) && queue_.empty() && searching_ == 1) {
+      lock.unlock();
+      spin_([this] { return has_queue_.load(std::memory_order_relaxed); });
+      lock.lock();
+    } else if (!sleep(lock)) {
+      break;
+    }
+  }
+
+  // Each thread that exits joins the one before, so that at most one is left to join.
+  std::thread previous = std::exchange(last_exited_, std::move(*self));
+  threads_.erase(self);
+  all_exited_.notify_all();
+  lock.unlock();
+  if (previous.joinable()) {
+    previous.join();
+  }
+}
+
+/// Returns true as a searcher, or false if the thread is to exit.
+bool ThreadPool::sleep(Lock& lock) {
+  --searching_;
+  ++sleeping_;
+  const auto is_called = [this] { return wakeups_ > 0 || stop_.stop_requested(); };
+  while (!is_called()) {
+    if (std::ssize(threads_) <= size_) {
+      wake_.wait(lock);
+    } else if (!wake_.wait_for(lock, kSpareThreadLife, is_called) && std::ssize(threads_) > size_) {
+      break;
+    }
+  }
+  if (wakeups_ == 0) {
+    --sleeping_;
+    return false;
+  }
+  --wakeups_;
+  return true;
+}
+
+void ThreadPool::stop() {
+  stop_.request_stop();
+  Lock lock(mutex_);
+  wake_.notify_all();
+  all_exited_.wait(lock, [this] { return threads_.empty(); });
+  stopped_ = true;
+  std::thread last = std::move(last_exited_);
+  auto stranded = std::exchange(queue_, {});  // Only if the system refused every thread.
+  lock.unlock();
+  if (last.joinable()) {
+    last.join();
+  }
+  for (Task& task : stranded) {
+    task();
+  }
+}
+
+bool ThreadPool::owns_this_thread() const {
+  return pool_of_this_thread == this;
+}
+
+bool ThreadPool::idle() const {
+  const Lock lock(mutex_);
+  return queue_.empty() && running_ + waiting_ == 0;
+}
+
+uint64_t ThreadPool::submitted() const {
+  const Lock lock(mutex_);
+  return submitted_;
+}
+
+int ThreadPool::threads() const {
+  const Lock lock(mutex_);
+  return static_cast<int>(threads_.size());
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <list>
+#include <mutex>
+#include <stop_token>
+#include <thread>
+
+#include <c10/util/FunctionRef.h>
+
+#include <tensorcall/agent/task.h>
+
+namespace tensorcall::detail {
+
+/// Runs handlers and continuations, `size` at a time. A task that waits on a future does not count,
+/// so threads are added as needed, up to `max_threads`.
+///
+/// Any thread may call any method. `mutex_` guards all that is not atomic.
+class ThreadPool {
+ public:
+  /// What a thread does before it sleeps, until the given condition holds or it gives up.
+  using Spin = std::function<void(c10::function_ref<bool()>)>;
+
+  ThreadPool(int size, int max_threads, Spin spin);
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
+
+  /// The task must not throw. Once the pool has stopped, it runs on the calling thread.
+  void submit(Task task);
+
+  /// Interrupts the tasks' waits, runs what is queued and joins the threads. Not for a pool thread.
+  void stop();
+
+  bool owns_this_thread() const;
+  bool idle() const;
+  /// Tasks submitted so far.
+  uint64_t submitted() const;
+  int size() const { return size_; }
+  int threads() const;
+
+ private:
+  class Worker;
+  using Lock = std::unique_lock<std::mutex>;
+
+  void work(std::list<std::thread>::iterator self);
+  bool sleep(Lock& lock);
+  bool has_runnable_task() const { return !queue_.empty() && running_ < size_; }
+  void ensure_searcher();
+
+  const int size_;
+  const int max_threads_;
+  const Spin spin_;
+  std::stop_source stop_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable wake_;
+  std::condition_variable all_exited_;
+  std::deque<Task> queue_;
+  std::atomic<bool> has_queue_ = false;
+  std::list<std::thread> threads_;
+  std::thread last_exited_;
+  uint64_t submitted_ = 0;
+  bool stopped_ = false;
+
+  // Each thread is in one of these four states.
+  int running_ = 0;
+  int waiting_ = 0;
+  int sleeping_ = 0;
+  int searching_ = 0;  // Awake or about to be, and sure to look at the queue.
+  int wakeups_ = 0;    // Granted to sleepers, and not yet taken.
+};
+
+}  // namespace tensorcall::detail

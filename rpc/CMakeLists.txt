@@ -1,0 +1,1 @@
+target_sources(tensorcall PRIVATE agent.cpp settings.cpp start.cpp)

@@ -1,0 +1,89 @@
+#include <exception>
+#include <thread>
+
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/rpc/agent.h>
+#include <tensorcall/transport/log.h>
+
+namespace tensorcall {
+
+void AgentView::barrier(const GatherOptions& options) const {
+  all_gather(std::monostate{}, options);
+}
+
+WorkerInfo AgentView::get_worker_info() const {
+  return core()->members().self();
+}
+
+WorkerInfo AgentView::get_worker_info(const Target& worker) const {
+  return core()->members().find(worker);
+}
+
+std::vector<WorkerInfo> AgentView::get_workers() const {
+  return core()->members().workers();
+}
+
+Duration AgentView::get_rpc_timeout() const {
+  return core()->rpc_timeout();
+}
+
+void AgentView::set_rpc_timeout(Duration timeout) const {
+  core()->set_rpc_timeout(timeout);
+}
+
+Stats AgentView::stats() const {
+  return core()->stats();
+}
+
+const std::shared_ptr<detail::AgentCore>& AgentView::core() const {
+  if (!core_) {
+    detail::throw_empty_handle("Agent");
+  }
+  return core_;
+}
+
+Agent::Agent(std::shared_ptr<detail::AgentCore> core)
+    : AgentView(std::move(core)), exceptions_at_start_(std::uncaught_exceptions()) {}
+
+Agent::Agent(Agent&& other) noexcept = default;
+
+Agent& Agent::operator=(Agent&& other) noexcept {
+  if (this != &other) {
+    stop_quietly();
+    exceptions_at_start_ = other.exceptions_at_start_;
+    AgentView::operator=(std::move(other));
+  }
+  return *this;
+}
+
+Agent::~Agent() {
+  stop_quietly();
+}
+
+void Agent::shutdown(Duration timeout) {
+  core()->shutdown(timeout);
+}
+
+void Agent::shutdown_now() {
+  core()->stop_now();
+}
+
+void Agent::stop_quietly() noexcept {
+  if (empty()) {
+    return;
+  }
+  try {
+    if (core()->pool().owns_this_thread()) {
+      // The stop joins this thread, so another has to do it.
+      std::thread([core = core()] { core->stop_now(); }).detach();
+    } else if (std::uncaught_exceptions() > exceptions_at_start_) {
+      shutdown_now();
+    } else {
+      shutdown();
+    }
+  } catch (const std::exception& error) {
+    detail::log_warning(get_worker_info().name, error.what());
+  }
+}
+
+}  // namespace tensorcall

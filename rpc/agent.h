@@ -1,0 +1,123 @@
+#pragma once
+
+#include <memory>
+#include <type_traits>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include <tensorcall/agent/call.h>
+#include <tensorcall/agent/constructor.h>
+#include <tensorcall/agent/gather.h>
+#include <tensorcall/agent/stats.h>
+#include <tensorcall/rref/rref.h>
+
+namespace tensorcall {
+
+/// All that can be done with a worker except stopping it. Any thread may use it.
+class AgentView {
+ public:
+  explicit AgentView(std::shared_ptr<detail::AgentCore> core) : core_(std::move(core)) {}
+
+  /// Runs `F(arguments...)` on a worker and waits for its result.
+  template <auto F, class... Args>
+  detail::ResultOf<F> rpc_sync(const Target& target, Args&&... arguments) const {
+    return detail::take_result<detail::ResultOf<F>>(detail::call_function<F>(
+        core(), target, detail::CallStyle::Blocking, std::forward<Args>(arguments)...));
+  }
+
+  /// Starts `F(arguments...)` on a worker. Leave large tensors unchanged until it has a value.
+  template <auto F, class... Args>
+  Future<detail::ResultOf<F>> rpc_async(const Target& target, Args&&... arguments) const {
+    return Future<detail::ResultOf<F>>(detail::call_function<F>(
+        core(), target, detail::CallStyle::Async, std::forward<Args>(arguments)...));
+  }
+
+  /// Starts `F(arguments...)` on a worker and leaves the result there. The timeout covers the
+  /// delivery of the request, not the work.
+  template <auto F, class... Args>
+  RRef<detail::ResultOf<F>> remote(const Target& target, Args&&... arguments) const {
+    detail::Creation creation(core(), target, detail::function_info<F>());
+    detail::SignatureFor<F>::write_arguments(creation.arguments(),
+                                             std::forward<Args>(arguments)...);
+    return RRef<detail::ResultOf<F>>(std::move(creation).send());
+  }
+
+  /// Constructs a `T` on a worker.
+  template <class T, class... Args>
+  RRef<T> remote(const Target& target, const Args&... arguments) const {
+    detail::Creation creation(core(), target, detail::constructor_info<T, const Args...>());
+    (detail::ByKind<std::decay_t<const Args>>::write(creation.arguments(), arguments), ...);
+    return RRef<T>(std::move(creation).send());
+  }
+
+  /// A reference, owned here, to a value that is moved or copied in.
+  template <class T>
+  RRef<T> make_rref(T value) const {
+    return RRef<T>(detail::make_local_ref(*core(), detail::make_value<T>(std::move(value))));
+  }
+
+  /// A reference, owned here, that shares an object with its other holders.
+  template <class T>
+  RRef<T> make_rref(std::shared_ptr<T> object) const {
+    return RRef<T>(detail::make_local_ref(*core(), {std::move(object), &detail::value_type<T>()}));
+  }
+
+  /// Returns once all members have arrived, with their values in the order of their ranks.
+  template <class T>
+  std::vector<T> all_gather(const T& value, const GatherOptions& options = {}) const {
+    const detail::Value all = detail::all_gather(*core(), options, detail::make_value<T>(value),
+                                                 detail::gather_type<T>());
+    return all.as<std::vector<T>>();
+  }
+
+  /// Returns once all members have arrived.
+  void barrier(const GatherOptions& options = {}) const;
+
+  /// This worker.
+  WorkerInfo get_worker_info() const;
+  WorkerInfo get_worker_info(const Target& worker) const;
+  /// Every member, by rank.
+  std::vector<WorkerInfo> get_workers() const;
+
+  /// The timeout of calls that have none of their own. Zero is unlimited.
+  Duration get_rpc_timeout() const;
+  void set_rpc_timeout(Duration timeout) const;
+
+  Stats stats() const;
+
+  /// For the library's own use.
+  const std::shared_ptr<detail::AgentCore>& core() const;
+
+ protected:
+  bool empty() const { return core_ == nullptr; }
+
+ private:
+  std::shared_ptr<detail::AgentCore> core_;
+};
+
+/// A running worker, which stops when this is destroyed.
+class [[nodiscard]] Agent : public AgentView {
+ public:
+  explicit Agent(std::shared_ptr<detail::AgentCore> core);
+  Agent(Agent&& other) noexcept;
+  /// Stops the worker that this held, as the destructor does.
+  Agent& operator=(Agent&& other) noexcept;
+  /// Stops gracefully and logs a failure. While an exception unwinds, stops at once.
+  ~Agent();
+
+  /// Keeps serving until every worker has asked to stop and no work remains anywhere, then stops.
+  /// If that times out or a worker was lost, it stops too, and throws. Zero is unlimited.
+  void shutdown(Duration timeout = Duration::zero());
+
+  /// Stops without waiting for any peer. Queued handlers are cancelled, and running ones have their
+  /// waits failed and are joined.
+  void shutdown_now();
+
+ private:
+  void stop_quietly() noexcept;
+
+  int exceptions_at_start_;
+};
+
+}  // namespace tensorcall

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <tensorcall/transport/time.h>
+#include <tensorcall/wire/limits.h>
+
+namespace tensorcall {
+
+enum class Backend : uint8_t {
+  /// TensorPipe if every worker can use it, and otherwise ProcessGroup.
+  Auto,
+  TensorPipe,
+  ProcessGroup,
+};
+
+/// How a worker starts. What is left unset comes from the environment variable named with it.
+struct Options {
+  /// RANK, or mpirun's or Slurm's variable.
+  std::optional<int> rank = {};
+  /// WORLD_SIZE, likewise.
+  std::optional<int> world_size = {};
+  /// Where the workers meet: "env://" (MASTER_ADDR and MASTER_PORT), "tcp://host:port", where rank
+  /// 0 listens, or "file:///path".
+  std::string init_method = "env://";
+  /// How long to wait for the others. Zero is unlimited.
+  Duration startup_timeout = std::chrono::minutes(5);
+  /// Members join and leave, and no world size is given. Not supported: true is a UsageError.
+  bool dynamic = false;
+
+  /// TENSORCALL_BACKEND: auto (the default), tensorpipe or process_group.
+  std::optional<Backend> backend = {};
+  /// TENSORCALL_SAME_HOST_SHORTCUTS, default on. Off, all goes over TCP, as between two hosts.
+  std::optional<bool> same_host_shortcuts = {};
+  /// TENSORCALL_PIPE_EVERYTHING, default off. On, small calls go through TensorPipe too.
+  std::optional<bool> pipe_everything = {};
+
+  /// TENSORCALL_TOKEN: the secret that workers prove to each other. A job that reaches beyond
+  /// loopback needs one. It never crosses the wire.
+  std::optional<std::string> token = {};
+  /// TENSORCALL_ALLOW_UNAUTHENTICATED, default off. On, such a job runs without a token.
+  std::optional<bool> allow_unauthenticated = {};
+
+  /// How many handlers run at once. One that waits on a future does not count.
+  int num_worker_threads = 16;
+  /// The most threads that the pool has, waiting ones included. Beyond it, calls stay queued.
+  int max_threads = 1024;
+  /// The timeout of a call that has none of its own. Zero is unlimited.
+  Duration rpc_timeout = std::chrono::seconds(60);
+  /// Bytes of receive buffers that are kept for reuse while no tensor needs them.
+  size_t buffer_pool_bytes = size_t{512} << 20U;
+  Limits limits = {};
+};
+
+}  // namespace tensorcall

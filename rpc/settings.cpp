@@ -1,0 +1,79 @@
+#include <tensorcall/agent/membership.h>
+#include <tensorcall/rpc/settings.h>
+#include <tensorcall/transport/environment.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+namespace {
+
+void require(bool holds, const std::string& complaint) {
+  if (!holds) {
+    throw UsageError(complaint);
+  }
+}
+
+int required(std::optional<int> value, const std::string& option, const std::string& variable) {
+  if (!value) {
+    throw UsageError("the " + option + " is missing: set options." + option + " or " + variable +
+                     ", or start the program with a launcher such as tensorcall-run");
+  }
+  return *value;
+}
+
+bool flag(std::optional<bool> option, const char* variable, bool fallback) {
+  return option ? *option : env_flag(variable).value_or(fallback);
+}
+
+Backend backend_from_environment() {
+  const std::string name = env_string("TENSORCALL_BACKEND").value_or("auto");
+  if (name == "tensorpipe") {
+    return Backend::TensorPipe;
+  }
+  if (name == "process_group") {
+    return Backend::ProcessGroup;
+  }
+  require(name == "auto",
+          "TENSORCALL_BACKEND must be auto, tensorpipe or process_group, not '" + name + "'");
+  return Backend::Auto;
+}
+
+void check_ranges(const Options& options) {
+  require(!options.dynamic, "options.dynamic is not supported: give a fixed world size");
+  require(options.num_worker_threads >= 1, "options.num_worker_threads must be at least 1");
+  require(options.max_threads >= options.num_worker_threads,
+          "options.max_threads must be at least options.num_worker_threads");
+  require(options.rpc_timeout >= Duration::zero(), "options.rpc_timeout cannot be negative");
+  require(options.startup_timeout >= Duration::zero(),
+          "options.startup_timeout cannot be negative");
+  // The library's own messages need this much.
+  require(options.limits.max_depth >= 8, "options.limits.max_depth must be at least 8");
+  require(options.limits.max_message_bytes >= 4096,
+          "options.limits.max_message_bytes must be at least 4096");
+}
+
+}  // namespace
+
+Settings resolve_settings(const std::string& name, const Options& options) {
+  check_worker_name(name);
+  check_ranges(options);
+  GroupConfig group{name};
+  group.rank = required(options.rank ? options.rank : rank_from_environment(), "rank", "RANK");
+  group.world_size =
+      required(options.world_size ? options.world_size : world_size_from_environment(),
+               "world_size", "WORLD_SIZE");
+  require(group.world_size >= 1,
+          "the world size must be at least 1, not " + std::to_string(group.world_size));
+  require(group.rank >= 0 && group.rank < group.world_size, "rank " + std::to_string(group.rank) +
+                                                                " is outside a world of size " +
+                                                                std::to_string(group.world_size));
+  group.store = StoreLocation::parse(options.init_method);
+  group.timeout = options.startup_timeout;
+  group.token = options.token ? *options.token : env_string("TENSORCALL_TOKEN").value_or("");
+  group.allow_unauthenticated =
+      flag(options.allow_unauthenticated, "TENSORCALL_ALLOW_UNAUTHENTICATED", false);
+  return {std::move(group), options.backend ? *options.backend : backend_from_environment(),
+          flag(options.same_host_shortcuts, "TENSORCALL_SAME_HOST_SHORTCUTS", true),
+          flag(options.pipe_everything, "TENSORCALL_PIPE_EVERYTHING", false)};
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,200 @@
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/rref/handle.h>
+#include <tensorcall/rref/references.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+const RefHandle& checked(const RefHandlePtr& handle) {
+  if (!handle) {
+    throw_empty_handle("RRef");
+  }
+  return *handle;
+}
+
+Call begin_request(const RefTarget& ref, RefRequest kind, const FunctionInfo& operation,
+                   CallStyle style) {
+  const RefHandle& handle = checked(ref.handle);
+  if (const auto error = handle.creation_error()) {
+    std::rethrow_exception(error);
+  }
+  const RefId& id = handle.claim().ref;
+  Header header = make_header(ServiceId::RRef, kind);
+  header.lane = lane_of(id);
+  return {handle.agent(), {id.owner, ref.timeout}, header, operation, style};
+}
+
+OwnedObject& owned_object(const RefHandlePtr& handle) {
+  if (!is_owned_here(handle)) {
+    const std::string& owner = owner_of(handle).name;
+    throw UsageError("the value lives on " + owner + ", so it cannot be used in place on " +
+                         handle->agent()->members().self().name + "; to_here() fetches a copy",
+                     owner);
+  }
+  return *handle->object();
+}
+
+Duration timeout_of(const RefTarget& ref) {
+  return ref.timeout.value_or(ref.handle->agent()->rpc_timeout());
+}
+
+TimeoutError local_timeout(const RefTarget& ref, const std::string& awaited) {
+  const std::string& owner = owner_of(ref.handle).name;
+  return TimeoutError("timed out after " + to_text(timeout_of(ref)) + " on " + owner +
+                          ", waiting for a referenced value " + awaited,
+                      owner);
+}
+
+Turnstile::Turn wait_for_turn(const RefTarget& ref, Turnstile& turnstile, const CallChain& chain) {
+  const Deadline deadline = deadline_after(timeout_of(ref));
+  // A turn that comes after the wait has ended dies with this state, which passes it on.
+  const auto admitted = std::make_shared<FutureState>();
+  turnstile.enter(chain, nullptr, [admitted](Turnstile::Turn turn) {
+    admitted->set_value(make_value<Turnstile::Turn>(std::move(turn)));
+  });
+  if (!admitted->wait_until(deadline)) {
+    throw local_timeout(ref, "to exist and be free");
+  }
+  return std::move(admitted->value().as<Turnstile::Turn>());
+}
+
+}  // namespace
+
+RefHandlePtr make_local_ref(AgentCore& agent, Value value) {
+  if (!value.object) {
+    throw UsageError("make_rref was given a null pointer");
+  }
+  return agent.service<References>().own(std::move(value));
+}
+
+const WorkerInfo& owner_of(const RefHandlePtr& handle) {
+  return checked(handle).agent()->members().workers()[handle->claim().ref.owner];
+}
+
+bool is_owned_here(const RefHandlePtr& handle) {
+  return checked(handle).object() != nullptr;
+}
+
+bool is_confirmed(const RefHandlePtr& handle) {
+  const FuturePtr& confirmed = checked(handle).confirmed();
+  return !confirmed || (confirmed->done() && !confirmed->error());
+}
+
+bool refer_to_same_value(const RefHandlePtr& a, const RefHandlePtr& b) {
+  return a == b || (a && b && a->agent() == b->agent() && a->claim().ref == b->claim().ref);
+}
+
+void* local_object(const RefTarget& ref, const std::type_info& type) {
+  FutureState& created = *owned_object(ref.handle).created();
+  if (!created.done() && !created.wait_until(deadline_after(timeout_of(ref)))) {
+    throw local_timeout(ref, "to exist");
+  }
+  const Value& value = created.value();
+  if (value.type->id != type) {
+    throw ProtocolError("the referenced value has another type: " + value.type->wire_name());
+  }
+  return value.object.get();
+}
+
+void with_local_object(const RefTarget& ref, const std::type_info& type,
+                       c10::function_ref<void(void*)> use) {
+  Turnstile& turnstile = owned_object(ref.handle).turnstile();
+  if (turnstile.is_held_by_this_thread()) {
+    use(local_object(ref, type));
+    return;
+  }
+  CallScope scope = scope_for(ref.handle->agent());
+  const Turnstile::Holding holding(wait_for_turn(ref, turnstile, scope.chain));
+  scope.chain = holding.chain();
+  const ScopeGuard guard(std::move(scope));
+  use(local_object(ref, type));
+}
+
+FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode) {
+  static const auto& operation = *new FunctionInfo("to_here");
+  if (is_owned_here(ref.handle)) {
+    return ref.handle->object()->copy_async(scope_for(ref.handle->agent()).chain, timeout_of(ref));
+  }
+  Call call = begin_request(ref, RefRequest::Fetch, operation, CallStyle::Async);
+  call.arguments().write(ref.handle->claim().ref);
+  call.arguments().write(type.wire_name());
+  return std::move(call).send(decode, ref.handle);
+}
+
+Call begin_method_call(const RefTarget& ref, const FunctionInfo& method, CallStyle style) {
+  Call call = begin_request(ref, RefRequest::CallMethod, method, style);
+  call.arguments().write(ref.handle->claim().ref);
+  call.name_handler(method);
+  return call;
+}
+
+void write_ref(Writer& out, const RefHandlePtr& handle) {
+  if (!handle) {
+    out.write_size(0);
+    return;
+  }
+  auto& handles = out.attachments().find_or_add<RefAttachment>().handles;
+  handles.push_back(handle);
+  out.write_size(handles.size());
+}
+
+RefHandlePtr read_ref(Reader& in) {
+  const uint64_t number = in.read_size();
+  if (number == 0) {
+    return nullptr;
+  }
+  auto* attachment = in.attachments().find<RefAttachment>();
+  if (attachment == nullptr || number > attachment->handles.size()) {
+    Reader::fail("a reference is missing");
+  }
+  // Moved out, so that the message does not keep the value alive after its user is done.
+  return std::move(attachment->handles[number - 1]);
+}
+
+Creation::Creation(const std::shared_ptr<AgentCore>& agent, const Target& target,
+                   const FunctionInfo& function)
+    : call_(agent, target, make_header(ServiceId::RRef, RefRequest::Create), function,
+            CallStyle::Async) {
+  write_head(*agent, function);
+}
+
+Creation::Creation(const RefTarget& object, const FunctionInfo& method)
+    : object_(object.handle),
+      call_(begin_request(object, RefRequest::CreateByMethod, method, CallStyle::Async)) {
+  write_head(*object_->agent(), method);
+}
+
+void Creation::write_head(AgentCore& agent, const FunctionInfo& function) {
+  result_ = agent.service<References>().expect_on(call_.callee());
+  Writer& out = arguments();
+  out.write(result_->claim().ref);
+  // A failure is kept on the owner, and must make sense to whoever meets it there.
+  out.write(function.name);
+  out.write(function.signature);
+  if (object_) {
+    out.write(object_->claim().ref);
+  }
+  call_.name_handler(function);
+}
+
+Creation::~Creation() {
+  if (result_) {
+    result_->confirmed()->set_error(
+        std::make_exception_ptr(CancelledError("the request was never sent")));
+  }
+}
+
+RefHandlePtr Creation::send() && {
+  const FuturePtr acknowledged = std::move(call_).send(&decode_value<void>, object_);
+  acknowledged->on_done([acknowledged, confirmed = result_->confirmed()] {
+    if (auto error = acknowledged->error()) {
+      confirmed->set_error(std::move(error));
+    } else {
+      confirmed->set_value({});
+    }
+  });
+  return std::move(result_);
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <typeinfo>
+
+#include <c10/util/FunctionRef.h>
+
+#include <tensorcall/agent/call.h>
+
+// The compiled half of RRef<T>. A null handle is a UsageError wherever one is needed.
+
+namespace tensorcall::detail {
+
+class RefHandle;
+using RefHandlePtr = std::shared_ptr<const RefHandle>;
+
+/// A handle, and how long to wait on it. Unset means the agent's default.
+struct RefTarget {
+  RefHandlePtr handle;
+  std::optional<Duration> timeout = {};
+};
+
+RefHandlePtr make_local_ref(AgentCore& agent, Value value);
+
+const WorkerInfo& owner_of(const RefHandlePtr& handle);
+bool is_owned_here(const RefHandlePtr& handle);
+bool is_confirmed(const RefHandlePtr& handle);
+bool refer_to_same_value(const RefHandlePtr& a, const RefHandlePtr& b);
+
+/// On the owner: waits until the value exists.
+void* local_object(const RefTarget& ref, const std::type_info& type);
+/// On the owner: calls `use` on this thread, in the object's turn.
+void with_local_object(const RefTarget& ref, const std::type_info& type,
+                       c10::function_ref<void(void*)> use);
+FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode);
+Call begin_method_call(const RefTarget& ref, const FunctionInfo& method, CallStyle style);
+
+void write_ref(Writer& out, const RefHandlePtr& handle);
+RefHandlePtr read_ref(Reader& in);
+
+/// A request that makes a value and leaves it on the callee, while it is being written.
+class Creation {
+ public:
+  /// By a function or a constructor.
+  Creation(const std::shared_ptr<AgentCore>& agent, const Target& target,
+           const FunctionInfo& function);
+  /// By a method of an object, on the same owner.
+  Creation(const RefTarget& object, const FunctionInfo& method);
+  Creation(const Creation&) = delete;
+  Creation& operator=(const Creation&) = delete;
+  ~Creation();
+
+  Writer& arguments() { return call_.arguments(); }
+  RefHandlePtr send() &&;
+
+ private:
+  void write_head(AgentCore& agent, const FunctionInfo& function);
+
+  RefHandlePtr object_;
+  Call call_;
+  RefHandlePtr result_;
+};
+
+}  // namespace tensorcall::detail

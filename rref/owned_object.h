@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <tensorcall/agent/request.h>
+#include <tensorcall/rref/ledger.h>
+#include <tensorcall/rref/turnstile.h>
+
+namespace tensorcall::detail {
+
+/// The lane of a value's calls, which keeps each caller's in order.
+uint64_t lane_of(const RefId& ref);
+
+/// A value on its owner, from before it is created until it is freed. Any thread may use it.
+class OwnedObject : public std::enable_shared_from_this<OwnedObject> {
+ public:
+  OwnedObject(AgentCore& agent, const RefId& ref);
+
+  /// Done once the value exists, or never will.
+  const FuturePtr& created() const { return created_; }
+  /// Completes `created`, unless it is done already.
+  void finish_creation(Result result, const std::string& operation);
+
+  Turnstile& turnstile() { return *turnstile_; }
+
+  /// Calls the method that the request names next. `finish` gets its result, exactly once.
+  void call_method(const RequestPtr& request, std::function<void(Result)> finish);
+  /// Replies with a snapshot, taken between two methods.
+  void fetch(const RequestPtr& request);
+  /// A future of a copy, taken likewise.
+  FuturePtr copy_async(const CallChain& chain, Duration timeout);
+
+ private:
+  /// Runs `work` on the pool, in the object's turn. It gets the chain for the calls that it makes.
+  void take_turn(const CallChain& chain, const FuturePtr& gate,
+                 std::function<void(const CallChain&)> work);
+  Result value() const;
+
+  AgentCore& agent_;
+  const FuturePtr created_ = std::make_shared<FutureState>();
+  const std::shared_ptr<Turnstile> turnstile_;
+};
+
+}  // namespace tensorcall::detail

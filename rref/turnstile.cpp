@@ -1,0 +1,171 @@
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <vector>
+
+#include <tensorcall/agent/waiting.h>
+#include <tensorcall/rref/turnstile.h>
+
+namespace tensorcall::detail {
+namespace {
+
+constinit std::mutex turnstiles_mutex;
+
+}  // namespace
+
+/// The turns that one thread holds.
+class Turnstile::Holder final : public WaitObserver {
+ public:
+  struct Held {
+    Turnstile* turnstile;
+    Frame* frame;
+  };
+
+  static thread_local Holder* of_this_thread;
+
+  Holder() { of_this_thread = this; }
+  ~Holder() override { of_this_thread = nullptr; }
+
+  /// Takes the turns back if the wait is over and nobody is inside any of them. Needs the lock.
+  void resume_if_possible() {
+    const auto is_on_top = [](const Held& one) {
+      return &one.turnstile->stack_.back() == one.frame;
+    };
+    if (wants_to_resume_ && std::ranges::all_of(held, is_on_top)) {
+      mark_waiting(false);
+      wants_to_resume_ = false;
+      resumed_.notify_one();
+    }
+  }
+
+  /// Only its own thread changes this, and never during a wait.
+  std::vector<Held> held;
+
+ private:
+  void before_wait() override {
+    {
+      const std::scoped_lock lock(turnstiles_mutex);
+      mark_waiting(true);
+    }
+    for (const Held& one : held) {
+      one.turnstile->admit_next();
+    }
+  }
+
+  void after_wait() override {
+    std::unique_lock lock(turnstiles_mutex);
+    wants_to_resume_ = true;
+    resume_if_possible();
+    resumed_.wait(lock, [this] { return !wants_to_resume_; });
+  }
+
+  void mark_waiting(bool waiting) {
+    for (const Held& one : held) {
+      one.frame->waiter = waiting ? this : nullptr;
+    }
+  }
+
+  bool wants_to_resume_ = false;
+  std::condition_variable resumed_;
+};
+
+thread_local Turnstile::Holder* Turnstile::Holder::of_this_thread = nullptr;
+
+Turnstile::Turnstile(uint32_t identity, FuturePtr opened)
+    : identity_(identity), opened_(std::move(opened)) {}
+
+void Turnstile::enter(CallChain chain, const FuturePtr& gate, Admit admit) {
+  std::unique_lock lock(turnstiles_mutex);
+  queue_.push_back({std::move(chain), gate, std::move(admit)});
+  const bool watch_opened = !std::exchange(watching_opened_, true);
+  lock.unlock();
+  for (const FuturePtr& awaited : {gate, watch_opened ? opened_ : nullptr}) {
+    if (awaited) {
+      awaited->on_done([self = shared_from_this()] { self->admit_next(); });
+    }
+  }
+  admit_next();
+}
+
+bool Turnstile::is_held_by_this_thread() const {
+  const Holder* holder = Holder::of_this_thread;
+  return holder != nullptr &&
+         std::ranges::find(holder->held, this, &Holder::Held::turnstile) != holder->held.end();
+}
+
+void Turnstile::admit_next() {
+  std::unique_lock lock(turnstiles_mutex);
+  const auto next = next_entrant();
+  if (next == queue_.end() || (next->gate && !next->gate->done()) || !opened_->done()) {
+    return;
+  }
+  Entrant entrant = std::move(*next);
+  queue_.erase(next);
+  const uint64_t token = uint64_t{identity_} << 32U | ++turns_given_;
+  CallChain chain = extend(std::move(entrant.chain), token);
+  Turn turn(shared_from_this(), stack_.emplace_back(Frame{token}), std::move(chain));
+  lock.unlock();
+  entrant.admit(std::move(turn));
+}
+
+std::deque<Turnstile::Entrant>::iterator Turnstile::next_entrant() {
+  if (stack_.empty()) {
+    return queue_.begin();
+  }
+  if (stack_.back().waiter == nullptr) {
+    return queue_.end();
+  }
+  return std::ranges::find_if(queue_, [token = stack_.back().token](const Entrant& entrant) {
+    return std::ranges::find(entrant.chain, token) != entrant.chain.end();
+  });
+}
+
+// Dropping the tokens of turns that are over keeps an endless exchange of calls from growing it.
+CallChain Turnstile::extend(CallChain chain, uint64_t token) const {
+  const auto is_over = [this](uint64_t old) {
+    return old >> 32U == identity_ && std::ranges::find(stack_, old, &Frame::token) == stack_.end();
+  };
+  std::erase_if(chain, is_over);
+  if (chain.size() >= kMaxCallChain) {
+    chain.erase(chain.begin());
+  }
+  chain.push_back(token);
+  return chain;
+}
+
+void Turnstile::leave() {
+  {
+    const std::scoped_lock lock(turnstiles_mutex);
+    stack_.pop_back();
+    // The turn below comes before further entrants, which could otherwise starve it.
+    if (!stack_.empty() && stack_.back().waiter != nullptr) {
+      stack_.back().waiter->resume_if_possible();
+    }
+    if (queue_.empty()) {
+      return;
+    }
+  }
+  run_unwound([self = shared_from_this()] { self->admit_next(); });
+}
+
+Turnstile::Turn::Turn(std::shared_ptr<Turnstile> turnstile, Frame& frame, CallChain chain)
+    : turnstile_(std::move(turnstile)), frame_(&frame), chain_(std::move(chain)) {}
+
+Turnstile::Turn::~Turn() {
+  if (turnstile_) {
+    turnstile_->leave();
+  }
+}
+
+Turnstile::Holding::Holding(Turn turn) : turn_(std::move(turn)) {
+  if (Holder::of_this_thread == nullptr) {
+    outermost_ = std::make_unique<Holder>();
+  }
+  Holder::of_this_thread->held.push_back({turn_.turnstile_.get(), turn_.frame_});
+}
+
+Turnstile::Holding::~Holding() {
+  Holder::of_this_thread->held.pop_back();
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,224 @@
+#include <algorithm>
+#include <functional>
+#include <random>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include <tensorcall/rref/ledger.h>
+
+namespace tensorcall::detail {
+namespace {
+
+constexpr Rank kWorkers = 4;
+
+/// Workers' ledgers, joined by a network that delivers in any order.
+class Simulation {
+ public:
+  explicit Simulation(uint64_t seed) : random_(seed) {
+    for (Rank rank = 0; rank < kWorkers; ++rank) {
+      ledgers_.emplace_back(rank);
+    }
+  }
+
+  void take_random_step() {
+    const size_t choice = pick(10);
+    if (choice == 0) {
+      create();
+    } else if (choice <= 3 && !holdings_.empty()) {
+      share();
+    } else if (choice <= 5 && !holdings_.empty()) {
+      drop();
+    } else if (!in_flight_.empty()) {
+      deliver();
+    }
+  }
+
+  /// The survivors hear of it one by one, among the other messages.
+  void kill(Rank victim) {
+    dead_ = victim;
+    std::erase_if(holdings_, [&](const Holding& holding) { return holding.holder == victim; });
+    for (Rank rank = 0; rank < kWorkers; ++rank) {
+      send(rank, rank, [this, rank, victim] {
+        aware_.insert(rank);
+        ledgers_[rank].lose(victim);
+      });
+    }
+  }
+
+  void drop_everything() {
+    while (!in_flight_.empty() || !holdings_.empty()) {
+      if (holdings_.empty() || (!in_flight_.empty() && pick(2) == 0)) {
+        deliver();
+      } else {
+        drop();
+      }
+    }
+  }
+
+  void require_nothing_left() const {
+    for (Rank rank = 0; rank < kWorkers; ++rank) {
+      if (rank != dead_) {
+        REQUIRE(ledgers_[rank].owned() == 0);
+        REQUIRE(ledgers_[rank].held() == 0);
+      }
+    }
+    for (const auto& [ref, life] : lives_) {
+      if (dead_ < 0) {
+        REQUIRE(life.frees == 1);
+        REQUIRE(life.outcomes == 1);
+      }
+    }
+  }
+
+ private:
+  struct Holding {
+    Rank holder;
+    Claim claim;
+  };
+  struct Delivery {
+    Rank from;
+    Rank to;
+    std::function<void()> arrive;
+  };
+  struct Life {
+    int copies = 0;    // Held or in transit.
+    int outcomes = 0;  // Times it was admitted or declared stillborn.
+    int frees = 0;
+  };
+
+  size_t pick(size_t bound) { return random_() % bound; }
+  Rank any_rank() { return static_cast<Rank>(pick(kWorkers)); }
+
+  template <class T>
+  T take_any(std::vector<T>& items) {
+    std::swap(items[pick(items.size())], items.back());
+    T item = std::move(items.back());
+    items.pop_back();
+    return item;
+  }
+
+  void create() {
+    const Rank creator = any_rank();
+    const Rank owner = any_rank();
+    if (creator == dead_) {
+      return;
+    }
+    const Claim claim = ledgers_[creator].create(owner);
+    holdings_.push_back({creator, claim});
+    lives_[claim.ref].copies = 1;
+    const bool is_lost = pick(8) == 0;
+    if (!is_lost) {
+      send(creator, owner, [this, claim, creator, owner] {
+        if (ledgers_[owner].admit(claim.ref)) {
+          ++lives_[claim.ref].outcomes;
+          send(owner, creator, [this, claim, creator] { ledgers_[creator].confirm(claim); });
+        }
+      });
+    }
+    if (is_lost || pick(4) == 0) {  // The timeout races with the request and its answer.
+      send(creator, creator, [this, claim, creator] { ledgers_[creator].abandon(claim); });
+    } else if (aware_.contains(creator) && owner == dead_) {
+      ledgers_[creator].abandon(claim);  // The call fails at once.
+    }
+    carry_out(creator);
+  }
+
+  void share() {
+    const auto [from, claim] = holdings_[pick(holdings_.size())];
+    const Rank to = any_rank();
+    const Ticket ticket = ledgers_[from].share(claim, to);
+    ++lives_[claim.ref].copies;
+    send(from, to, [this, ticket, sender = from, to] {
+      ledgers_[to].adopt(ticket, sender);
+      holdings_.push_back({to, ticket.claim});
+    });
+    carry_out(from);
+  }
+
+  void drop() {
+    const auto [holder, claim] = take_any(holdings_);
+    --lives_[claim.ref].copies;
+    ledgers_[holder].drop(claim);
+    carry_out(holder);
+  }
+
+  void send(Rank from, Rank to, std::function<void()> arrive) {
+    in_flight_.push_back({from, to, std::move(arrive)});
+  }
+
+  void deliver() {
+    const Delivery delivery = take_any(in_flight_);
+    if (delivery.to != dead_ && !(delivery.from == dead_ && aware_.contains(delivery.to))) {
+      delivery.arrive();
+      carry_out(delivery.to);
+    }
+  }
+
+  void carry_out(Rank rank) {
+    const Ledger::Effects effects = ledgers_[rank].take_effects();
+    for (const auto& sent : effects.notices) {
+      send(rank, sent.first,
+           [this, rank, sent] { ledgers_[sent.first].receive(rank, sent.second); });
+    }
+    for (const RefId& ref : effects.stillborn) {
+      REQUIRE(++lives_[ref].outcomes == 1);
+    }
+    for (const RefId& ref : effects.freed) {
+      REQUIRE(ref.owner == rank);
+      REQUIRE(++lives_[ref].frees == 1);
+      // After a death, a copy that the dead worker passed on may outlive its value.
+      REQUIRE((lives_[ref].copies == 0 || dead_ >= 0));
+    }
+  }
+
+  std::mt19937_64 random_;
+  std::vector<Ledger> ledgers_;
+  std::vector<Holding> holdings_;
+  std::vector<Delivery> in_flight_;
+  std::map<RefId, Life> lives_;
+  Rank dead_ = -1;
+  std::set<Rank> aware_;
+};
+
+}  // namespace
+
+TEST_CASE("in any order of messages, a value is freed once and only after its last copy",
+          "[REF-5][REF-10][REF-11][FAULT-4]") {
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    CAPTURE(seed);
+    Simulation simulation(seed);
+    for (int step = 0; step < 200; ++step) {
+      simulation.take_random_step();
+    }
+    simulation.drop_everything();
+    simulation.require_nothing_left();
+  }
+}
+
+TEST_CASE("whenever a worker dies, the survivors reclaim what it held", "[FAULT-8]") {
+  for (uint64_t seed = 0; seed < 1000; ++seed) {
+    CAPTURE(seed);
+    Simulation simulation(seed);
+    for (uint64_t step = 0; step < 200; ++step) {
+      if (step == seed % 150) {
+        simulation.kill(static_cast<Rank>(seed % kWorkers));
+      }
+      simulation.take_random_step();
+    }
+    simulation.drop_everything();
+    simulation.require_nothing_left();
+  }
+}
+
+TEST_CASE("a request that arrives after it was abandoned does not bring the value back",
+          "[FAULT-4]") {
+  Ledger owner(1);
+  const Claim claim = Ledger(0).create(1);
+  owner.receive(0, {RefNotice::Kind::Abandon, claim});
+  owner.receive(0, {RefNotice::Kind::Release, claim});
+  CHECK(owner.take_effects().stillborn == std::vector{claim.ref});
+  CHECK_FALSE(owner.admit(claim.ref));
+  CHECK(owner.owned() == 0);
+}
+
+}  // namespace tensorcall::detail

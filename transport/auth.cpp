@@ -1,0 +1,40 @@
+#include <array>
+
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
+#include <openssl/rand.h>
+
+#include <tensorcall/transport/auth.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+
+std::string random_nonce() {
+  std::array<unsigned char, 16> bytes{};
+  if (RAND_bytes(bytes.data(), bytes.size()) != 1) {
+    throw Error("OpenSSL has no source of random numbers");
+  }
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string text;
+  for (const unsigned char byte : bytes) {
+    text += {kDigits[byte >> 4U], kDigits[byte & 0xfU]};
+  }
+  return text;
+}
+
+Bytes Signer::sign(std::string_view statement) const {
+  Bytes signature(kSignatureBytes, '\0');
+  if (HMAC(EVP_sha256(), token_.data(), static_cast<int>(token_.size()),
+           reinterpret_cast<const unsigned char*>(statement.data()), statement.size(),
+           reinterpret_cast<unsigned char*>(signature.data()), nullptr) == nullptr) {
+    throw Error("OpenSSL cannot compute HMAC-SHA256");
+  }
+  return signature;
+}
+
+bool Signer::verify(std::string_view statement, std::string_view signature) const {
+  return signature.size() == kSignatureBytes &&
+         CRYPTO_memcmp(sign(statement).data(), signature.data(), kSignatureBytes) == 0;
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <arpa/inet.h>
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <ifaddrs.h>
+#include <memory>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <system_error>
+#include <unistd.h>
+
+#include <tensorcall/transport/socket.h>
+
+namespace tensorcall::detail {
+namespace {
+
+using AddressList = std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>;
+
+AddressList look_up(const std::string& host, uint16_t port, int flags) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  hints.ai_flags = flags | AI_NUMERICSERV;
+  addrinfo* found = nullptr;
+  const int status = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  return {status == 0 ? found : nullptr, &::freeaddrinfo};
+}
+
+AddressList parse(const Endpoint& endpoint) {
+  AddressList parsed = look_up(endpoint.address, endpoint.port, AI_NUMERICHOST);
+  if (!parsed) {
+    throw std::system_error(EINVAL, std::generic_category(), "address " + endpoint.address);
+  }
+  return parsed;
+}
+
+Endpoint to_endpoint(const sockaddr* address) {
+  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  if (::getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
+                    NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
+    throw std::system_error(EAFNOSUPPORT, std::generic_category(), "getnameinfo");
+  }
+  return {host.data(), static_cast<uint16_t>(std::stoi(port.data()))};
+}
+
+Descriptor open_socket(const addrinfo& address, int type) {
+  return Descriptor(
+      check_call(::socket(address.ai_family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "socket"));
+}
+
+void switch_on(const Descriptor& socket, int level, int option) {
+  const int on = 1;
+  check_call(::setsockopt(socket.get(), level, option, &on, sizeof on), "setsockopt");
+}
+
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (fd_ >= 0) {
+    ::close(fd_);
+  }
+}
+
+int check_call(int result, const char* action) {
+  if (result < 0) {
+    throw std::system_error(errno, std::generic_category(), action);
+  }
+  return result;
+}
+
+std::string Endpoint::to_string() const {
+  const bool is_ipv6 = address.find(':') != std::string::npos;
+  return (is_ipv6 ? "[" + address + "]" : address) + ":" + std::to_string(port);
+}
+
+std::vector<std::string> resolve(const std::string& host) {
+  std::vector<std::string> addresses;
+  const AddressList found = look_up(host, 0, 0);
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const addrinfo* entry = found.get(); entry != nullptr; entry = entry->ai_next) {
+      if (entry->ai_family == family) {
+        addresses.push_back(to_endpoint(entry->ai_addr).address);
+      }
+    }
+  }
+  return addresses;
+}
+
+bool is_loopback(const std::string& address) {
+  return address.starts_with("127.") || address == "::1" || address.starts_with("::ffff:127.");
+}
+
+std::string local_address_towards(const std::string& remote) {
+  const AddressList address = parse({remote, 1});
+  const Descriptor socket = open_socket(*address, SOCK_DGRAM);
+  check_call(::connect(socket.get(), address->ai_addr, address->ai_addrlen), "finding a route");
+  return local_endpoint(socket).address;
+}
+
+std::string outward_address() {
+  ifaddrs* first = nullptr;
+  check_call(::getifaddrs(&first), "getifaddrs");
+  const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(first, &::freeifaddrs);
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+      if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family &&
+          (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING) {
+        std::string address = to_endpoint(entry->ifa_addr).address;
+        if (!address.starts_with("fe80:")) {
+          return address;
+        }
+      }
+    }
+  }
+  throw std::system_error(ENETDOWN, std::generic_category(), "looking for a network interface");
+}
+
+std::string network_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  std::error_code absent;
+  return host.data() + boot + std::filesystem::read_symlink("/proc/self/ns/net", absent).string();
+}
+
+Descriptor listen_on(const Endpoint& endpoint) {
+  const AddressList address = parse(endpoint);
+  Descriptor socket = open_socket(*address, SOCK_STREAM);
+  switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
+  check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
+  check_call(::listen(socket.get(), SOMAXCONN), "listen");
+  return socket;
+}
+
+Endpoint local_endpoint(const Descriptor& socket) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  check_call(::getsockname(socket.get(), address, &size), "getsockname");
+  return to_endpoint(address);
+}
+
+Descriptor accept_from(const Descriptor& listener) {
+  const int fd = ::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+  if (fd < 0 && (errno == EAGAIN || errno == ECONNABORTED || errno == EINTR)) {
+    return {};
+  }
+  Descriptor socket(check_call(fd, "accept"));
+  switch_on(socket, IPPROTO_TCP, TCP_NODELAY);
+  return socket;
+}
+
+Descriptor start_connecting(const Endpoint& endpoint) {
+  const AddressList address = parse(endpoint);
+  Descriptor socket = open_socket(*address, SOCK_STREAM);
+  switch_on(socket, IPPROTO_TCP, TCP_NODELAY);
+  const int result = ::connect(socket.get(), address->ai_addr, address->ai_addrlen);
+  if (result < 0 && errno != EINPROGRESS) {
+    check_call(result, "connect");
+  }
+  return socket;
+}
+
+bool is_listening(const Endpoint& endpoint) {
+  try {
+    const Descriptor socket = start_connecting(endpoint);
+    pollfd attempt{socket.get(), POLLOUT, 0};
+    return ::poll(&attempt, 1, 1000) == 1 && attempt.revents == POLLOUT;
+  } catch (const std::system_error&) {
+    return false;
+  }
+}
+
+}  // namespace tensorcall::detail

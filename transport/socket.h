@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+// The POSIX networking calls. Failures are std::system_error.
+
+namespace tensorcall::detail {
+
+/// Owns a file descriptor.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int fd) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(other.release()) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return fd_; }
+  int release() { return std::exchange(fd_, -1); }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+/// Returns a system call's result, or throws if it is negative.
+int check_call(int result, const char* action);
+
+struct Endpoint {
+  std::string address;  // Numeric, without brackets.
+  uint16_t port = 0;
+
+  /// "127.0.0.1:80" or "[::1]:80".
+  std::string to_string() const;
+};
+
+/// The numeric addresses of a host, IPv4 first. None if the name does not resolve.
+std::vector<std::string> resolve(const std::string& host);
+bool is_loopback(const std::string& address);
+/// The address of this host from which `remote` is reached. Sends nothing.
+std::string local_address_towards(const std::string& remote);
+/// An address of this host that others can reach, for when there is no route to go by.
+std::string outward_address();
+/// Equal for two processes exactly when they share a loopback interface.
+std::string network_identity();
+
+/// A non-blocking listener. Port 0 picks a free one.
+Descriptor listen_on(const Endpoint& endpoint);
+Endpoint local_endpoint(const Descriptor& socket);
+/// The next waiting connection, or an empty descriptor if there is none.
+Descriptor accept_from(const Descriptor& listener);
+/// A non-blocking socket that becomes writable, or fails, once the attempt is over.
+Descriptor start_connecting(const Endpoint& endpoint);
+/// Whether something accepts a connection there within a second.
+bool is_listening(const Endpoint& endpoint);
+
+}  // namespace tensorcall::detail

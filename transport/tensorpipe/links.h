@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include <tensorcall/transport/tensorpipe/link.h>
+#include <tensorcall/transport/time.h>
+#include <tensorcall/transport/transport.h>
+
+namespace tensorcall::detail {
+
+/// A worker's control links, made on first use, and the listener that takes its peers' own.
+///
+/// Two workers that dial each other at once get two links. Each reads both and keeps sending on the
+/// one that it had first, which needs no tie-break and keeps its messages in order.
+///
+/// Any thread may `send`. All else happens on the poller's loop.
+class Links final : private Link::Owner, private Poller::Watcher {
+ public:
+  /// `receiver` hears of every failed link, so possibly twice of one peer.
+  Links(Poller& poller, Transport::Receiver& receiver, Credentials credentials, Descriptor listener,
+        std::vector<Endpoint> endpoints);
+
+  void send(Rank to, const Message& message);
+  /// Closes the links to a peer, for good.
+  void drop(Rank peer);
+  void on_tick();
+  /// After the loop has stopped.
+  void close();
+
+ private:
+  struct Route {
+    std::mutex mutex;
+    std::shared_ptr<Link> link;
+    bool dropped = false;
+  };
+  struct Entry {
+    std::shared_ptr<Link> link;
+    /// When a connection that has not said who it is gets dropped.
+    Deadline expiry = kNoDeadline;
+  };
+
+  std::shared_ptr<Link> make_link(std::optional<Rank> peer);
+  void dial(Rank peer, const std::shared_ptr<Link>& link);
+  void limit_strangers();
+  void remove(Link& link);
+  template <class Predicate>
+  void remove_if(Predicate predicate);
+
+  void on_ready(bool readable, bool writable) override;
+  void on_link_open(Link& link) override;
+  void on_link_message(Rank from, Message message) override;
+  void on_link_failed(Link& link, const std::string& cause) override;
+
+  Poller& poller_;
+  Transport::Receiver& receiver_;
+  const Credentials credentials_;
+  Descriptor listener_;
+  bool listener_paused_ = false;
+  const std::vector<Endpoint> endpoints_;
+  std::vector<Route> routes_;
+  std::unordered_map<Link*, Entry> entries_;
+};
+
+}  // namespace tensorcall::detail

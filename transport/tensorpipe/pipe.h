@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include <tensorcall/transport/buffer_pool.h>
+#include <tensorcall/wire/limits.h>
+#include <tensorcall/wire/message.h>
+
+namespace tensorpipe {
+class Descriptor;
+class Pipe;
+}  // namespace tensorpipe
+
+namespace tensorcall::detail {
+
+/// Our messages over one TensorPipe pipe. Any thread may `write` or `close`.
+class Pipe : public std::enable_shared_from_this<Pipe> {
+ public:
+  /// TensorPipe calls these on its own threads, or on one that is inside a method of any pipe. So
+  /// they must not block, throw or take a lock that such a thread could hold.
+  struct Callbacks {
+    std::function<void(std::shared_ptr<Pipe>, uint64_t ticket, Message)> on_message;
+    std::function<void(std::shared_ptr<Pipe>, std::string cause)> on_failure;
+  };
+
+  Pipe(std::shared_ptr<tensorpipe::Pipe> pipe, std::shared_ptr<BufferPool> buffers,
+       const Limits& limits, Callbacks callbacks);
+
+  /// Reads until the pipe fails. The first message must be a small one, since the other end is not
+  /// yet known to be a peer.
+  void start_reading();
+  void write(uint64_t ticket, Message message);
+  void close();
+
+ private:
+  void read(const tensorpipe::Descriptor& descriptor);
+  void fail(std::string cause);
+
+  const std::shared_ptr<tensorpipe::Pipe> pipe_;
+  const std::shared_ptr<BufferPool> buffers_;
+  const Limits limits_;
+  const Callbacks callbacks_;
+  bool first_message_ = true;  // Only TensorPipe's callbacks touch it, and they are serial.
+};
+
+}  // namespace tensorcall::detail

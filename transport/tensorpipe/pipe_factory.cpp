@@ -1,0 +1,102 @@
+#include <csignal>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <tensorpipe/tensorpipe.h>
+
+#include <tensorcall/transport/auth.h>
+#include <tensorcall/transport/tensorpipe/pipe_factory.h>
+
+namespace tensorcall::detail {
+namespace {
+
+/// TensorPipe writes to sockets without suppressing SIGPIPE, so a dead peer would kill this
+/// process. Its threads inherit the mask of the thread that starts them, which leaves the
+/// program's own handling of the signal alone.
+class SigpipeBlock {
+ public:
+  SigpipeBlock() {
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
+  }
+  SigpipeBlock(const SigpipeBlock&) = delete;
+  SigpipeBlock& operator=(const SigpipeBlock&) = delete;
+  ~SigpipeBlock() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+
+ private:
+  sigset_t previous_{};
+};
+
+/// TensorPipe meets a lack of descriptors with an exception on its own thread, where nothing can
+/// catch it. This meets it first.
+void check_spare_descriptors(const std::string& address) {
+  std::array<Descriptor, 12> spare;
+  for (Descriptor& descriptor : spare) {
+    descriptor = spare.front() ? Descriptor(check_call(::dup(spare.front().get()), "dup"))
+                               : listen_on({address, 0});
+  }
+}
+
+}  // namespace
+
+bool MemoryProbe::succeeds() const {
+  std::string found(expected.size(), '\0');
+  const iovec local{found.data(), found.size()};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address in another process.
+  const iovec remote{reinterpret_cast<void*>(address), found.size()};
+  return ::process_vm_readv(process, &local, 1, &remote, 1, 0) > 0 && found == expected;
+}
+
+PipeFactory::PipeFactory(std::string address)
+    : address_(std::move(address)), marker_(random_nonce()) {}
+
+MemoryProbe PipeFactory::probe() {
+  context(Channel::CrossMemory);  // Under Yama, creating the channel is what admits readers.
+  return {::getpid(), reinterpret_cast<uint64_t>(marker_.data()), marker_};
+}
+
+std::shared_ptr<tensorpipe::Listener> PipeFactory::listen(Channel channel) {
+  check_spare_descriptors(address_);
+  return context(channel).listen({"uv://" + Endpoint{address_, 0}.to_string()});
+}
+
+std::shared_ptr<tensorpipe::Pipe> PipeFactory::connect(Channel channel, const Endpoint& endpoint) {
+  check_spare_descriptors(address_);
+  local_address_towards(endpoint.address);  // TensorPipe would abort for want of a route, too.
+  return context(channel).connect("uv://" + endpoint.to_string());
+}
+
+tensorpipe::Context& PipeFactory::context(Channel channel) {
+  auto& context = contexts_.at(static_cast<size_t>(channel));
+  if (!context) {
+    check_spare_descriptors(address_);
+    const SigpipeBlock block;
+    context = std::make_shared<tensorpipe::Context>();
+    context->registerTransport(0, "uv", tensorpipe::transport::uv::create());
+    context->registerChannel(0, "basic", tensorpipe::channel::basic::create());
+#if TENSORPIPE_HAS_CMA_CHANNEL
+    if (channel == Channel::CrossMemory) {
+      context->registerChannel(1, "cma", tensorpipe::channel::cma::create());
+    }
+#endif
+  }
+  return *context;
+}
+
+void PipeFactory::close() {
+  for (auto& context : contexts_) {
+    if (context) {
+      context->join();
+      context.reset();
+    }
+  }
+}
+
+uint16_t port_of(const tensorpipe::Listener& listener) {
+  const std::string& address = listener.address("uv");
+  return static_cast<uint16_t>(std::stoi(address.substr(address.rfind(':') + 1)));
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include <tensorcall/transport/socket.h>
+
+namespace tensorpipe {
+class Context;
+class Listener;
+class Pipe;
+}  // namespace tensorpipe
+
+namespace tensorcall::detail {
+
+/// Lets a peer find out whether it can read this process's memory.
+struct MemoryProbe {
+  int32_t process = 0;
+  uint64_t address = 0;
+  std::string expected;
+
+  bool succeeds() const;
+};
+
+/// How a pipe moves its tensors.
+enum class Channel : uint8_t {
+  /// Over a socket.
+  Basic,
+  /// By one copy straight out of the sender's memory.
+  CrossMemory,
+};
+
+/// Makes TensorPipe's pipes and listeners, from one thread at a time.
+///
+/// TensorPipe picks channels by context, and never falls back from one that fails. So there is a
+/// context for each channel, started on first use.
+class PipeFactory {
+ public:
+  explicit PipeFactory(std::string address);
+
+  /// Also prepares this process for being read.
+  MemoryProbe probe();
+  std::shared_ptr<tensorpipe::Listener> listen(Channel channel);
+  std::shared_ptr<tensorpipe::Pipe> connect(Channel channel, const Endpoint& endpoint);
+  /// Returns once every callback has fired.
+  void close();
+
+ private:
+  tensorpipe::Context& context(Channel channel);
+
+  const std::string address_;
+  const std::string marker_;
+  std::array<std::shared_ptr<tensorpipe::Context>, 2> contexts_;
+};
+
+/// The port of a listener from `PipeFactory::listen`.
+uint16_t port_of(const tensorpipe::Listener& listener);
+
+}  // namespace tensorcall::detail

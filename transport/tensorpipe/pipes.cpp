@@ -1,0 +1,238 @@
+#include <algorithm>
+
+#include <tensorpipe/tensorpipe.h>
+
+#include <tensorcall/transport/auth.h>
+#include <tensorcall/transport/log.h>
+#include <tensorcall/transport/tensorpipe/control_kind.h>
+#include <tensorcall/transport/tensorpipe/pipes.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+namespace {
+
+constexpr int kMaxPipeRequests = 4;
+
+// Each carries a probe if its sender wants the cross-memory channel.
+
+struct PipeRequest {
+  std::string nonce;
+  std::optional<MemoryProbe> probe;
+};
+
+struct PipeOffer {
+  std::string nonce;
+  uint16_t port;
+  std::optional<MemoryProbe> probe;
+};
+
+Channel channel_for(const PipeOffer& offer) {
+  return offer.probe ? Channel::CrossMemory : Channel::Basic;
+}
+
+}  // namespace
+
+Pipes::Pipes(Owner& owner, Poller& poller, std::shared_ptr<BufferPool> buffers,
+             const Limits& limits, Rank self, std::vector<PeerConfig> peers)
+    : owner_(owner),
+      poller_(poller),
+      buffers_(std::move(buffers)),
+      limits_(limits),
+      own_name_(peers[self].name),
+      factory_(peers[self].address),
+      peers_(peers.size()) {
+  for (size_t rank = 0; rank < peers.size(); ++rank) {
+    peers_[rank].config = std::move(peers[rank]);
+  }
+}
+
+void Pipes::send(Rank to, uint64_t ticket, Message message) {
+  Peer& peer = peers_[to];
+  std::unique_lock lock(peer.mutex);
+  if (const std::shared_ptr<Pipe> pipe = peer.outgoing) {
+    lock.unlock();
+    pipe->write(ticket, std::move(message));
+  } else if (!peer.dropped) {
+    peer.backlog.emplace_back(ticket, std::move(message));
+    if (!std::exchange(peer.wanted, true)) {
+      post(to, [this, to] { request(to); });
+    }
+  }
+}
+
+void Pipes::post(Rank rank, std::function<void()> step) {
+  poller_.post([this, rank, step = std::move(step)] {
+    try {
+      if (!peers_[rank].dropped) {
+        step();
+      }
+    } catch (const std::exception& error) {
+      owner_.on_pipe_failed(rank, error.what());
+    }
+  });
+}
+
+void Pipes::request(Rank rank) {
+  Peer& peer = peers_[rank];
+  abandon(peer.requested);
+  if (peer.outgoing) {
+    return;
+  }
+  ++peer.requests;
+  peer.requested.nonce = random_nonce();
+  PipeRequest request{peer.requested.nonce, std::nullopt};
+  if (peer.config.nearby) {
+    request.probe = factory_.probe();
+  }
+  owner_.send_on_link(rank, control_message(ControlKind::PipeRequest, request));
+}
+
+void Pipes::on_request(Rank from, Bytes body) {
+  const auto request = unpack<PipeRequest>(std::move(body));
+  Peer& peer = peers_[from];
+  PipeOffer offer{request.nonce, 0, std::nullopt};
+  if (request.probe && peer.config.nearby) {
+    if (request.probe->succeeds()) {
+      offer.probe = factory_.probe();
+    } else {
+      give_up_cross_memory(peer);
+    }
+  }
+  abandon(peer.offered);
+  peer.offered = {request.nonce, factory_.listen(channel_for(offer))};
+  offer.port = port_of(*peer.offered.listener);
+  accept(from);
+  owner_.send_on_link(from, control_message(ControlKind::PipeOffer, offer));
+}
+
+void Pipes::accept(Rank rank) {
+  const Attempt& offered = peers_[rank].offered;
+  offered.listener->accept(
+      [this, rank, nonce = offered.nonce](const tensorpipe::Error& error,
+                                          const std::shared_ptr<tensorpipe::Pipe>& pipe) {
+        post(rank, [this, rank, nonce, failed = static_cast<bool>(error), pipe] {
+          Attempt& attempt = peers_[rank].offered;
+          if (attempt.nonce != nonce) {
+            return;
+          }
+          if (failed) {
+            abandon(attempt);  // The requester's pipe fails in turn, and it asks again.
+          } else {
+            attempt.pipe = adopt(rank, pipe);
+          }
+        });
+      });
+}
+
+void Pipes::on_offer(Rank from, Bytes body) {
+  const auto offer = unpack<PipeOffer>(std::move(body));
+  Peer& peer = peers_[from];
+  if (offer.nonce != peer.requested.nonce) {
+    return;
+  }
+  if (offer.probe && !offer.probe->succeeds()) {
+    give_up_cross_memory(peer);
+    request(from);
+    return;
+  }
+  peer.requested.pipe =
+      adopt(from, factory_.connect(channel_for(offer), {peer.config.address, offer.port}));
+  peer.requested.pipe->write(0, {{}, offer.nonce});
+}
+
+void Pipes::give_up_cross_memory(Peer& peer) const {
+  peer.config.nearby = false;
+  log_warning(own_name_, "cannot read the memory of " + peer.config.name +
+                             ", so large tensors go over a socket");
+}
+
+std::shared_ptr<Pipe> Pipes::adopt(Rank rank, std::shared_ptr<tensorpipe::Pipe> pipe) {
+  Pipe::Callbacks callbacks{
+      [this, rank](const std::shared_ptr<Pipe>& source, uint64_t ticket, Message message) {
+        post(rank, [this, rank, source, ticket, message = std::move(message)]() mutable {
+          on_message(rank, source, ticket, std::move(message));
+        });
+      },
+      [this, rank](const std::shared_ptr<Pipe>& source, const std::string& cause) {
+        post(rank, [this, rank, source, cause] { on_failure(rank, source, cause); });
+      }};
+  auto adopted = std::make_shared<Pipe>(std::move(pipe), buffers_, limits_, std::move(callbacks));
+  adopted->start_reading();
+  return adopted;
+}
+
+void Pipes::on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ticket,
+                       Message message) {
+  Peer& peer = peers_[rank];
+  if (std::ranges::find(peer.established, pipe) != peer.established.end()) {
+    owner_.on_pipe_message(rank, ticket, std::move(message));
+  } else if (pipe == peer.offered.pipe && message.body == peer.offered.nonce) {
+    pipe->write(0, std::move(message));
+    establish(peer, peer.offered);
+  } else if (pipe == peer.requested.pipe && message.body == peer.requested.nonce) {
+    establish(peer, peer.requested);
+  } else {
+    pipe->close();
+  }
+}
+
+void Pipes::on_failure(Rank rank, const std::shared_ptr<Pipe>& pipe, const std::string& cause) {
+  Peer& peer = peers_[rank];
+  if (pipe == peer.offered.pipe) {
+    abandon(peer.offered);
+  } else if (pipe == peer.requested.pipe && peer.requests < kMaxPipeRequests) {
+    request(rank);
+  } else if (pipe == peer.requested.pipe ||
+             std::ranges::find(peer.established, pipe) != peer.established.end()) {
+    throw PeerLostError(cause);
+  }
+}
+
+void Pipes::establish(Peer& peer, Attempt& attempt) {
+  const std::shared_ptr<Pipe> pipe = std::move(attempt.pipe);
+  abandon(attempt);
+  peer.established.push_back(pipe);
+  // Senders keep adding to the backlog until it is empty, so nothing overtakes it.
+  while (!peer.outgoing) {
+    std::unique_lock lock(peer.mutex);
+    auto backlog = std::exchange(peer.backlog, {});
+    if (backlog.empty()) {
+      peer.outgoing = pipe;
+    }
+    lock.unlock();
+    for (auto& [ticket, message] : backlog) {
+      pipe->write(ticket, std::move(message));
+    }
+  }
+}
+
+void Pipes::abandon(Attempt& attempt) {
+  if (attempt.pipe) {
+    attempt.pipe->close();
+  }
+  attempt = {};  // A listener closes when it is destroyed.
+}
+
+void Pipes::drop(Rank rank) {
+  Peer& peer = peers_[rank];
+  {
+    const std::scoped_lock lock(peer.mutex);
+    peer.dropped = true;
+    peer.outgoing.reset();
+    peer.backlog.clear();
+  }
+  abandon(peer.requested);
+  abandon(peer.offered);
+  for (const auto& pipe : std::exchange(peer.established, {})) {
+    pipe->close();
+  }
+}
+
+void Pipes::close() {
+  for (Rank rank = 0; rank < std::ssize(peers_); ++rank) {
+    drop(rank);
+  }
+  factory_.close();
+}
+
+}  // namespace tensorcall::detail

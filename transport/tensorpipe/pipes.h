@@ -1,0 +1,98 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include <tensorcall/transport/tensorpipe/pipe.h>
+#include <tensorcall/transport/tensorpipe/pipe_factory.h>
+#include <tensorcall/transport/tensorpipe/poller.h>
+
+namespace tensorcall::detail {
+
+/// A worker's TensorPipe pipes, made on first use.
+///
+/// A stray connection can abort a process through a TensorPipe listener, so none stays open:
+///
+///     requester                             peer
+///     PipeRequest(nonce)    -- link ->      listens on a fresh port
+///     connects              <- link --      PipeOffer(port)
+///     nonce                 -- pipe ->      closes the listener
+///     sends its backlog     <- pipe --      nonce
+///
+/// As with links, each side reads every pipe and keeps sending on the one that it had first.
+///
+/// Any thread may `send`. All else happens on the poller's loop.
+class Pipes {
+ public:
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    virtual void send_on_link(Rank to, const Message& message) = 0;
+    virtual void on_pipe_message(Rank from, uint64_t ticket, Message message) = 0;
+    virtual void on_pipe_failed(Rank peer, const std::string& cause) = 0;
+  };
+
+  struct PeerConfig {
+    std::string name;
+    std::string address;
+    /// Whether reading its memory directly is worth a try.
+    bool nearby = false;
+  };
+
+  Pipes(Owner& owner, Poller& poller, std::shared_ptr<BufferPool> buffers, const Limits& limits,
+        Rank self, std::vector<PeerConfig> peers);
+
+  void send(Rank to, uint64_t ticket, Message message);
+  void on_request(Rank from, Bytes body);
+  void on_offer(Rank from, Bytes body);
+  /// Closes the pipes to a peer, for good.
+  void drop(Rank rank);
+  /// After the loop has stopped.
+  void close();
+
+ private:
+  /// A pipe that is being made.
+  struct Attempt {
+    std::string nonce;
+    std::shared_ptr<tensorpipe::Listener> listener = {};
+    std::shared_ptr<Pipe> pipe = {};
+  };
+
+  struct Peer {
+    PeerConfig config;
+    Attempt requested;
+    Attempt offered;
+    int requests = 0;
+    std::vector<std::shared_ptr<Pipe>> established;
+
+    std::mutex
+        mutex;  // Guards the rest. The loop, which alone sets two of them, reads those freely.
+    std::shared_ptr<Pipe> outgoing;
+    bool dropped = false;
+    bool wanted = false;
+    std::vector<std::pair<uint64_t, Message>> backlog;
+  };
+
+  void request(Rank rank);
+  void accept(Rank rank);
+  std::shared_ptr<Pipe> adopt(Rank rank, std::shared_ptr<tensorpipe::Pipe> pipe);
+  void on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ticket, Message message);
+  void on_failure(Rank rank, const std::shared_ptr<Pipe>& pipe, const std::string& cause);
+  void give_up_cross_memory(Peer& peer) const;
+  static void establish(Peer& peer, Attempt& attempt);
+  static void abandon(Attempt& attempt);
+  /// Runs a step on the loop. What it throws is the end of that peer.
+  void post(Rank rank, std::function<void()> step);
+
+  Owner& owner_;
+  Poller& poller_;
+  const std::shared_ptr<BufferPool> buffers_;
+  const Limits limits_;
+  const std::string own_name_;
+  PipeFactory factory_;
+  std::vector<Peer> peers_;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include <tensorcall/wire/message.h>
+
+namespace at {
+class Tensor;
+}
+
+namespace tensorcall::detail {
+
+/// What a service adds to a message beside the user's values, such as the references among them.
+///
+/// It is kept apart from the values so that its service sees it even when they are never decoded,
+/// as with an unknown function or a late reply.
+class Attachment {
+ public:
+  virtual ~Attachment() = default;
+
+  /// Offers a tensor that required gradients on its sender, in the order they were written.
+  /// Returns whether the attachment has made it part of a graph.
+  virtual bool adopt_gradient(at::Tensor& /*tensor*/) { return false; }
+};
+
+/// At most one attachment for each service. A subclass names its own in `kService`.
+class Attachments {
+ public:
+  template <class A>
+  A* find() const {
+    return static_cast<A*>(slots_[static_cast<size_t>(A::kService)].get());
+  }
+
+  template <class A>
+  A& find_or_add() {
+    auto& slot = slots_[static_cast<size_t>(A::kService)];
+    if (!slot) {
+      slot = std::make_unique<A>();
+    }
+    return static_cast<A&>(*slot);
+  }
+
+  auto begin() const { return slots_.begin(); }
+  auto end() const { return slots_.end(); }
+
+ private:
+  std::array<std::unique_ptr<Attachment>, kServiceCount> slots_;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include <tensorcall/wire/message.h>
+
+// A frame is a message without blobs in a stream of bytes: the body's length as 32 bits, the
+// header, and the body.
+
+namespace tensorcall::detail {
+
+inline constexpr size_t kFramePrefixBytes = sizeof(uint32_t) + sizeof(Header);
+
+/// The longest body that a frame may have.
+inline constexpr size_t kMaxFrameBodyBytes = size_t{256} << 10U;
+
+inline bool fits_frame(const Message& message) {
+  return message.blobs.empty() && message.body.size() <= kMaxFrameBodyBytes;
+}
+
+void append_frame(Bytes& stream, const Message& message);
+
+/// Cuts a stream into messages, however its bytes were split on the way.
+class FrameParser {
+ public:
+  /// Room for the next bytes of the stream. Never empty.
+  std::span<char> space();
+  /// Says how much of `space()` was filled.
+  void commit(size_t size) { end_ += size; }
+  /// The next whole message, if there is one. A body over `max_body` is a ProtocolError.
+  std::optional<Message> next(size_t max_body = kMaxFrameBodyBytes);
+
+ private:
+  Bytes buffer_;
+  size_t begin_ = 0;
+  size_t end_ = 0;
+};
+
+}  // namespace tensorcall::detail

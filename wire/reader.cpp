@@ -1,0 +1,64 @@
+#include <utility>
+
+#include <tensorcall/wire/error.h>
+#include <tensorcall/wire/reader.h>
+
+namespace tensorcall {
+
+Reader::Reader(detail::Message message, const Limits& limits)
+    : limits_(limits), message_(std::move(message)) {
+  if (message_.header.trailer_size > message_.body.size()) {
+    fail("its attachments are longer than it is");
+  }
+  end_ = message_.body.size() - message_.header.trailer_size;
+}
+
+Reader::Reader(Reader&&) noexcept = default;
+Reader& Reader::operator=(Reader&&) noexcept = default;
+Reader::~Reader() = default;
+
+uint64_t Reader::read_size() {
+  uint64_t size = 0;
+  for (unsigned shift = 0; shift < 64; shift += 7) {
+    const auto byte = static_cast<uint8_t>(view(1).front());
+    size |= static_cast<uint64_t>(byte & 0x7fU) << shift;
+    if (byte < 0x80) {
+      return size;
+    }
+  }
+  fail("a size has more than 64 bits");
+}
+
+size_t Reader::read_count(size_t item_bytes) {
+  const uint64_t count = read_size();
+  if (count > remaining() / item_bytes) {
+    fail("a sequence is longer than the message");
+  }
+  return count;
+}
+
+detail::Blob Reader::read_blob() {
+  if (next_blob_ == message_.blobs.size()) {
+    fail("a tensor's data is missing");
+  }
+  return std::move(message_.blobs[next_blob_++]);
+}
+
+void Reader::count_tensor() {
+  if (++tensors_ > limits_.max_tensors) {
+    fail("it has more tensors than limits.max_tensors");
+  }
+}
+
+void Reader::finish() {
+  if (remaining() != 0 || next_blob_ != message_.blobs.size()) {
+    fail("it is longer than its values; does a codec read less than it writes?");
+  }
+  finished_ = true;
+}
+
+void Reader::fail(const std::string& reason) {
+  throw ProtocolError("bad message: " + reason);
+}
+
+}  // namespace tensorcall

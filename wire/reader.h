@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <string_view>
+#include <type_traits>
+
+#include <tensorcall/wire/attachment.h>
+#include <tensorcall/wire/codec.h>
+#include <tensorcall/wire/limits.h>
+#include <tensorcall/wire/message.h>
+
+namespace tensorcall {
+
+/// Takes a message apart. A codec reads its fields with `read`, in the order it wrote them.
+/// Nothing in a message is trusted: what is cut short or inconsistent is a ProtocolError.
+class Reader {
+ public:
+  explicit Reader(detail::Message message, const Limits& limits = {});
+  Reader(Reader&&) noexcept;
+  Reader& operator=(Reader&&) noexcept;
+  ~Reader();
+
+  template <class T>
+  T read() {
+    static_assert(Sendable<T>, "tensorcall: this type, or one inside it, has no rpc::Codec");
+    if constexpr (std::is_arithmetic_v<T>) {
+      return Codec<std::remove_cv_t<T>>::decode(*this);
+    } else if constexpr (Sendable<T>) {
+      const Level level(*this);
+      return Codec<std::remove_cv_t<T>>::decode(*this);
+    }
+  }
+
+  /// Reads what `Writer::write_bytes` wrote.
+  void read_bytes(void* data, size_t size) {
+    if (size != 0) {
+      std::memcpy(data, view(size).data(), size);
+    }
+  }
+
+  /// Reads what `Writer::write_size` wrote.
+  uint64_t read_size();
+
+  /// Reads the size of a sequence whose items take at least `item_bytes` each, and checks that the
+  /// message is long enough to hold them.
+  size_t read_count(size_t item_bytes = 1);
+
+  /// Refuses the message.
+  [[noreturn]] static void fail(const std::string& reason);
+
+  // The rest is for the library's own codecs and services.
+
+  /// The next bytes, valid while the reader stays where it is.
+  std::string_view view(size_t size) {
+    if (size > remaining()) {
+      fail("it is cut short");
+    }
+    position_ += size;
+    return {message_.body.data() + position_ - size, size};
+  }
+  size_t remaining() const { return end_ - position_; }
+  detail::Blob read_blob();
+  void count_tensor();
+  /// Checks that all was read.
+  void finish();
+  bool finished() const { return finished_; }
+  const detail::Header& header() const { return message_.header; }
+  std::string_view trailer() const { return std::string_view(message_.body).substr(end_); }
+  detail::Attachments& attachments() { return attachments_; }
+
+ private:
+  class Level {
+   public:
+    explicit Level(Reader& reader) : reader_(reader) {
+      if (reader.depth_ >= reader.limits_.max_depth) {
+        fail("it is nested deeper than limits.max_depth");
+      }
+      ++reader.depth_;
+    }
+    Level(const Level&) = delete;
+    Level& operator=(const Level&) = delete;
+    ~Level() { --reader_.depth_; }
+
+   private:
+    Reader& reader_;
+  };
+
+  Limits limits_;
+  detail::Message message_;
+  detail::Attachments attachments_;
+  size_t position_ = 0;
+  size_t end_ = 0;
+  size_t next_blob_ = 0;
+  size_t tensors_ = 0;
+  int depth_ = 0;
+  bool finished_ = false;
+};
+
+}  // namespace tensorcall

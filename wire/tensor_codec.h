@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string_view>
+
+#include <ATen/core/Tensor.h>
+
+#include <tensorcall/wire/codec.h>
+
+namespace tensorcall {
+
+/// Dense and sparse CPU tensors. Only the visible elements travel, and dense layouts keep their
+/// strides.
+template <>
+struct Codec<at::Tensor> {
+  static constexpr std::string_view name = "tensor";
+  static void encode(Writer& out, const at::Tensor& tensor);
+  static at::Tensor decode(Reader& in);
+};
+
+template <>
+struct Codec<c10::Device> {
+  static constexpr std::string_view name = "device";
+  static void encode(Writer& out, c10::Device device);
+  static c10::Device decode(Reader& in);
+};
+
+}  // namespace tensorcall

@@ -1,0 +1,56 @@
+#include <utility>
+
+#include <tensorcall/wire/error.h>
+#include <tensorcall/wire/writer.h>
+
+namespace tensorcall {
+
+Writer::Writer(const Limits& limits) : limits_(limits) {
+  message_.body.reserve(232);  // Most calls then never grow it.
+}
+
+Writer::Writer(Writer&&) noexcept = default;
+Writer& Writer::operator=(Writer&&) noexcept = default;
+Writer::~Writer() = default;
+
+void Writer::write_size(uint64_t size) {
+  for (; size >= 0x80; size >>= 7U) {
+    message_.body.push_back(static_cast<char>(size | 0x80U));
+  }
+  message_.body.push_back(static_cast<char>(size));
+}
+
+void Writer::write_blob(detail::Blob blob) {
+  message_.blobs.push_back(std::move(blob));
+}
+
+void Writer::count_tensor(const at::Tensor& tensor) {
+  if (++tensors_ > limits_.max_tensors) {
+    throw UsageError("the message has more tensors than limits.max_tensors (" +
+                     std::to_string(limits_.max_tensors) + ")");
+  }
+  if (tensor.requires_grad()) {
+    gradient_tensors_.push_back(tensor);
+  }
+}
+
+void Writer::check_size() const {
+  if (const uint64_t size = message_.total_bytes(); size > limits_.max_message_bytes) {
+    throw UsageError("the message has " + std::to_string(size) +
+                     " bytes, more than limits.max_message_bytes (" +
+                     std::to_string(limits_.max_message_bytes) + ")");
+  }
+}
+
+detail::Message Writer::take() && {
+  gradient_tensors_.clear();
+  attachments_ = {};
+  return std::move(message_);
+}
+
+void Writer::fail_too_deep() const {
+  throw UsageError("the value is nested deeper than limits.max_depth (" +
+                   std::to_string(limits_.max_depth) + ")");
+}
+
+}  // namespace tensorcall
