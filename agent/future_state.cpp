@@ -52,7 +52,9 @@ bool FutureState::wait_until(Deadline deadline) {
     completed_.notify_all();
   });
   std::unique_lock lock(mutex_);
-  completed_.wait_until(lock, deadline, [&] { return done() || interrupter.stop_requested(); });
+  while (!done() && !interrupter.stop_requested() && Clock::now() < deadline) {
+    sleep_on(completed_, lock, deadline);
+  }
   if (!done() && interrupter.stop_requested()) {
     throw CancelledError("a handler's wait was cancelled, because its worker is stopping");
   }

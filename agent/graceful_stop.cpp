@@ -2,6 +2,7 @@
 
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/graceful_stop.h>
+#include <tensorcall/agent/waiting.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -75,7 +76,7 @@ GracefulStop::Epochs GracefulStop::ask_all(Kind question, const Bytes& body) {
       return std::exchange(answers_, {});
     }
     check_time(join(silent) + " to finish and ask to stop");
-    changed_.wait_until(lock, deadline_);
+    sleep_on(changed_, lock, deadline_);
   }
 }
 
@@ -90,7 +91,7 @@ void GracefulStop::follow(Rank leader) {
       lock.lock();
     } else {
       check_time(agent_.members().name(leader) + " to find every worker finished");
-      changed_.wait_until(lock, deadline_);
+      sleep_on(changed_, lock, deadline_);
     }
   }
 }

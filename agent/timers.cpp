@@ -1,6 +1,7 @@
 #include <c10/util/thread_name.h>
 
 #include <tensorcall/agent/timers.h>
+#include <tensorcall/agent/waiting.h>
 
 namespace tensorcall::detail {
 
@@ -55,7 +56,7 @@ void Timers::run() {
     } else {
       // Keeping the time of a cancelled task spares the next one a wake-up.
       sleeping_until_ = sleeping_until_ > now ? std::min(sleeping_until_, first) : first;
-      changed_.wait_until(lock, Deadline(sleeping_until_));
+      sleep_on(changed_, lock, sleeping_until_);
     }
   }
 }

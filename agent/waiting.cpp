@@ -41,6 +41,15 @@ Waiting::~Waiting() {
   }
 }
 
+void sleep_on(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
+              Deadline deadline) {
+  if (deadline == kNoDeadline) {
+    signal.wait(lock);
+  } else {
+    signal.wait_until(lock, deadline);
+  }
+}
+
 std::stop_token& wait_interrupter() {
   thread_local std::stop_token token;
   return token;

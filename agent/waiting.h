@@ -1,8 +1,11 @@
 #pragma once
 
+#include <condition_variable>
+#include <mutex>
 #include <stop_token>
 
 #include <tensorcall/agent/task.h>
+#include <tensorcall/transport/time.h>
 
 namespace tensorcall::detail {
 
@@ -32,6 +35,11 @@ class Waiting {
   Waiting& operator=(const Waiting&) = delete;
   ~Waiting();
 };
+
+/// Sleeps until notified or until the deadline, and may wake early. Use this for every timed wait:
+/// a standard library that goes through the system clock overflows on `kNoDeadline`, and spins.
+void sleep_on(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
+              Deadline deadline);
 
 /// Interrupts this thread's waits. Only a pool thread has one.
 std::stop_token& wait_interrupter();
