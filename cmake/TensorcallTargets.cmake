@@ -56,14 +56,16 @@ function(tensorcall_add_program name)
 endfunction()
 
 # tensorcall_add_test(<name> SOURCES <file>... [LIBRARIES <target>...] [TIMEOUT <seconds>]
-#                     [NO_TORCH] [OWN_MAIN])
+#                     [NO_TORCH] [OWN_MAIN] [EVERY_SETUP])
 #
 # Builds the Catch2 program tests/bin/<name>, unoptimised. Each test case becomes a CTest test with
 # its tags as labels, which fails after TIMEOUT (default 120). Includes start from tests/.
 # Its sources share a precompiled tests/catch_and_torch.h, unless NO_TORCH is given.
 # With OWN_MAIN, the sources or LIBRARIES supply main().
+# With EVERY_SETUP, the whole program is one CTest test for each way of moving messages: default,
+# tcp and pipe. Cases tagged [slow] are left out, for tensorcall_run_on_setup.
 function(tensorcall_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH;OWN_MAIN" "TIMEOUT" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH;OWN_MAIN;EVERY_SETUP" "TIMEOUT" "SOURCES;LIBRARIES")
   if(NOT arg_TIMEOUT)
     set(arg_TIMEOUT 120)
   endif()
@@ -80,6 +82,21 @@ function(tensorcall_add_test name)
     _tensorcall_share_header(${name} tensorcall_test_pch tensorcall_test_settings
       <catch_and_torch.h>)
   endif()
-  catch_discover_tests(${name} DISCOVERY_MODE PRE_TEST ADD_TAGS_AS_LABELS
-    PROPERTIES TIMEOUT ${arg_TIMEOUT})
+  if(arg_EVERY_SETUP)
+    foreach(setup IN ITEMS default tcp pipe)
+      tensorcall_run_on_setup(${name}.${setup} ${setup} ${arg_TIMEOUT} ${name} "~[slow]")
+    endforeach()
+  else()
+    catch_discover_tests(${name} DISCOVERY_MODE PRE_TEST ADD_TAGS_AS_LABELS
+      PROPERTIES TIMEOUT ${arg_TIMEOUT})
+  endif()
+endfunction()
+
+# tensorcall_run_on_setup(<test> <default|tcp|pipe> <timeout> <command>...)
+function(tensorcall_run_on_setup test setup timeout)
+  set(variable_for_tcp TENSORCALL_SAME_HOST_SHORTCUTS=0)
+  set(variable_for_pipe TENSORCALL_PIPE_EVERYTHING=1)
+  add_test(NAME ${test} COMMAND ${ARGN})
+  set_tests_properties(${test} PROPERTIES
+    ENVIRONMENT "${variable_for_${setup}}" LABELS ${setup} TIMEOUT ${timeout})
 endfunction()

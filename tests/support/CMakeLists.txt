@@ -1,0 +1,4 @@
+add_library(tensorcall_test_support STATIC EXCLUDE_FROM_ALL
+  cluster.cpp main.cpp process.cpp tampering.cpp)
+target_link_libraries(tensorcall_test_support PUBLIC tensorcall_test_settings)
+tensorcall_enable_warnings(tensorcall_test_support)
