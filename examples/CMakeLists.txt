@@ -1,0 +1,18 @@
+find_package(CLI11 2 REQUIRED)
+
+# Flags, start-up and output, shared by the examples. Includes start from this folder.
+add_library(examples_common STATIC
+  common/command_line.cpp
+  common/console.cpp
+  common/output_file.cpp
+  common/start.cpp
+  common/text.cpp)
+target_include_directories(examples_common PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(examples_common PUBLIC tensorcall PRIVATE CLI11::CLI11)
+tensorcall_enable_warnings(examples_common)
+# Optimising CLI11 takes several times as long as compiling it, and it runs once.
+set_source_files_properties(common/command_line.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
+
+tensorcall_add_program(hello SOURCES hello.cpp)
+add_subdirectory(rl_cartpole)

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace examples {
+
+/// The flags that every example has.
+struct CommonFlags {
+  int world_size = 2;
+  std::uint32_t seed = 1;
+  bool traffic = false;
+};
+
+/// The values that a number may take, both ends included.
+template <typename T>
+struct Range {
+  T min;
+  T max = std::numeric_limits<T>::max();
+};
+
+/// An example's flags. Each is bound to a variable, which holds its default and must outlive this.
+///
+/// CLI11 does the parsing. It is hidden here because it takes longer to compile than an example.
+class CommandLine {
+ public:
+  /// Adds --help, --world-size, --seed and --traffic.
+  CommandLine(const std::string& program, const std::string& description, CommonFlags& common,
+              Range<int> world_sizes);
+  CommandLine(CommandLine&&) noexcept;
+  CommandLine& operator=(CommandLine&&) noexcept;
+  ~CommandLine();
+
+  /// A name such as "--log-interval" is also accepted as "--log_interval".
+  void add_number(const std::string& name, int& value, Range<int> range, const std::string& help);
+  void add_number(const std::string& name, double& value, Range<double> range,
+                  const std::string& help);
+
+  void add_switch(const std::string& name, bool& value, const std::string& help);
+
+  /// A file that rank 0 writes when it has trained.
+  void add_output(const std::string& name, std::optional<std::filesystem::path>& path,
+                  const std::string& help);
+  /// The same for a flag that may be repeated, with files whose extension selects their format.
+  void add_outputs(const std::string& name, std::vector<std::filesystem::path>& paths,
+                   const std::vector<std::string>& extensions, const std::string& help);
+
+  /// Fills in the variables. A launcher's world size takes the place of the default one.
+  /// Returns an exit code if the program should end here, having printed the help or the mistake.
+  [[nodiscard]] std::optional<int> parse(int argc, char** argv);
+
+  [[nodiscard]] const std::string& program() const;
+  [[nodiscard]] const CommonFlags& common() const;
+
+ private:
+  struct Parser;
+  std::unique_ptr<Parser> parser_;
+};
+
+}  // namespace examples

@@ -1,0 +1,53 @@
+#include "common/start.h"
+
+#include <cstdlib>
+#include <exception>
+#include <iostream>
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+
+#include <tensorcall/launch/launch.h>
+#include <tensorcall/transport/environment.h>
+
+#include "common/text.h"
+
+// The workers share one terminal, so each line is written whole.
+
+namespace examples {
+
+int start(CommandLine command_line, int argc, char** argv, const Work& work) {
+  if (const auto code = command_line.parse(argc, argv)) {
+    return *code;
+  }
+  const CommonFlags& flags = command_line.common();
+  std::string speaker = command_line.program();
+  try {
+    if (const auto code = tensorcall::spawn_workers(flags.world_size, argv)) {
+      return *code;
+    }
+    const int rank = tensorcall::rank_from_environment().value_or(0);
+    speaker += " (rank " + std::to_string(rank) + ")";
+    tensorcall::Options options;
+    options.rank = rank;
+    options.world_size = flags.world_size;
+
+    at::manual_seed(flags.seed);
+    // The workers share the cores, and the models are too small to gain from more threads.
+    at::set_num_threads(1);
+    return work(rank, options) ? EXIT_SUCCESS : EXIT_FAILURE;
+  } catch (const std::exception& error) {
+    std::cerr << speaker + ": " + error.what() + "\n";
+    return EXIT_FAILURE;
+  }
+}
+
+void print_traffic(const std::string& name, const tensorcall::Agent& worker) {
+  const auto traffic = worker.stats().traffic;
+  std::cout << name + " sent " + counted(traffic.link_messages, "message") +
+                   " over control links and " + grouped(traffic.pipe_messages) +
+                   " through TensorPipe\n"
+            << std::flush;
+}
+
+}  // namespace examples

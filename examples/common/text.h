@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace examples {
+
+/// `fixed(2.46, 1)` is "2.5".
+std::string fixed(double value, int decimals);
+
+/// `grouped(12345)` is "12,345".
+std::string grouped(std::uint64_t value);
+
+/// `counted(1, "step")` is "1 step", and `counted(1200, "step")` is "1,200 steps".
+std::string counted(std::uint64_t count, const std::string& noun);
+
+}  // namespace examples

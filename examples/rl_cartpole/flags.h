@@ -1,0 +1,24 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "common/command_line.h"
+
+namespace cartpole {
+
+struct Flags : examples::CommonFlags {
+  double gamma = 0.99;
+  int log_interval = 10;
+  int max_episodes = 1000;
+  std::optional<std::filesystem::path> save;
+  std::vector<std::filesystem::path> curves;
+
+  [[nodiscard]] int observers() const { return world_size - 1; }
+};
+
+/// The command line that fills in `flags`.
+examples::CommandLine command_line(Flags& flags);
+
+}  // namespace cartpole

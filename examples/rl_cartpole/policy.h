@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include <ATen/core/Tensor.h>
+
+namespace cartpole {
+
+/// A 4-128-2 network with its optimizer. Its users do not know where its layers live.
+class Policy {
+ public:
+  virtual ~Policy() = default;
+
+  /// Maps states of shape [..., 4] to the two actions' logits, of shape [..., 2].
+  virtual at::Tensor logits(const at::Tensor& states) = 0;
+
+  /// Takes one optimizer step down the gradient of `loss`, which calls `logits`.
+  virtual void minimize(const std::function<at::Tensor()>& loss) = 0;
+
+  /// Writes the weights in the format of torch.save. docs/examples.md shows how to load it.
+  virtual void save(const std::filesystem::path& path) = 0;
+};
+
+/// A policy that lives in this process, with weights drawn from libtorch's generator.
+std::unique_ptr<Policy> make_local_policy();
+
+}  // namespace cartpole

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+#include <sys/types.h>
+#include <vector>
+
+namespace examples::testing {
+
+struct Finished {
+  int exit_code = 0;   ///< As a shell gives it: 128 plus the signal, if one killed the program.
+  std::string output;  ///< Standard output and standard error together.
+  bool left_processes = false;
+};
+
+/// A program run as a shell runs a job, in a process group of its own. Waits throw after 100 s.
+/// Only one may exist at a time, since every child of this process is taken to be part of it.
+class Program {
+ public:
+  /// `settings` are "NAME=value" entries. No other setting of tensorcall's is inherited.
+  explicit Program(const std::vector<std::string>& command,
+                   const std::vector<std::string>& settings = {});
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program();
+
+  void wait_for_output(std::string_view text);
+
+  /// Sends SIGINT to the whole job, as Ctrl-C does.
+  void press_ctrl_c() const;
+
+  Finished finish();
+
+ private:
+  /// Returns false at the end of the output.
+  bool read_more();
+
+  pid_t pid_ = 0;
+  int output_pipe_ = -1;
+  std::string output_;
+  std::chrono::steady_clock::time_point deadline_;
+};
+
+}  // namespace examples::testing
