@@ -51,6 +51,12 @@ Outcome run_handler(F&& function, Reader& in, TypeList<Ps...> /*parameters*/) {
   }
 }
 
+// Defined in train/, of which the agent knows nothing.
+template <class M>
+struct ModuleEntry;
+template <class O>
+struct OptimizerEntry;
+
 }  // namespace detail
 
 /// The functions, constructors and methods that peers may run on a worker. Adding two under one
@@ -107,12 +113,33 @@ class Registry {
     return *this;
   }
 
-  /// For the library's own use. Throws a ProtocolError that says what is registered instead.
+  /// Lets peers make a `RemoteModule<M>` here from these arguments, which match as a constructor's
+  /// do. Needs <tensorcall/train/remote_module.h>.
+  template <class M, class... Args>
+  Registry& add_module() {
+    detail::ModuleEntry<M>::template add<Args...>(*this);
+    return *this;
+  }
+
+  /// Lets a DistributedOptimizer use an optimizer that libtorch lacks on this worker's parameters.
+  /// Needs <tensorcall/train/optimizer.h>.
+  template <class O>
+  Registry& add_optimizer() {
+    detail::OptimizerEntry<O>::add(*this);
+    return *this;
+  }
+
+  // The rest is for the library's own use.
+
+  using Kind = detail::Handler::Kind;
+
+  Registry& insert(const detail::FunctionInfo& info, Kind kind, const std::type_info* object_type,
+                   std::function<detail::Outcome(void*, Reader&)> run);
+  bool contains(const detail::FunctionInfo& info) const { return handlers_.contains(info.id); }
+  /// Throws a ProtocolError that says what is registered instead.
   const detail::Handler& find(uint64_t id, uint64_t signature_hash) const;
 
  private:
-  using Kind = detail::Handler::Kind;
-
   template <auto F>
   void add_one() {
     static_assert(!std::is_class_v<decltype(F)>, "tensorcall: a Function needs add<f>(body)");
@@ -142,9 +169,6 @@ class Registry {
     return detail::run_handler<std::conditional_t<detail::kIsFuture<R>, Future<Result>, Result>>(
         body, in, parameters);
   }
-
-  Registry& insert(const detail::FunctionInfo& info, Kind kind, const std::type_info* object_type,
-                   std::function<detail::Outcome(void*, Reader&)> run);
 
   std::unordered_multimap<uint64_t, detail::Handler> handlers_;
 };

@@ -99,6 +99,9 @@ class RRef {
     return detail::refer_to_same_value(a.target_.handle, b.target_.handle);
   }
 
+  /// For the library's own use.
+  const detail::RefTarget& target() const { return target_; }
+
  private:
   friend struct Codec<RRef>;
 
