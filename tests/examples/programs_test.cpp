@@ -42,9 +42,9 @@ int steps_balanced_by(const SavedPolicy& policy) {
   }
 }
 
-TEST_CASE("The README's program makes a call and uses a remote object", "[examples]") {
+TEST_CASE("The README's program uses a remote object", "[examples]") {
   const Finished run = Program({HELLO_PROGRAM}).finish();
-  CHECK(run.output == "6\n42\n");
+  CHECK(run.output == "42\n");
   CHECK(run.exit_code == 0);
   CHECK_FALSE(run.left_processes);
 }
