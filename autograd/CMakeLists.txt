@@ -1,1 +1,8 @@
-target_sources(tensorcall PRIVATE)
+target_sources(tensorcall PRIVATE
+  autograd.cpp
+  contexts.cpp
+  countdown.cpp
+  pass.cpp
+  pass_runner.cpp
+  roster.cpp
+  tape.cpp)

@@ -12,6 +12,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <tensorcall/agent/scope.h>
+#include <tensorcall/autograd/leaf_gradient.h>
 #include <tensorcall/rref/rref.h>
 
 namespace tensorcall::detail {
@@ -37,14 +38,9 @@ namespace tensorcall::autograd {
 /// Unique across the group, and never 0.
 using ContextId = uint64_t;
 
-struct LeafGradient {
-  at::Tensor leaf;
-  at::Tensor gradient;
-};
-
 /// Adds the gradient of the sum of `roots`, which are scalars, to the context on every worker that
-/// the graph reaches, and returns when all have theirs. Zero is an unlimited timeout; the default is
-/// the agent's.
+/// the graph reaches, and returns when all have theirs. Zero is an unlimited timeout; the default
+/// is the agent's.
 void backward(ContextId context, const std::vector<at::Tensor>& roots, bool retain_graph = false,
               std::optional<Duration> timeout = {});
 
@@ -65,7 +61,7 @@ at::Tensor gradient(ContextId context, const at::Tensor& leaf);
 /// All that the context holds on this worker, in no particular order.
 std::vector<LeafGradient> gradients(ContextId context);
 
-/// The context that this thread's calls are made in.
+/// The context that this thread's calls are made in, unless it has closed.
 std::optional<ContextId> current_context();
 
 /// Makes an open context current on this thread, until it is destroyed. Handlers, continuations and

@@ -4,6 +4,7 @@
 #include <c10/util/Exception.h>
 
 #include <tensorcall/agent/agent.h>
+#include <tensorcall/autograd/contexts.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/rref/references.h>
@@ -92,6 +93,7 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   auto transport = wrap(connect_group(settings, config));
   const auto core = std::make_shared<AgentCore>(std::move(config), registry, std::move(transport));
   core->install<References>();
+  core->install<Contexts>();
   core->start();
   seat.fill(core);
   return Agent(core);

@@ -1,0 +1,237 @@
+#include <c10/util/ScopeExit.h>
+
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/notices.h>
+#include <tensorcall/autograd/contexts.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+/// What every call and reply of an open context carries.
+struct ContextSection {
+  uint64_t context = 0;
+  /// Where the message's tensors that require gradients start on the sender's tape, if they are on
+  /// it.
+  std::optional<uint64_t> first_send = {};
+};
+
+struct ReceivedSends final : Attachment {
+  static constexpr ServiceId kService = ServiceId::Autograd;
+
+  bool adopt_gradient(at::Tensor& tensor) override {
+    Tape::adopt(tape.lock(), tensor, next);
+    ++next.index;
+    return true;
+  }
+
+  /// Weak, so that a reply that nobody reads does not keep a closed context's graph.
+  std::weak_ptr<Tape> tape;
+  Send next;
+};
+
+}  // namespace
+
+Contexts::Contexts(AgentCore& agent)
+    : agent_(agent), roster_(agent.rank(), agent.members().size()) {}
+
+template <class Change>
+void Contexts::update(Change change) {
+  std::vector<decltype(contexts_)::node_type> closed;
+  std::unique_lock lock(mutex_);
+  change();
+  const Roster::Effects effects = roster_.take_effects();
+  for (const uint64_t context : effects.closed) {
+    if (auto entry = contexts_.extract(context)) {
+      closed.push_back(std::move(entry));
+    }
+  }
+  lock.unlock();
+
+  for (const auto& [to, notice] : effects.notices) {
+    agent_.service<Notices>().post(to, kService, pack(notice));
+  }
+  for (const auto& entry : closed) {
+    for (const auto& [id, runner] : entry.mapped().passes) {
+      runner->post_failure(closure_of(entry.key()));
+    }
+  }
+  if (!closed.empty()) {
+    // A graph can hold a user's hooks, and so their destructors.
+    agent_.run_user_code([closed = std::move(closed)] {});
+  }
+}
+
+uint64_t Contexts::open() {
+  const std::scoped_lock lock(mutex_);
+  agent_.check_running();
+  const uint64_t context = roster_.open();
+  contexts_.try_emplace(context);
+  return context;
+}
+
+void Contexts::close(uint64_t context) {
+  update([&] { roster_.close(context); });
+}
+
+std::shared_ptr<Tape> Contexts::find(uint64_t context) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = contexts_.find(context);
+  return found == contexts_.end() ? nullptr : found->second.tape;
+}
+
+std::shared_ptr<Tape> Contexts::tape_of(uint64_t context) const {
+  const std::scoped_lock lock(mutex_);
+  check_open(context);
+  return contexts_.at(context).tape;
+}
+
+void Contexts::backward(uint64_t context, const std::vector<at::Tensor>& roots, bool retain_graph,
+                        Duration timeout) {
+  deadline_after(timeout);  // A bad one must not leave a pass behind.
+  ++passes_led_;
+  const auto count_down = c10::make_scope_exit([this] { --passes_led_; });
+  std::unique_lock lock(mutex_);
+  check_open(context);
+  OpenContext& entry = contexts_.at(context);
+  const PassAddress address{context, make_group_id(agent_.rank(), ++passes_started_)};
+  const auto runner = std::make_shared<PassRunner>(agent_, address, entry.tape);
+  entry.passes.emplace(address.pass, runner);
+  lock.unlock();
+  runner->lead(roots, retain_graph, timeout);
+}
+
+void Contexts::forget(const PassAddress& address) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = contexts_.find(address.context); found != contexts_.end()) {
+    found->second.passes.erase(address.pass);
+  }
+}
+
+void Contexts::on_message(Inbound message) {
+  const auto address = message.in.read<PassAddress>();
+  check_creator(address.context);
+  check_creator(address.pass);
+  const Rank initiator = creator_of(address.pass);
+  std::unique_lock lock(mutex_);
+  const auto found = contexts_.find(address.context);
+  if (found == contexts_.end()) {
+    lock.unlock();
+    // The initiator never answers, or two workers would tell each other for ever.
+    if (initiator != agent_.rank()) {
+      send_pass_message(agent_, address, {initiator, closure_of(address.context)});
+    }
+    return;
+  }
+  auto& [tape, passes] = found->second;
+  if (!passes.contains(address.pass)) {
+    if (initiator == agent_.rank()) {
+      return;
+    }
+    passes.emplace(address.pass, std::make_shared<PassRunner>(agent_, address, tape));
+  }
+  const auto runner = passes.at(address.pass);
+  lock.unlock();
+  runner->post(std::move(message));
+}
+
+void Contexts::on_notice(Rank from, Reader& in) {
+  auto notice = unpack<Roster::Notice>(in);
+  update([&] { roster_.receive(from, std::move(notice)); });
+}
+
+Bytes Contexts::attach(Writer& out, Rank to, const CallScope& scope) {
+  if (scope.context == 0) {
+    return {};
+  }
+  std::unique_lock lock(mutex_);
+  const auto found = contexts_.find(scope.context);
+  if (found == contexts_.end()) {
+    return {};  // Work that has outlived its context goes on without it.
+  }
+  roster_.note_sent(scope.context, to);
+  const std::shared_ptr<Tape> tape = found->second.tape;
+  lock.unlock();
+  ContextSection section{scope.context};
+  if (scope.grad_enabled && !out.gradient_tensors().empty()) {
+    section.first_send = tape->record(out.gradient_tensors());
+  }
+  return pack(section);
+}
+
+void Contexts::detach(Reader& section, Inbound& message) {
+  const auto content = unpack<ContextSection>(section);
+  check_creator(content.context);
+  std::weak_ptr<Tape> tape;
+  update([&] {
+    if (roster_.note_received(content.context, message.from)) {
+      tape = contexts_[content.context].tape;
+    }
+  });
+  if (content.first_send) {
+    auto& sends = message.in.attachments().find_or_add<ReceivedSends>();
+    sends.tape = std::move(tape);
+    sends.next = {message.from, *content.first_send};
+  }
+}
+
+void Contexts::on_peer_lost(Rank peer) {
+  update([&] { roster_.lose(peer); });
+  for (const auto& runner : all_passes()) {
+    runner->post_loss_of_a_peer();
+  }
+}
+
+void Contexts::on_stop() {
+  for (const auto& runner : all_passes()) {
+    runner->post_failure({agent_.rank(), {ErrorKind::Cancelled, "it stopped during the pass"}});
+  }
+}
+
+void Contexts::release() {
+  std::unique_lock lock(mutex_);
+  const auto released = std::exchange(contexts_, {});
+  lock.unlock();
+}
+
+void Contexts::add_stats(Stats& stats) const {
+  const std::scoped_lock lock(mutex_);
+  stats.autograd_contexts = contexts_.size();
+}
+
+void Contexts::check_open(uint64_t context) const {
+  agent_.check_running();
+  if (!contexts_.contains(context)) {
+    const std::string& self = agent_.members().self().name;
+    throw UsageError("autograd context " + std::to_string(context) + " is not open on " + self +
+                         ": it has closed, or no call made in it has come here",
+                     self);
+  }
+}
+
+void Contexts::check_creator(uint64_t id) const {
+  if (!agent_.members().contains(creator_of(id))) {
+    Reader::fail("it names a worker that does not exist");
+  }
+}
+
+std::vector<std::shared_ptr<PassRunner>> Contexts::all_passes() const {
+  std::vector<std::shared_ptr<PassRunner>> runners;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [context, entry] : contexts_) {
+    for (const auto& [id, runner] : entry.passes) {
+      runners.push_back(runner);
+    }
+  }
+  return runners;
+}
+
+PassFailure Contexts::closure_of(uint64_t context) const {
+  const Membership& members = agent_.members();
+  if (const Rank opener = creator_of(context); members.is_lost(opener)) {
+    return {opener, {ErrorKind::PeerLost, members.describe_loss(opener)}};
+  }
+  return {agent_.rank(), {ErrorKind::Cancelled, "its autograd context closed during the pass"}};
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,267 @@
+#include <deque>
+#include <queue>
+#include <unordered_map>
+
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <tensorcall/autograd/countdown.h>
+#include <tensorcall/autograd/receive_node.h>
+#include <tensorcall/wire/reader.h>
+
+namespace tensorcall::detail {
+namespace {
+
+using torch::autograd::AccumulateGrad;
+using torch::autograd::Edge;
+using torch::autograd::edge_list;
+using torch::autograd::Node;
+using torch::autograd::variable_list;
+
+/// Checks gradients against their edges, and undoes broadcasts and conversions of dtype.
+void fit_to_edges(const edge_list& edges, variable_list& gradients) {
+  torch::autograd::validate_outputs(edges, gradients, [](const std::string& text) { return text; });
+}
+
+variable_list run_pre_hooks(Node& node, variable_list inputs) {
+  for (const auto& hook : node.tensor_pre_hooks()) {
+    inputs = (*hook)(inputs);
+  }
+  for (const auto& [output, hook] : node.retains_grad_hooks()) {
+    inputs = (*hook)(inputs);
+  }
+  for (const auto& hook : node.pre_hooks()) {
+    inputs = (*hook)(inputs);
+  }
+  return inputs;
+}
+
+variable_list run_post_hooks(const Node& node, variable_list outputs, const variable_list& inputs) {
+  for (const auto& hook : node.post_hooks()) {
+    outputs = (*hook)(outputs, inputs);
+  }
+  return outputs;
+}
+
+void check_anomalies(const variable_list& outputs) {
+  using torch::autograd::AnomalyMode;
+  if (AnomalyMode::is_enabled() && AnomalyMode::should_check_nan()) {
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      TORCH_CHECK(!outputs[i].defined() || !outputs[i].isnan().any().item<bool>(), "its gradient ",
+                  i, " has nan values");
+    }
+  }
+}
+
+class WorkNode final : public Node {
+ public:
+  WorkNode(c10::function_ref<void()> work, const at::Tensor& input) : work_(work) {
+    add_input_metadata(input);
+  }
+
+ private:
+  variable_list apply(variable_list&& /*gradients*/) override {
+    work_();
+    return {};
+  }
+
+  c10::function_ref<void()> work_;
+};
+
+}  // namespace
+
+struct Countdown::Graph {
+  struct Marked {
+    NodePtr node;
+    size_t missing = 0;
+    variable_list inputs;
+  };
+
+  /// Gradients from outside this worker's part of the graph.
+  struct Arrival {
+    edge_list edges;
+    variable_list gradients;
+  };
+
+  /// The order of libtorch's engine: what was recorded last runs first.
+  struct RunsLater {
+    bool operator()(const Node* a, const Node* b) const {
+      return a->sequence_nr() < b->sequence_nr();
+    }
+  };
+
+  void mark(const Edge& start, std::vector<Send>& reached);
+  void feed(const edge_list& edges, variable_list gradients);
+  std::optional<Departure> run(Node& node, variable_list inputs);
+
+  std::shared_ptr<Tape> tape;
+  bool retain_graph = false;
+  /// The nodes that have yet to run.
+  std::unordered_map<Node*, Marked> marked;
+  std::priority_queue<Node*, std::vector<Node*>, RunsLater> ready;
+  Arrival roots;
+  std::unordered_map<uint64_t, Edge> awaited_sends;
+  std::deque<Arrival> arrivals;
+  NodePtr running;
+};
+
+void Countdown::Graph::mark(const Edge& start, std::vector<Send>& reached) {
+  std::vector<const Edge*> stack{&start};
+  while (!stack.empty()) {
+    const NodePtr& node = stack.back()->function;
+    stack.pop_back();
+    if (!node) {
+      continue;
+    }
+    Marked& entry = marked[node.get()];
+    if (++entry.missing > 1) {
+      continue;
+    }
+    entry.node = node;
+    entry.inputs.resize(node->num_inputs());
+    if (const auto* receive = dynamic_cast<const ReceiveNode*>(node.get())) {
+      if (!receive->belongs_to(*tape)) {
+        throw UsageError(
+            "the graph leads to a tensor that was received in another autograd context; detach() "
+            "what is carried from one context into the next");
+      }
+      reached.push_back(receive->send());
+    } else {
+      for (const Edge& next : node->next_edges()) {
+        stack.push_back(&next);
+      }
+    }
+  }
+}
+
+void Countdown::Graph::feed(const edge_list& edges, variable_list gradients) {
+  TORCH_CHECK(gradients.size() == edges.size(), "a hook changed the number of gradients");
+  for (size_t i = 0; i < edges.size(); ++i) {
+    if (edges[i].is_valid()) {
+      Marked& entry = marked.at(edges[i].function.get());
+      at::Tensor& input = entry.inputs.at(edges[i].input_nr);
+      input = add_gradients(std::move(input), std::move(gradients[i]));
+      if (--entry.missing == 0) {
+        ready.push(entry.node.get());
+      }
+    }
+  }
+}
+
+std::optional<Countdown::Departure> Countdown::Graph::run(Node& node, variable_list inputs) {
+  inputs = run_pre_hooks(node, std::move(inputs));
+  const variable_list hook_inputs = node.post_hooks().empty() ? variable_list() : inputs;
+
+  if (const auto* receive = dynamic_cast<const ReceiveNode*>(&node)) {
+    run_post_hooks(node, {}, hook_inputs);
+    at::Tensor& gradient = inputs.at(0);
+    return Departure{receive->send(),
+                     gradient.requires_grad() ? gradient.detach() : std::move(gradient)};
+  }
+  if (const auto* leaf = dynamic_cast<const AccumulateGrad*>(&node)) {
+    if (inputs.at(0).defined() && leaf->variable.requires_grad()) {
+      tape->accumulate(leaf->variable, std::move(inputs[0]));
+    }
+    run_post_hooks(node, {}, hook_inputs);
+    return std::nullopt;
+  }
+
+  if (!retain_graph) {
+    node.will_release_variables();
+  }
+  variable_list outputs = node(std::move(inputs));
+  fit_to_edges(node.next_edges(), outputs);
+  outputs = run_post_hooks(node, std::move(outputs), hook_inputs);
+  if (!retain_graph) {
+    node.release_variables();
+  }
+  check_anomalies(outputs);
+  feed(node.next_edges(), std::move(outputs));
+  return std::nullopt;
+}
+
+Countdown::Countdown(std::shared_ptr<Tape> tape, bool retain_graph)
+    : graph_(std::make_unique<Graph>()) {
+  graph_->tape = std::move(tape);
+  graph_->retain_graph = retain_graph;
+}
+
+Countdown::~Countdown() = default;
+
+std::vector<Send> Countdown::mark_roots(const std::vector<at::Tensor>& roots) {
+  std::vector<Send> reached;
+  for (const at::Tensor& root : roots) {
+    graph_->roots.gradients.push_back(at::ones_like(root));
+    graph_->mark(graph_->roots.edges.emplace_back(torch::autograd::impl::gradient_edge(root)),
+                 reached);
+  }
+  return reached;
+}
+
+std::vector<Send> Countdown::mark_sends(const std::vector<uint64_t>& indices) {
+  std::vector<Send> reached;
+  for (const uint64_t index : indices) {
+    const auto [send, is_new] = graph_->awaited_sends.emplace(index, graph_->tape->edge_of(index));
+    if (!is_new) {
+      Reader::fail("it marks a tensor twice");
+    }
+    graph_->mark(send->second, reached);
+  }
+  return reached;
+}
+
+void Countdown::release_roots() {
+  graph_->arrivals.push_back(std::exchange(graph_->roots, {}));
+}
+
+void Countdown::deliver(uint64_t index, at::Tensor gradient) {
+  auto send = graph_->awaited_sends.extract(index);
+  if (!send) {
+    Reader::fail("it is a gradient that nothing waits for");
+  }
+  Graph::Arrival& arrival = graph_->arrivals.emplace_back();
+  arrival.edges.push_back(std::move(send.mapped()));
+  arrival.gradients.push_back(std::move(gradient));
+}
+
+bool Countdown::runnable() const {
+  return !graph_->ready.empty() || !graph_->arrivals.empty();
+}
+
+std::optional<Countdown::Departure> Countdown::step() {
+  Graph& graph = *graph_;
+  // One arrival is followed as far as it leads before the next is looked at. A pipeline's stage
+  // thus passes on its first micro-batch before it starts the second.
+  if (graph.ready.empty()) {
+    Graph::Arrival arrival = std::move(graph.arrivals.front());
+    graph.arrivals.pop_front();
+    fit_to_edges(arrival.edges, arrival.gradients);
+    graph.feed(arrival.edges, std::move(arrival.gradients));
+    return std::nullopt;
+  }
+  Graph::Marked next = std::move(graph.marked.extract(graph.ready.top()).mapped());
+  graph.ready.pop();
+  graph.running = std::move(next.node);
+  auto departure = graph.run(*graph.running, std::move(next.inputs));
+  graph.running.reset();
+  return departure;
+}
+
+std::string Countdown::failed_node() const {
+  return graph_->running ? graph_->running->name() : std::string();
+}
+
+bool Countdown::finished() const {
+  return graph_->marked.empty();
+}
+
+void run_in_graph_task(bool retain_graph, c10::function_ref<void()> work) {
+  const at::Tensor input = at::zeros({});
+  torch::autograd::Engine::get_default_engine().execute(
+      {Edge(make_node<WorkNode>(work, input), 0)}, {input}, retain_graph, /*create_graph=*/false,
+      /*accumulate_grad=*/true);
+}
+
+}  // namespace tensorcall::detail

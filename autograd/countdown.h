@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <c10/util/FunctionRef.h>
+
+#include <tensorcall/autograd/tape.h>
+
+namespace tensorcall::detail {
+
+/// One worker's part of the graph in one pass. Marking counts the gradients that each node will
+/// get. After that, a node whose count has run down to zero runs once, with its hooks.
+///
+/// All marking comes before any running. One thread at a time may use it, with gradients off.
+class Countdown {
+ public:
+  /// The gradient of a received tensor, which may be undefined.
+  struct Departure {
+    Send send;
+    at::Tensor gradient;
+  };
+
+  Countdown(std::shared_ptr<Tape> tape, bool retain_graph);
+  Countdown(const Countdown&) = delete;
+  Countdown& operator=(const Countdown&) = delete;
+  ~Countdown();
+
+  // Each returns the received tensors that it reached for the first time.
+  std::vector<Send> mark_roots(const std::vector<at::Tensor>& roots);
+  std::vector<Send> mark_sends(const std::vector<uint64_t>& indices);
+
+  void release_roots();
+  /// Takes the one gradient of a marked send.
+  void deliver(uint64_t index, at::Tensor gradient);
+
+  bool runnable() const;
+  /// Runs at most one node. It throws what the node or a hook throws.
+  std::optional<Departure> step();
+  /// After `step` has thrown: the node's name, or nothing if none was running.
+  std::string failed_node() const;
+  /// Whether every marked node has run.
+  bool finished() const;
+
+ private:
+  struct Graph;
+  std::unique_ptr<Graph> graph_;
+};
+
+/// Calls `work` as the only node of a backward pass of libtorch's own, whose state nodes and hooks
+/// may ask for. Callbacks that they queue run before this returns.
+void run_in_graph_task(bool retain_graph, c10::function_ref<void()> work);
+
+}  // namespace tensorcall::detail

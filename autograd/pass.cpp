@@ -1,0 +1,179 @@
+#include <map>
+
+#include <tensorcall/autograd/pass.h>
+#include <tensorcall/wire/reader.h>
+
+namespace tensorcall::detail {
+namespace {
+
+Failure explained(Failure failure) {
+  if (failure.message.find("modified by an inplace operation") != std::string::npos) {
+    failure.message +=
+        " If several trainers share this model, the likely cause is a race: another's optimizer "
+        "step changed a weight between this forward pass and its backward pass.";
+  }
+  return failure;
+}
+
+}  // namespace
+
+Pass::Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator)
+    : tape_(std::move(tape)), self_(self), initiator_(initiator), peers_{initiator} {}
+
+void Pass::start(const std::vector<at::Tensor>& roots, bool retain_graph) try {
+  unfinished_.insert(self_);
+  for (const MarkId& mark : send_marks(countdown(retain_graph).mark_roots(roots))) {
+    account_for(mark);
+  }
+  run_if_all_marked();
+} catch (...) {
+  fail({self_, Failure::raised(std::current_exception())});
+}
+
+void Pass::receive(Rank from, Message message) try {
+  // Even after a failure, a report can name workers that have to be told of it.
+  if (!over() || std::holds_alternative<Marked>(message)) {
+    std::visit([&](auto& content) { handle(from, std::move(content)); }, message);
+  }
+} catch (...) {
+  fail({self_, Failure::raised(std::current_exception())});
+}
+
+void Pass::handle(Rank from, const Mark& mark) {
+  if (phase_ != Phase::Marking) {
+    Reader::fail("a mark came after a gradient");
+  }
+  peers_.insert(from);
+  auto caused = send_marks(countdown(mark.retain_graph).mark_sends(mark.sends));
+  outbox_.push_back({initiator_, Marked{{from, self_, mark.serial}, std::move(caused)}});
+}
+
+void Pass::handle(Rank /*from*/, const Marked& report) {
+  if (!is_initiator()) {
+    Reader::fail("a report went to a worker that did not start the pass");
+  }
+  account_for(report.mark);
+  for (const MarkId& mark : report.caused) {
+    account_for(mark);
+  }
+  run_if_all_marked();
+}
+
+void Pass::handle(Rank /*from*/, Gradient gradient) {
+  if (!countdown_) {
+    Reader::fail("it is a gradient that nothing waits for");
+  }
+  phase_ = Phase::Running;
+  countdown_->deliver(gradient.send, std::move(gradient.value));
+}
+
+void Pass::handle(Rank from, Finished /*finished*/) {
+  if (unfinished_.erase(from) != 0 && unfinished_.empty()) {
+    end(Phase::Succeeded);
+  }
+}
+
+void Pass::handle(Rank /*from*/, Failed failed) {
+  if (is_initiator()) {
+    fail(std::move(failed));
+  } else {
+    failure_ = std::move(failed);
+    end(Phase::Failed);
+  }
+}
+
+void Pass::fail(PassFailure failure) {
+  if (over()) {
+    return;
+  }
+  for (const Rank to : is_initiator() ? peers_ : std::set{initiator_}) {
+    if (to != self_) {
+      outbox_.push_back({to, failure});
+    }
+  }
+  failure_ = std::move(failure);
+  end(Phase::Failed);
+}
+
+void Pass::step() try {
+  if (auto departure = countdown_->step()) {
+    outbox_.push_back(
+        {departure->send.origin, Gradient{departure->send.index, std::move(departure->gradient)}});
+  }
+} catch (...) {
+  fail({self_, explained(Failure::thrown(std::current_exception())), countdown_->failed_node()});
+}
+
+void Pass::report_progress() {
+  if (phase_ != Phase::Running || !countdown_ || !countdown_->finished()) {
+    return;
+  }
+  countdown_.reset();
+  if (is_initiator()) {
+    handle(self_, Finished{});
+  } else {
+    outbox_.push_back({initiator_, Finished{}});
+    end(Phase::Succeeded);
+  }
+}
+
+std::set<Rank> Pass::awaited() const {
+  if (phase_ != Phase::Marking) {
+    return unfinished_;
+  }
+  // A report that overtook its cause is listed too, which is near enough for an error's text.
+  std::set<Rank> ranks;
+  for (const MarkId& mark : heard_of_once_) {
+    ranks.insert(mark.to);
+  }
+  return ranks;
+}
+
+Countdown& Pass::countdown(bool retain_graph) {
+  if (!countdown_) {
+    retain_graph_ = retain_graph;
+    countdown_.emplace(tape_, retain_graph);
+  }
+  return *countdown_;
+}
+
+std::vector<Pass::MarkId> Pass::send_marks(const std::vector<Send>& sends) {
+  std::map<Rank, std::vector<uint64_t>> by_origin;
+  for (const Send& send : sends) {
+    by_origin[send.origin].push_back(send.index);
+  }
+  std::vector<MarkId> sent;
+  for (auto& [origin, indices] : by_origin) {
+    sent.push_back({self_, origin, ++marks_sent_});
+    outbox_.push_back({origin, Mark{marks_sent_, retain_graph_, std::move(indices)}});
+    if (!is_initiator()) {
+      peers_.insert(origin);
+    }
+  }
+  return sent;
+}
+
+void Pass::account_for(const MarkId& mark) {
+  if (heard_of_once_.erase(mark) == 0) {
+    heard_of_once_.insert(mark);
+  }
+  unfinished_.insert(mark.to);
+  if (peers_.insert(mark.to).second && failure_) {
+    outbox_.push_back({mark.to, *failure_});
+  }
+}
+
+void Pass::run_if_all_marked() {
+  if (phase_ == Phase::Marking && heard_of_once_.empty()) {
+    phase_ = Phase::Running;
+    countdown_->release_roots();
+  }
+}
+
+void Pass::end(Phase outcome) {
+  phase_ = outcome;
+  countdown_.reset();
+  tape_.reset();
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <tensorcall/autograd/countdown.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+
+/// Why a pass failed, and where.
+struct PassFailure {
+  Rank worker = 0;
+  Failure failure;
+  /// The node that threw, if one did.
+  std::string node = {};
+};
+
+/// One backward pass as one worker sees it. It takes messages and leaves others in its outbox, and
+/// the messages of a pass may be delivered in any order.
+///
+/// Marks spread from the roots, and each is reported to the initiator with those that it caused.
+/// When none is left unreported, all counts are final and the initiator lets the gradients flow. So
+/// a worker that gets a gradient knows that marking is over.
+///
+/// One thread at a time may use it, with gradients off. No method throws: the pass fails instead.
+class Pass {
+ public:
+  struct MarkId {
+    Rank from = 0;
+    Rank to = 0;
+    uint64_t serial = 0;
+
+    friend auto operator<=>(const MarkId&, const MarkId&) = default;
+  };
+
+  /// These tensors that you sent will each get one gradient.
+  struct Mark {
+    uint64_t serial = 0;
+    bool retain_graph = false;
+    std::vector<uint64_t> sends;
+  };
+  /// To the initiator.
+  struct Marked {
+    MarkId mark;
+    std::vector<MarkId> caused;
+  };
+  struct Gradient {
+    uint64_t send = 0;
+    at::Tensor value;
+  };
+  /// To the initiator: all my nodes have run.
+  struct Finished {};
+  /// To the initiator, which passes it on to all the others.
+  using Failed = PassFailure;
+
+  using Message = std::variant<Mark, Marked, Gradient, Finished, Failed>;
+
+  struct Envelope {
+    Rank to = 0;
+    Message message;
+  };
+
+  Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator);
+
+  /// On the initiator.
+  void start(const std::vector<at::Tensor>& roots, bool retain_graph);
+  void receive(Rank from, Message message);
+  void fail(PassFailure failure);
+
+  bool runnable() const { return countdown_ && countdown_->runnable(); }
+  /// Runs at most one node, which can be a user's code.
+  void step();
+  /// Tells the initiator if all of this worker's nodes have run.
+  void report_progress();
+
+  /// What is to be sent, some of it to this same worker.
+  std::vector<Envelope> take_outbox() { return std::exchange(outbox_, {}); }
+
+  bool retains_graph() const { return retain_graph_; }
+  /// On the initiator, that every worker has finished. Elsewhere, that this one has.
+  bool succeeded() const { return phase_ == Phase::Succeeded; }
+  const std::optional<PassFailure>& failure() const { return failure_; }
+  bool over() const { return succeeded() || failure_; }
+  /// The workers whose loss fails the pass. The initiator comes to know all that take part.
+  const std::set<Rank>& peers() const { return peers_; }
+  /// On the initiator: those that it has yet to hear from.
+  std::set<Rank> awaited() const;
+
+ private:
+  enum class Phase : uint8_t { Marking, Running, Succeeded, Failed };
+
+  void handle(Rank from, const Mark& mark);
+  void handle(Rank from, const Marked& report);
+  void handle(Rank from, Gradient gradient);
+  void handle(Rank from, Finished finished);
+  void handle(Rank from, Failed failed);
+
+  bool is_initiator() const { return self_ == initiator_; }
+  Countdown& countdown(bool retain_graph);
+  std::vector<MarkId> send_marks(const std::vector<Send>& sends);
+  void account_for(const MarkId& mark);
+  void run_if_all_marked();
+  void end(Phase outcome);
+
+  std::shared_ptr<Tape> tape_;
+  const Rank self_;
+  const Rank initiator_;
+  Phase phase_ = Phase::Marking;
+  bool retain_graph_ = false;
+  /// From the first mark until this worker's nodes have all run.
+  std::optional<Countdown> countdown_;
+  uint64_t marks_sent_ = 0;
+  std::set<Rank> peers_;
+  std::optional<PassFailure> failure_;
+  std::vector<Envelope> outbox_;
+
+  // The initiator's. It hears of a mark twice, from its sender and from its receiver, in any order.
+  std::set<MarkId> heard_of_once_;
+  std::set<Rank> unfinished_;
+};
+
+}  // namespace tensorcall::detail

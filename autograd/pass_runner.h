@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <tensorcall/agent/service.h>
+#include <tensorcall/autograd/pass.h>
+
+namespace tensorcall::detail {
+
+/// Starts every message of a pass.
+struct PassAddress {
+  uint64_t context = 0;
+  uint64_t pass = 0;
+};
+
+/// Throws a UsageError if the message is over the agent's limits.
+void send_pass_message(AgentCore& agent, const PassAddress& address,
+                       const Pass::Envelope& envelope);
+
+/// Joins a Pass to the agent's threads and transport. On the initiator, the thread that called
+/// `backward` does the work. Elsewhere a pool task does whenever there is some, and ends when there
+/// is none.
+///
+/// Any thread may post to it. `mutex_` guards the mailbox; the pass belongs to the thread at work.
+class PassRunner : public std::enable_shared_from_this<PassRunner> {
+ public:
+  PassRunner(AgentCore& agent, const PassAddress& address, std::shared_ptr<Tape> tape);
+
+  /// On the initiator: runs the pass to its end, and throws its failure.
+  void lead(const std::vector<at::Tensor>& roots, bool retain_graph, Duration timeout);
+
+  /// Takes a message whose address has been read.
+  void post(Inbound message);
+  void post_failure(PassFailure failure);
+  void post_loss_of_a_peer();
+
+ private:
+  void enqueue(Task event);
+  /// The pool's task.
+  void attend();
+  /// Returns when the pass can get no further without mail.
+  void work();
+  void run_nodes();
+  bool read_mail();
+  void send_outbox();
+  void fail_if_a_peer_is_lost();
+  void wait_for_mail(Deadline deadline, Duration timeout);
+  PassFailure timeout_failure(Duration timeout) const;
+
+  AgentCore& agent_;
+  const PassAddress address_;
+  Pass pass_;
+
+  std::mutex mutex_;
+  std::vector<Task> mailbox_;
+  /// Whether a thread is sure to look at the mailbox.
+  bool attended_;
+  /// Set while the initiator's thread waits.
+  FuturePtr doorbell_;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include <tensorcall/autograd/libtorch_versions.h>
+#include <tensorcall/autograd/tape.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+
+/// The `grad_fn` of a tensor that arrived in a context. A distributed pass goes on from here at the
+/// sender. libtorch's own engine cannot, and gets an error.
+///
+/// That engine skips a node that does not lead to the inputs it was asked about, which would make
+/// `torch::autograd::grad` drop the remote part of a gradient without a word. So this node has an
+/// edge to all that its worker had sent before, on any of which it may depend.
+class ReceiveNode final : public torch::autograd::Node {
+ public:
+  ReceiveNode(std::weak_ptr<const Tape> tape, Send send, torch::autograd::Edge earlier_sends)
+      // The highest number runs first, so the sender starts as early as it can.
+      : Node(UINT64_MAX, {std::move(earlier_sends)}), tape_(std::move(tape)), send_(send) {}
+
+  const Send& send() const { return send_; }
+  bool belongs_to(const Tape& tape) const { return tape_.lock().get() == &tape; }
+  std::string name() const override { return "tensorcall::Receive"; }
+
+ private:
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& /*gradients*/) override {
+    throw UsageError(
+        "Tensor::backward() and torch::autograd::grad() cannot go through a tensor that a remote "
+        "call delivered in an autograd context. Use the context's backward(), or detach() the "
+        "tensor. Second derivatives across workers are not supported");
+  }
+
+  const std::weak_ptr<const Tape> tape_;
+  const Send send_;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,131 @@
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/utils/grad_layout_contract.h>
+
+#include <tensorcall/autograd/receive_node.h>
+#include <tensorcall/autograd/tape.h>
+#include <tensorcall/wire/reader.h>
+
+namespace tensorcall::detail {
+namespace {
+
+using torch::autograd::Edge;
+
+/// Gathers edges for a ReceiveNode to point at. It lies behind one, so it is never reached.
+class EarlierSends final : public torch::autograd::Node {
+ public:
+  explicit EarlierSends(torch::autograd::edge_list edges) : Node(0, std::move(edges)) {
+    add_input_metadata(undefined_input());
+  }
+
+ private:
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& /*gradients*/) override {
+    return torch::autograd::variable_list(num_outputs());
+  }
+};
+
+/// Whether a gradient is dense, and neither another tensor nor a message can see its memory.
+bool is_exclusive(const at::Tensor& gradient) {
+  if (gradient.layout() != at::kStrided || gradient.is_nested() || gradient._is_zerotensor() ||
+      !gradient.has_storage() || gradient.use_count() != 1 ||
+      !gradient.is_non_overlapping_and_dense()) {
+    return false;
+  }
+  if (gradient.is_view()) {
+    return gradient._base().use_count() == 1 && gradient.storage().use_count() == 2;
+  }
+  return gradient.storage().use_count() == 1;
+}
+
+/// The gradient in memory of its own, laid out like the leaf as optimizers expect.
+at::Tensor owned_gradient(const at::Tensor& gradient, const at::Tensor& leaf) {
+  namespace utils = torch::autograd::utils;
+  if (gradient.layout() != at::kStrided || leaf.layout() != at::kStrided || leaf.is_nested()) {
+    return gradient.clone();
+  }
+  return is_exclusive(gradient) && utils::obeys_layout_contract(gradient, leaf)
+             ? gradient.detach()
+             : utils::clone_obey_contract(gradient, leaf);
+}
+
+}  // namespace
+
+at::Tensor add_gradients(at::Tensor total, at::Tensor part) {
+  if (!total.defined() || !part.defined()) {
+    return total.defined() ? std::move(total) : std::move(part);
+  }
+  if (total.layout() != at::kStrided) {
+    std::swap(total, part);  // libtorch adds sparse to dense, and not the other way round.
+  }
+  return is_exclusive(total) ? total.add_(part) : total.add(part);
+}
+
+Tape::Tape() : all_sends_(std::make_unique<Edge>()) {}
+
+Tape::~Tape() = default;
+
+uint64_t Tape::record(const std::vector<at::Tensor>& sent) {
+  torch::autograd::edge_list edges;
+  edges.reserve(sent.size() + 1);
+  for (const at::Tensor& tensor : sent) {
+    edges.push_back(torch::autograd::impl::gradient_edge(tensor));
+  }
+  const std::scoped_lock lock(sends_mutex_);
+  const uint64_t first = sends_.size();
+  sends_.insert(sends_.end(), edges.begin(), edges.end());
+  edges.push_back(std::move(*all_sends_));
+  *all_sends_ = {make_node<EarlierSends>(std::move(edges)), 0};
+  return first;
+}
+
+Edge Tape::edge_of(uint64_t index) const {
+  const std::scoped_lock lock(sends_mutex_);
+  if (index >= sends_.size()) {
+    Reader::fail("it names a tensor that was never sent");
+  }
+  return sends_[index];
+}
+
+void Tape::adopt(const std::shared_ptr<Tape>& tape, at::Tensor& received, Send send) {
+  if (received.is_inference()) {
+    // The call was recorded, whatever the mode of the thread that happens to decode its reply.
+    const c10::InferenceMode off(false);
+    received = received.clone();
+  }
+  Edge earlier_sends;
+  if (tape) {
+    const std::scoped_lock lock(tape->sends_mutex_);
+    earlier_sends = *tape->all_sends_;
+  }
+  torch::autograd::create_gradient_edge(
+      received, make_node<ReceiveNode>(tape, send, std::move(earlier_sends)));
+}
+
+void Tape::accumulate(const at::Tensor& leaf, at::Tensor gradient) {
+  const std::scoped_lock lock(gradients_mutex_);
+  const auto found = gradients_.find(leaf.unsafeGetTensorImpl());
+  if (found == gradients_.end()) {
+    gradients_[leaf.unsafeGetTensorImpl()] = {leaf, owned_gradient(gradient, leaf)};
+    return;
+  }
+  // A copy of the handle keeps the sum out of place, since a reader may hold the earlier one.
+  at::Tensor& total = found->second.gradient;
+  total = add_gradients(total, std::move(gradient));
+}
+
+at::Tensor Tape::gradient(const at::Tensor& leaf) const {
+  const std::scoped_lock lock(gradients_mutex_);
+  const auto found = gradients_.find(leaf.unsafeGetTensorImpl());
+  return found == gradients_.end() ? at::Tensor() : found->second.gradient;
+}
+
+std::vector<autograd::LeafGradient> Tape::gradients() const {
+  const std::scoped_lock lock(gradients_mutex_);
+  std::vector<autograd::LeafGradient> all;
+  all.reserve(gradients_.size());
+  for (const auto& [key, entry] : gradients_) {
+    all.push_back(entry);
+  }
+  return all;
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include <tensorcall/autograd/leaf_gradient.h>
+#include <tensorcall/wire/message.h>
+
+namespace torch::autograd {
+struct Edge;
+}
+
+namespace tensorcall::detail {
+
+/// A tensor that was sent in a context: its sender, and its place on the sender's tape.
+struct Send {
+  Rank origin = 0;
+  uint64_t index = 0;
+};
+
+/// One worker's part of a context: where each tensor that it sent came from, and its leaves'
+/// gradients. Any thread may call any method.
+class Tape {
+ public:
+  Tape();
+  Tape(const Tape&) = delete;
+  Tape& operator=(const Tape&) = delete;
+  ~Tape();
+
+  /// Keeps the tensors' gradient edges, which a later change in place does not affect. Returns the
+  /// index of the first; the others follow it.
+  uint64_t record(const std::vector<at::Tensor>& sent);
+  /// Throws a ProtocolError if there is no such send.
+  torch::autograd::Edge edge_of(uint64_t index) const;
+
+  /// Gives a tensor that has just been decoded its receive node. A null tape is that of a context
+  /// that has closed.
+  static void adopt(const std::shared_ptr<Tape>& tape, at::Tensor& received, Send send);
+
+  void accumulate(const at::Tensor& leaf, at::Tensor gradient);
+  at::Tensor gradient(const at::Tensor& leaf) const;
+  std::vector<autograd::LeafGradient> gradients() const;
+
+ private:
+  mutable std::mutex sends_mutex_;
+  std::vector<torch::autograd::Edge> sends_;
+  /// Leads to every send so far.
+  std::unique_ptr<torch::autograd::Edge> all_sends_;
+
+  // Apart, so that adding large gradients does not hold up calls.
+  mutable std::mutex gradients_mutex_;
+  std::unordered_map<const c10::TensorImpl*, autograd::LeafGradient> gradients_;
+};
+
+/// `total + part`, where either may be undefined or sparse. It reuses the memory of `total` if
+/// nothing else can see that.
+at::Tensor add_gradients(at::Tensor total, at::Tensor part);
+
+}  // namespace tensorcall::detail
