@@ -1,0 +1,10 @@
+tensorcall_add_test(autograd_tests
+  SOURCES
+    backward_test.cpp
+    context_test.cpp
+    failure_test.cpp
+    protocol_test.cpp
+    random_graph_test.cpp
+    workers.cpp
+  LIBRARIES tensorcall_test_support
+  OWN_MAIN)

@@ -1,0 +1,454 @@
+#include <future>
+
+#include <torch/csrc/autograd/engine.h>
+
+#include "autograd/workers.h"
+
+namespace tensorcall::test {
+namespace {
+
+using autograd::gradient;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+enum class CallForm : uint8_t { Sync, Async, Remote };
+
+template <auto F, class... Args>
+Tensor call_as(CallForm form, int worker, const Args&... arguments) {
+  if (form == CallForm::Remote) {
+    return remote<F>(worker, arguments...).to_here();
+  }
+  return form == CallForm::Sync ? rpc_sync<F>(worker, arguments...)
+                                : rpc_async<F>(worker, arguments...).get();
+}
+
+Tensor weight_gradient_on(int worker, const Context& context) {
+  return rpc_sync<&weight_gradient>(worker, context.id());
+}
+
+/// Passes its input on, and sends back ten times the gradient times the input.
+struct Amplify : torch::autograd::Function<Amplify> {
+  static Tensor forward(AutogradContext* context, const Tensor& x) {
+    context->save_for_backward({x});
+    return x.clone();
+  }
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    return {10 * gradients[0] * context->get_saved_variables()[0]};
+  }
+};
+
+/// `weigh` on worker1, which keeps no graph and does the call again in the backward pass.
+struct Recompute : torch::autograd::Function<Recompute> {
+  static Tensor forward(AutogradContext* context, const Tensor& x) {
+    context->save_for_backward({x});
+    return rpc_sync<&weigh>(1, x);
+  }
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const torch::AutoGradMode on(true);
+    const ContextId id = autograd::current_context().value();
+    const Tensor x = context->get_saved_variables()[0].detach().requires_grad_();
+    autograd::backward(id, {(rpc_sync<&weigh>(1, x) * gradients[0]).sum()});
+    return {gradient(id, x)};
+  }
+};
+
+}  // namespace
+
+TEST_CASE("A call in any form gives one process's gradients, in the context alone",
+          "[GRAD-2][GRAD-3][GRAD-4]") {
+  four_workers();
+  const CallForm form = GENERATE(CallForm::Sync, CallForm::Async, CallForm::Remote);
+  const int worker = GENERATE(0, 1);
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  context.backward({call_as<&weigh>(form, worker, x.square()).sum()});
+
+  CHECK(same(gradient(context.id(), x), values({20, 42})));
+  CHECK(same(weight_gradient_on(worker, context), values({25, 49})));
+  CHECK_FALSE(x.grad().defined());
+  CHECK_FALSE(rpc_sync<&weight_has_grad_field>(worker));
+}
+
+TEST_CASE("Large tensors and their gradients cross, and keep the leaf's layout", "[GRAD-2]") {
+  four_workers();
+  torch::manual_seed(1);
+  const Tensor a = torch::randn({300, 200}, torch::kFloat64).t().requires_grad_();
+  const Tensor b = torch::randn({300}, torch::kFloat32).requires_grad_();
+  const int worker = GENERATE(0, 1);
+  const Context context;
+  const Tensor y = rpc_sync<&product>(worker, a, b);
+  context.backward({(y + rpc_sync<&product>(2, y, a)).sum()});
+
+  const auto expected = torch::autograd::grad({(a * b + a * b * a).sum()}, {a, b});
+  CHECK(same(gradient(context.id(), a), expected[0]));
+  CHECK(gradient(context.id(), a).strides() == a.strides());
+  CHECK(gradient(context.id(), b).allclose(expected[1], 1e-4));
+}
+
+TEST_CASE("A context lists its gradients, and no two share memory", "[GRAD-3][GRAD-4]") {
+  four_workers();
+  const Tensor a = leaf({1, 2});
+  const Tensor b = leaf({3, 4});
+  a.mutable_grad() = values({-1, -1});
+  const Context context;
+  context.backward({rpc_sync<&weigh>(1, (a.view({1, 2}) + b.view({1, 2}))).sum()});
+
+  const auto all = autograd::gradients(context.id());
+  REQUIRE(all.size() == 2);
+  CHECK(all[0].leaf.is_same(all[1].leaf.is_same(a) ? b : a));
+  all[0].gradient.zero_();
+  CHECK(same(all[1].gradient, values({2, 3})));
+  CHECK(same(a.grad(), values({-1, -1})));
+  CHECK_FALSE(gradient(context.id(), leaf({1})).defined());
+}
+
+TEST_CASE("The context follows nested calls to any depth", "[GRAD-5][GRAD-3]") {
+  four_workers();
+  const Tensor x = leaf({1, 1});
+  const Context context;
+  context.backward({rpc_sync<&relay>(1, x, std::vector{2, 3, 0, 1, 1, 3}).sum()});
+
+  CHECK(same(gradient(context.id(), x), weight().pow(7)));
+  const std::vector visits{1, 3, 1, 2};
+  for (int worker = 0; worker < 4; ++worker) {
+    CHECK(same(weight_gradient_on(worker, context), visits[worker] * weight().pow(6)));
+  }
+}
+
+TEST_CASE("The context follows continuations and coroutines", "[GRAD-5]") {
+  four_workers();
+  const bool coroutine = GENERATE(false, true);
+  const CallForm form = GENERATE(CallForm::Sync, CallForm::Remote);
+  const Tensor x = leaf({1, 1});
+  const Context context;
+  context.backward({(coroutine ? call_as<&relay_by_coroutine>(form, 1, x, 2)
+                               : call_as<&relay_by_continuation>(form, 1, x, 2))
+                        .sum()});
+
+  CHECK(same(gradient(context.id(), x), values({8, 27})));
+  CHECK(same(weight_gradient_on(1, context), values({4, 9})));
+  CHECK(same(weight_gradient_on(2, context), values({8, 18})));
+}
+
+TEST_CASE("A handler can start a pass in its caller's context", "[GRAD-5]") {
+  four_workers();
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  rpc_sync<&backward_here>(2, rpc_sync<&weigh>(1, x));
+  CHECK(same(gradient(context.id(), x), values({2, 3})));
+  CHECK(same(weight_gradient_on(1, context), x));
+}
+
+TEST_CASE("Each tensor keeps its own requires-grad flag", "[GRAD-6]") {
+  four_workers();
+  const Tensor x = leaf({1, 2});
+  const Tensor fixed = values({5, 7});
+  const Context context;
+  CHECK(rpc_sync<&observe>(1, x).requires_grad);
+  CHECK_FALSE(rpc_sync<&observe>(1, fixed).requires_grad);
+  const Bundle doubled = rpc_sync<&double_all>(1, Bundle{fixed, {x, fixed}, {}});
+  CHECK_FALSE(doubled.plain.requires_grad());
+  CHECK(doubled.list[0].requires_grad());
+  CHECK_FALSE(doubled.list[1].requires_grad());
+
+  context.backward({(doubled.plain * doubled.list[0]).sum()});
+  CHECK(same(gradient(context.id(), x), values({20, 28})));
+  CHECK_FALSE(gradient(context.id(), fixed).defined());
+  CHECK(rpc_sync<&count_gradients>(1, context.id()) == 0);
+}
+
+TEST_CASE("A callee's leaf gets a gradient when only the result needs one", "[GRAD-7]") {
+  four_workers();
+  const CallForm form = GENERATE(CallForm::Sync, CallForm::Async, CallForm::Remote);
+  const Context context;
+  context.backward({call_as<&weight_squared>(form, 1).sum()});
+  CHECK(same(weight_gradient_on(1, context), values({4, 6})));
+  CHECK(autograd::gradients(context.id()).empty());
+}
+
+TEST_CASE("A referenced tensor's gradient lands on its owner", "[GRAD-8]") {
+  four_workers();
+  const int owner = GENERATE(0, 1);
+  const RRef<Tensor> x = rpc_sync<&make_leaf>(owner, std::vector{5.0, 7.0});
+  const Context context;
+  Tensor y;
+  SECTION("fetched") {
+    y = weigh(x.to_here());
+  }
+  SECTION("fetched without waiting") {
+    y = weigh(x.to_here_async().get());
+  }
+  SECTION("used on its owner") {
+    y = rpc_sync<&weigh_referenced>(owner, x);
+  }
+  SECTION("fetched by a third worker") {
+    y = rpc_sync<&weigh_referenced>(2, x);
+  }
+  context.backward({y.sum()});
+  CHECK(same(rpc_sync<&referenced_gradient>(owner, context.id(), x), values({2, 3})));
+}
+
+TEST_CASE("Several roots add up, with calls or without", "[GRAD-9]") {
+  four_workers();
+  const bool with_calls = GENERATE(false, true);
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  const Tensor y = with_calls ? rpc_sync<&product>(1, x, x) : x * x;
+  const Tensor first = y.sum();
+  context.backward({first, (3 * y)[0].view({1, 1}), first, first * 2});
+  CHECK(same(gradient(context.id(), x), values({70, 56})));
+}
+
+TEST_CASE("Passes over a retained graph add up", "[GRAD-10]") {
+  four_workers();
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  const Tensor loss = rpc_sync<&weigh>(1, x).sum();
+  context.backward({loss}, true);
+  const Tensor after_one = gradient(context.id(), x);
+  autograd::backward(context.id(), {loss}, true);
+  context.backward({loss});
+
+  CHECK(same(after_one, values({2, 3})));
+  CHECK(same(gradient(context.id(), x), values({6, 9})));
+  CHECK(same(weight_gradient_on(1, context), values({15, 21})));
+  CHECK_FAILS(context.backward({loss}), RemoteError, "worker1", "a second time");
+}
+
+TEST_CASE("Contexts that run at once over shared leaves keep their gradients apart", "[GRAD-11]") {
+  four_workers();
+  const Tensor shared = leaf({1, 1});
+  const auto train = [&](int scale) {
+    int right = 0;
+    for (int round = 0; round < 25; ++round) {
+      const Context context;
+      context.backward({rpc_sync<&relay>(1, shared * scale, std::vector{2, 1}).sum()});
+      right += static_cast<int>(same(gradient(context.id(), shared), scale * values({8, 27})) &&
+                                same(weight_gradient_on(1, context), scale * values({8, 18})));
+    }
+    return right;
+  };
+  std::vector<std::future<int>> trainers;
+  for (int scale = 1; scale <= 8; ++scale) {
+    trainers.push_back(std::async(std::launch::async, train, scale));
+  }
+  for (auto& trainer : trainers) {
+    CHECK(trainer.get() == 25);
+  }
+}
+
+TEST_CASE("Passes that run at once in one context add up", "[GRAD-10][GRAD-11]") {
+  four_workers();
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  const Tensor trunk = rpc_sync<&weigh>(1, x);
+  const auto run = [&] {
+    const autograd::Scope joined(context.id());
+    for (int round = 0; round < 10; ++round) {
+      context.backward({rpc_sync<&weigh>(2, trunk).sum()}, true);
+    }
+  };
+  std::vector<std::future<void>> threads(4);
+  std::ranges::generate(threads, [&] { return std::async(std::launch::async, run); });
+  std::ranges::for_each(threads, &std::future<void>::get);
+  CHECK(same(gradient(context.id(), x), 40 * values({4, 9})));
+  CHECK(same(weight_gradient_on(1, context), 40 * values({10, 21})));
+}
+
+TEST_CASE("Hooks and custom functions behave as in local autograd", "[GRAD-12]") {
+  four_workers();
+  const auto forward = [](const Tensor& x, const std::function<Tensor(Tensor)>& call) {
+    x.register_hook([](const Tensor& g) { return g + 1; });
+    const Tensor sent = Amplify::apply(x);
+    sent.register_hook([](const Tensor& g) { return g.square(); });
+    const Tensor received = call(sent);
+    received.register_hook([](const Tensor& g) { return g.sqrt(); });
+    received.retain_grad();
+    return std::pair(received, (received * sent + received).sum());
+  };
+  const Tensor local = leaf({5, 7});
+  const auto [local_received, local_loss] =
+      forward(local, [](const Tensor& x) { return x * weight().detach(); });
+  local_loss.backward();
+
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  const auto [received, loss] = forward(x, [](const Tensor& y) { return rpc_sync<&weigh>(1, y); });
+  context.backward({loss});
+  CHECK(same(gradient(context.id(), x), local.grad()));
+  CHECK(same(received.grad(), local_received.grad()));
+}
+
+TEST_CASE("A callback that a hook queues runs before the pass returns", "[GRAD-12]") {
+  four_workers();
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  Tensor seen;
+  x.register_hook([&](const Tensor&) {
+    torch::autograd::Engine::get_default_engine().queue_callback(
+        [&] { seen = gradient(context.id(), x); });
+  });
+  context.backward({rpc_sync<&weigh>(1, x).sum()});
+  CHECK(same(seen, values({2, 3})));
+}
+
+TEST_CASE("A custom function can run a pass of its own", "[GRAD-12]") {
+  four_workers();
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  context.backward({(3 * Recompute::apply(x)).sum()});
+  CHECK(same(gradient(context.id(), x), values({6, 9})));
+  CHECK(same(weight_gradient_on(1, context), values({15, 21})));
+}
+
+TEST_CASE("Sparse gradients stay sparse, and add to dense ones", "[GRAD-12]") {
+  four_workers();
+  const Tensor table = torch::ones({4, 2}, torch::kFloat64).requires_grad_();
+  const RRef<Tensor> ref = make_rref(table);
+  const Tensor rows = torch::tensor({3, 1, 3});
+  const Tensor counts = values({0, 1, 0, 2}).unsqueeze(1).expand({4, 2});
+  const Context context;
+  context.backward(
+      {rpc_sync<&look_up>(0, ref, rows).sum(), rpc_sync<&look_up>(1, ref, rows).sum()});
+  REQUIRE(gradient(context.id(), table).is_sparse());
+  CHECK(same(gradient(context.id(), table).to_dense(), 2 * counts));
+
+  context.backward({rpc_sync<&weigh>(1, table).sum()});
+  CHECK(same(gradient(context.id(), table), 2 * counts + weight()));
+}
+
+TEST_CASE("A sparse leaf gets its gradient through a call", "[GRAD-12]") {
+  four_workers();
+  const Tensor x = values({0, 4, 0, 5}).to_sparse().requires_grad_();
+  const Context context;
+  context.backward({rpc_sync<&sparse_sum>(1, x)});
+  REQUIRE(gradient(context.id(), x).is_sparse());
+  CHECK(same(gradient(context.id(), x).to_dense(), values({0, 3, 0, 3})));
+}
+
+TEST_CASE("Backward runs from a reference to a scalar", "[GRAD-17]") {
+  four_workers();
+  const int owner = GENERATE(0, 1);
+  const Tensor a = leaf({5});
+  const Context context;
+  const RRef<Tensor> loss = remote<&product>(owner, a, a);
+  context.backward(loss, true);
+  CHECK(same(gradient(context.id(), a), values({10})));
+  {
+    const torch::NoGradGuard no_grad;
+    autograd::backward(context.id(), loss);
+  }
+  CHECK(same(gradient(context.id(), a), values({20})));
+  CHECK_FAILS(context.backward(remote<&weigh>(owner, a)), UsageError, "scalar");
+  CHECK_FAILS(context.backward(remote<&product>(owner, values({1}), values({1}))), UsageError,
+              "no graph");
+}
+
+TEST_CASE("Backward from a reference with no context is local to its owner", "[GRAD-17]") {
+  four_workers();
+  const Tensor a = leaf({5});
+  const RRef<Tensor> loss = make_rref(a * a);
+  autograd::backward(loss, true);
+  autograd::backward(loss);
+  CHECK(same(a.grad(), values({20})));
+  CHECK_FAILS(autograd::backward(remote<&product>(1, a, a)), UsageError, "worker1", "context");
+  CHECK_FAILS(autograd::backward(make_rref(weigh(a))), UsageError, "scalar");
+}
+
+TEST_CASE("Results that never feed the loss hold nothing up", "[GRAD-18]") {
+  four_workers();
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  const Tensor y = x * x;
+  rpc_sync<&booby_trap>(1, y);
+  rpc_async<&relay>(2, y, std::vector{3});
+  const RRef<Tensor> never_fetched = remote<&weigh>(3, y);
+  const Bundle halves = rpc_sync<&double_all>(1, Bundle{y, {x.exp()}, {}});
+  context.backward({halves.plain.sum()});
+
+  CHECK(same(gradient(context.id(), x), values({20, 28})));
+  CHECK_FALSE(weight_gradient_on(3, context).defined());
+
+  // The first pass did not free the part of the call that it never used.
+  context.backward({halves.list[0].sum()});
+  CHECK(same(gradient(context.id(), x), values({20, 28}) + 2 * x.exp()));
+}
+
+TEST_CASE("In a residual chain each hook runs once, on its full gradient", "[GRAD-19]") {
+  four_workers();
+  constexpr int kBlocks = 100;
+  const int remote_runs_before = rpc_sync<&hook_runs>(1);
+  const Tensor x = leaf({0.3, 0.7});
+  const auto chain = [&](const std::function<Tensor(Tensor)>& block, std::vector<Tensor>& seen) {
+    Tensor y = x;
+    for (int i = 0; i < kBlocks; ++i) {
+      y = y + 0.05 * block(y);
+      y.register_hook([&](const Tensor& g) { seen.push_back(g.clone()); });
+    }
+    return y.sum();
+  };
+  std::vector<Tensor> expected;
+  chain([](const Tensor& y) { return y.sin(); }, expected).backward();
+
+  std::vector<Tensor> seen;
+  const Context context;
+  context.backward({chain([](const Tensor& y) { return rpc_sync<&counted_sine>(1, y); }, seen)});
+  CHECK(same(torch::stack(seen), torch::stack(expected)));
+  CHECK(same(gradient(context.id(), x), x.grad()));
+  CHECK(rpc_sync<&hook_runs>(1) - remote_runs_before == kBlocks);
+}
+
+TEST_CASE("Tensors inside structs and containers get their gradients once", "[GRAD-19]") {
+  four_workers();
+  const Tensor a = leaf({1});
+  const Tensor b = leaf({1});
+  const Tensor shared = a * 1;
+  std::vector<double> seen;
+  shared.register_hook([&](const Tensor& g) { seen.push_back(g.item<double>()); });
+  const Context context;
+  const Bundle out = rpc_sync<&double_all>(1, Bundle{shared, {b, shared}, {{"last", shared}}});
+  context.backward(
+      {out.plain + 10 * out.list[0] + 100 * out.list[1] + 1000 * *out.named.at("last")});
+  CHECK(seen == std::vector{2202.0});
+  CHECK(same(gradient(context.id(), b), values({20})));
+}
+
+TEST_CASE("A call made with gradients off records nothing on either side", "[GRAD-20]") {
+  four_workers();
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  const Tensor sent = x * x;
+  const auto holders = sent.grad_fn().use_count();
+  Tensor result;
+  {
+    const torch::NoGradGuard no_grad;
+    const Seen seen = rpc_sync<&observe>(1, sent);
+    CHECK(seen.context == context.id());
+    CHECK_FALSE(seen.grad_enabled);
+    CHECK_FALSE(seen.has_graph);
+    result = rpc_sync<&relay>(1, sent, std::vector{2});
+  }
+  CHECK_FALSE(result.requires_grad());
+  CHECK(sent.grad_fn().use_count() == holders);
+  context.backward({(result * x).sum()});
+  CHECK(same(gradient(context.id(), x), result));
+  CHECK(rpc_sync<&count_gradients>(1, context.id()) == 0);
+}
+
+TEST_CASE("What is recorded depends on the call, not on the thread that reads the reply",
+          "[GRAD-20]") {
+  four_workers();
+  const Tensor x = leaf({5, 7});
+  const Context context;
+  const Future<Tensor> reply = rpc_async<&weigh>(1, x);
+  const bool inference = GENERATE(false, true);
+  std::async(std::launch::async, [&] {
+    const c10::InferenceMode mode(inference);
+    const torch::NoGradGuard no_grad;
+    reply.get();
+  }).get();
+  context.backward({reply.get().square().sum()});
+  CHECK(same(gradient(context.id(), x), values({40, 126})));
+}
+
+}  // namespace tensorcall::test

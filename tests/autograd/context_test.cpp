@@ -1,0 +1,229 @@
+#include <atomic>
+#include <future>
+#include <random>
+#include <set>
+
+#include <tensorcall/agent/agent.h>
+
+#include "autograd/workers.h"
+
+namespace tensorcall::test {
+namespace {
+
+bool is_open_on(const Agent& agent, ContextId id) {
+  try {
+    const autograd::Scope joined(agent, id);
+    return true;
+  } catch (const UsageError&) {
+    return false;
+  }
+}
+
+Future<Tensor> gradient_in_own_context(Tensor x) {
+  const Context context;
+  const Tensor first = co_await rpc_async<&weigh>(1, x);
+  const Tensor second = co_await rpc_async<&weigh>(2, first);
+  context.backward({second.sum()});
+  co_return autograd::gradient(context.id(), x);
+}
+
+}  // namespace
+
+TEST_CASE("Context ids are unique across the group", "[GRAD-1]") {
+  four_workers();
+  std::set<ContextId> ids;
+  for (int i = 0; i < 100; ++i) {
+    ids.insert(rpc_sync<&open_and_close>(i % 4));
+  }
+  CHECK(ids.size() == 100);
+}
+
+TEST_CASE("A thread has one context at a time", "[GRAD-1]") {
+  four_workers();
+  CHECK_FALSE(autograd::current_context());
+  {
+    const Context context;
+    CHECK_FAILS(Context(), UsageError, "already in");
+    CHECK_FAILS(rpc_sync<&open_and_close>(1), RemoteError, "already in");
+    CHECK(autograd::current_context() == context.id());
+    CHECK(std::async(std::launch::async, open_and_close).get() != context.id());
+  }
+  CHECK_FALSE(autograd::current_context());
+  CHECK_FALSE(rpc_sync<&observe>(1, leaf({1})).context);
+}
+
+TEST_CASE("A context may close on another thread", "[GRAD-1]") {
+  four_workers();
+  const Context mine;
+  const auto open_two = [] {
+    auto first = std::make_unique<Context>();
+    std::async(std::launch::async, [&] { first.reset(); }).get();
+    return std::make_unique<Context>();
+  };
+  auto second = std::async(std::launch::async, open_two).get();
+  const ContextId id = second->id();
+  second.reset();
+  CHECK_FAILS(autograd::gradients(id), UsageError, "not open");
+  CHECK(autograd::current_context() == mine.id());
+}
+
+TEST_CASE("Coroutines each keep a context of their own", "[GRAD-1][GRAD-11]") {
+  four_workers();
+  const Tensor x = leaf({1, 1});
+  std::vector<Future<Tensor>> runs(20);
+  std::ranges::generate(runs, [&] { return gradient_in_own_context(x); });
+  CHECK_FALSE(autograd::current_context());
+  for (const Tensor& result : wait_all(runs)) {
+    CHECK(same(result, values({4, 9})));
+  }
+}
+
+TEST_CASE("Any call makes its context known to the callee", "[GRAD-3]") {
+  four_workers();
+  const Context context;
+  const torch::NoGradGuard no_grad;
+  CHECK_FALSE(weight_gradient(context.id()).defined());
+  CHECK_FALSE(rpc_sync<&weight_gradient>(3, context.id()).defined());
+}
+
+TEST_CASE("A context closes here at once, and soon wherever it reached", "[GRAD-16]") {
+  four_workers();
+  const bool fails = GENERATE(false, true);
+  ContextId id = 0;
+  try {
+    const Context context;
+    id = context.id();
+    const Tensor y = rpc_sync<&relay>(1, leaf({1, 1}), std::vector{2, 3});
+    context.backward({(fails ? rpc_sync<&booby_trap>(2, y) : y).sum()});
+    CHECK_FALSE(fails);
+  } catch (const RemoteError&) {
+    CHECK(fails);
+  }
+  CHECK_FAILS(autograd::gradients(id), UsageError, "not open on worker0");
+  CHECK_FAILS(autograd::Scope(id), UsageError, "not open on worker0");
+  for (int worker = 0; worker < 4; ++worker) {
+    CHECK(eventually([&] { return rpc_sync<&count_contexts>(worker) == 0; }));
+    CHECK_FAILS(rpc_sync<&count_gradients>(worker, id), RemoteError, "not open");
+  }
+}
+
+TEST_CASE("Closing a context frees its graph and its gradients", "[GRAD-16]") {
+  four_workers();
+  const Tensor x = leaf({1, 1});
+  Tensor kept;
+  {
+    const Context context;
+    rpc_sync<&weigh>(0, x);
+    context.backward({rpc_sync<&weigh>(1, x).sum()}, true);
+    kept = autograd::gradient(context.id(), x);
+  }
+  CHECK(eventually([&] { return x.use_count() == 1 && kept.use_count() == 1; }));
+}
+
+TEST_CASE("A release that overtakes a call does not let it open the context again", "[GRAD-16]") {
+  const Promise<void> released;
+  LocalCluster workers(2, [&](Setup& worker) {
+    serve_autograd(worker);
+    worker.wrap = tamper([hold = released.get_future()](int, const Message& message) {
+      return message.header.service == ServiceId::Callee ? Fate{.hold = hold} : Fate{};
+    });
+  });
+  Future<Tensor> late;
+  {
+    const Context context(workers[0]);
+    late = rpc_async<&weigh>(1, leaf({5, 7}));
+  }
+  // The release has been acknowledged once nothing but the call is outstanding.
+  REQUIRE(eventually([&] { return workers[0].core()->service(ServiceId::Notices).idle(); }));
+  released.set_value();
+  CHECK(same(late.get(), values({10, 21})));
+  CHECK(workers[1].stats().autograd_contexts == 0);
+}
+
+TEST_CASE("Work that outlives its context finishes, and leaves nothing behind", "[GRAD-16]") {
+  LocalCluster workers(3, serve_autograd);
+  Gate gate;
+  Future<Tensor> late;
+  {
+    const Context context(workers[0]);
+    late = rpc_async<&relay_late>(1, leaf({1, 1}), std::vector{2, 0});
+    REQUIRE(gate.reached());
+  }
+  const bool release_comes_first = GENERATE(false, true);
+  REQUIRE((!release_comes_first || no_contexts_left(workers)));
+  gate.open();
+  CHECK(same(late.get(), values({8, 27})));
+  CHECK(workers[0].stats().autograd_contexts == 0);
+  CHECK(no_contexts_left(workers));
+}
+
+TEST_CASE("Dropped, repeated and delayed releases neither leak a context nor close one early",
+          "[FAULT-5][GRAD-16]") {
+  std::atomic<int> dropped = 0;
+  LocalCluster workers(3, [&](Setup& worker) {
+    serve_autograd(worker);
+    worker.wrap =
+        tamper([&, random = std::mt19937(worker.rank)](int, const Message& message) mutable {
+          if (message.header.service != ServiceId::Notices) {
+            return Fate{};
+          }
+          const int copies = static_cast<int>(random() % 3);
+          dropped += static_cast<int>(copies == 0);
+          return Fate{.copies = copies, .delay = std::chrono::milliseconds(random() % 5)};
+        });
+  });
+  const Tensor x = leaf({1, 1});
+  const auto forward = [&] { return rpc_sync<&relay>(1, x, std::vector{2}).sum(); };
+  {
+    const Context lasting(workers[0]);
+    const Tensor loss = forward();
+    const auto come_and_go = [&] {
+      for (int round = 0; round < 50; ++round) {
+        const Context passing(workers[0]);
+        passing.backward({forward()});
+      }
+    };
+    std::async(std::launch::async, come_and_go).get();
+    for (int rank = 0; rank < 3; ++rank) {
+      CHECK(eventually([&] { return workers[rank].stats().autograd_contexts == 1; }));
+      CHECK(is_open_on(workers[rank], lasting.id()));
+    }
+    lasting.backward({loss});
+    CHECK(same(autograd::gradient(lasting.id(), x), values({4, 9})));
+  }
+  CHECK(no_contexts_left(workers));
+  CHECK(dropped > 0);
+}
+
+TEST_CASE("The contexts of a worker that dies are reclaimed", "[FAULT-8][GRAD-16]") {
+  ProcessCluster cluster(3, serve_autograd);
+  rpc_sync<&abandon_a_context>(1);
+  REQUIRE(count_contexts() == 1);
+  REQUIRE(rpc_sync<&count_contexts>(2) == 1);
+  cluster.kill(1);
+  CHECK(eventually([] { return count_contexts() == 0 && rpc_sync<&count_contexts>(2) == 0; }));
+}
+
+TEST_CASE("A context closes beyond a worker that died", "[FAULT-8][GRAD-16]") {
+  ProcessCluster cluster(3, serve_autograd);
+  {
+    const Context context;
+    rpc_sync<&relay>(1, leaf({1, 1}), std::vector{2});
+    cluster.kill(1);
+  }
+  CHECK(eventually([] { return rpc_sync<&count_contexts>(2) == 0; }));
+}
+
+TEST_CASE("A context may outlive its agent", "[GRAD-16]") {
+  LocalCluster workers(1, serve_autograd);
+  {
+    const Context context(workers[0]);
+    const Tensor loss = rpc_sync<&weigh>(0, leaf({1, 1})).sum();
+    workers[0].shutdown_now();
+    CHECK_FAILS(context.backward({loss}), UsageError, "stopped");
+    CHECK(workers[0].stats().autograd_contexts == 0);
+  }
+  CHECK_FAILS(Context(workers[0]), UsageError, "stopped");
+}
+
+}  // namespace tensorcall::test

@@ -1,0 +1,271 @@
+// The state machines alone, with their messages delivered in random orders.
+
+#include <deque>
+#include <random>
+#include <set>
+
+#include <tensorcall/autograd/pass.h>
+#include <tensorcall/autograd/roster.h>
+
+#include "autograd/workers.h"
+
+namespace tensorcall::test {
+namespace {
+
+using detail::Pass;
+using detail::Rank;
+using detail::Roster;
+using detail::Tape;
+
+constexpr Rank kRanks = 4;
+
+template <class T>
+T take_any(std::vector<T>& items, std::mt19937& random) {
+  std::swap(items[random() % items.size()], items.back());
+  T item = std::move(items.back());
+  items.pop_back();
+  return item;
+}
+
+/// One context on all ranks, and one pass that rank 0 starts.
+class PassSimulation {
+ public:
+  explicit PassSimulation(unsigned seed) : random_(seed) {
+    for (Rank rank = 0; rank < kRanks; ++rank) {
+      passes.emplace_back(tapes.emplace_back(std::make_shared<Tape>()), rank, 0);
+    }
+  }
+
+  Tensor send(Rank from, Rank to, const Tensor& tensor) {
+    Tensor received = tensor.detach().clone();
+    Tape::adopt(tapes[to], received, {from, tapes[from]->record({tensor})});
+    return received;
+  }
+
+  /// Goes on until nothing is left to do. `after_each_event` may interfere.
+  void run(const Tensor& root, const std::function<void()>& after_each_event) {
+    const torch::NoGradGuard no_grad;
+    passes[0].start({root}, false);
+    while (collect()) {
+      if (Pass& pass = passes[random_() % kRanks]; pass.runnable()) {
+        pass.step();
+      } else if (!in_flight_.empty()) {
+        auto [from, envelope] = take_any(in_flight_, random_);
+        passes[envelope.to].receive(from, std::move(envelope.message));
+        reached.insert(envelope.to);
+        ++delivered;
+      }
+      after_each_event();
+    }
+  }
+
+  std::vector<std::shared_ptr<Tape>> tapes;
+  std::deque<Pass> passes;
+  std::set<Rank> reached{0};
+  int delivered = 0;
+
+ private:
+  bool collect() {
+    bool runnable = false;
+    for (Rank rank = 0; rank < kRanks; ++rank) {
+      passes[rank].report_progress();
+      for (Pass::Envelope& envelope : passes[rank].take_outbox()) {
+        in_flight_.emplace_back(rank, std::move(envelope));
+      }
+      runnable = runnable || passes[rank].runnable();
+    }
+    return runnable || !in_flight_.empty();
+  }
+
+  std::mt19937 random_;
+  std::vector<std::pair<Rank, Pass::Envelope>> in_flight_;
+};
+
+using Move = std::function<Tensor(Rank from, Rank to, const Tensor&)>;
+
+/// Starts from one leaf on each rank, and combines earlier values on random ranks.
+Tensor tangle(unsigned seed, const std::vector<Tensor>& leaves, const Move& move) {
+  std::mt19937 random(seed);
+  std::vector<std::pair<Rank, Tensor>> made;
+  for (Rank rank = 0; rank < kRanks; ++rank) {
+    made.emplace_back(rank, leaves[rank]);
+  }
+  for (int i = 0; i < 12; ++i) {
+    const auto here = static_cast<Rank>(random() % kRanks);
+    const auto [a_rank, a] = made.back();
+    const auto [b_rank, b] = made[random() % made.size()];
+    const Tensor value = move(a_rank, here, a).sin() + (b_rank == here ? b : move(b_rank, here, b));
+    value.register_hook([](const Tensor& g) { return g.tanh(); });
+    made.emplace_back(here, value);
+  }
+  return move(made.back().first, 0, made.back().second).sum();
+}
+
+std::vector<Tensor> a_leaf_for_each_rank() {
+  return {leaf({0.1}), leaf({0.2}), leaf({0.3}), leaf({0.4})};
+}
+
+}  // namespace
+
+TEST_CASE("A pass gives the same gradients in any order of its messages", "[GRAD-2][GRAD-3]") {
+  for (unsigned seed = 0; seed < 500; ++seed) {
+    CAPTURE(seed);
+    const std::vector<Tensor> leaves = a_leaf_for_each_rank();
+    tangle(seed, leaves, [](Rank, Rank, const Tensor& x) { return x.clone(); }).backward();
+
+    PassSimulation simulation(seed);
+    const auto complete = [&] {
+      Rank rank = 0;
+      return std::ranges::all_of(leaves, [&](const Tensor& x) {
+        const Tensor actual = simulation.tapes[rank++]->gradient(x);
+        return x.grad().defined() ? same(actual, x.grad()) : !actual.defined();
+      });
+    };
+    bool returned_early = false;
+    simulation.run(tangle(seed, leaves, std::bind_front(&PassSimulation::send, &simulation)), [&] {
+      returned_early = returned_early || (simulation.passes[0].over() && !complete());
+    });
+    REQUIRE_FALSE(returned_early);
+    for (const Rank rank : simulation.reached) {
+      REQUIRE(simulation.passes[rank].succeeded());
+    }
+  }
+}
+
+TEST_CASE("A failure at any moment ends the pass on every worker that it reached", "[GRAD-14]") {
+  int failures = 0;
+  for (unsigned seed = 0; seed < 500; ++seed) {
+    CAPTURE(seed);
+    PassSimulation simulation(seed);
+    const auto culprit = static_cast<Rank>(seed % kRanks);
+    int events_left = static_cast<int>(seed / kRanks);
+    bool failed = false;
+    const Move send = std::bind_front(&PassSimulation::send, &simulation);
+    simulation.run(tangle(seed, a_leaf_for_each_rank(), send), [&] {
+      Pass& pass = simulation.passes[culprit];
+      if (--events_left < 0 && simulation.reached.contains(culprit) && !pass.over()) {
+        pass.fail({culprit, {detail::ErrorKind::Remote, "it broke"}});
+        failed = true;
+      }
+    });
+    const auto& failure = simulation.passes[0].failure();
+    REQUIRE(failure.has_value() == failed);
+    REQUIRE((!failed || failure->worker == culprit));
+    for (const Rank rank : simulation.reached) {
+      REQUIRE(simulation.passes[rank].over());
+    }
+    failures += static_cast<int>(failed);
+  }
+  CHECK(failures > 250);
+}
+
+TEST_CASE("The messages of a residual chain grow in proportion to its calls", "[GRAD-19]") {
+  const int calls = GENERATE(20, 200);
+  PassSimulation simulation(1);
+  Tensor y = leaf({1});
+  for (int i = 0; i < calls; ++i) {
+    y = y + simulation.send(1, 0, simulation.send(0, 1, y).sin());
+  }
+  simulation.run(y.sum(), [] {});
+  CHECK(simulation.passes[0].succeeded());
+  // A gradient for each crossing, a mark and its report each way, and one Finished.
+  CHECK(simulation.delivered == 2 * calls + 5);
+}
+
+TEST_CASE("Messages that do not fit the graph fail the pass", "[GRAD-14]") {
+  PassSimulation simulation(1);
+  simulation.send(1, 0, leaf({1, 2}) * 2);
+  const torch::NoGradGuard no_grad;
+  Pass& pass = simulation.passes[1];
+  pass.receive(0, Pass::Mark{1, false, {0}});
+  const auto [message, cause] = GENERATE(table<Pass::Message, std::string>({
+      {Pass::Mark{2, false, {1}}, "never sent"},
+      {Pass::Mark{2, false, {0}}, "twice"},
+      {Pass::Gradient{1, values({1, 1})}, "nothing waits for"},
+      {Pass::Gradient{0, values({1, 1, 1})}, "shape"},
+      {Pass::Marked{}, "did not start"},
+  }));
+  pass.receive(0, message);
+  while (pass.runnable()) {
+    pass.step();
+  }
+  REQUIRE(pass.failure());
+  CHECK_THAT(pass.failure()->failure.message, Catch::Matchers::ContainsSubstring(cause));
+}
+
+TEST_CASE("A tape of very many sends is freed without overflowing the stack", "[GRAD-16]") {
+  const Tensor x = leaf({1});
+  auto tape = std::make_unique<Tape>();
+  for (int i = 0; i < 200'000; ++i) {
+    tape->record({x});
+  }
+  tape.reset();
+  CHECK(x.use_count() == 1);
+}
+
+TEST_CASE("In any order of calls and notices, a context closes everywhere, once, and not early",
+          "[GRAD-16][FAULT-5]") {
+  struct InFlight {
+    Rank from;
+    Rank to;
+    /// A call in a context, or a notice.
+    std::variant<uint64_t, Roster::Notice> content;
+  };
+  for (unsigned seed = 0; seed < 200; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 random(seed);
+    std::vector<Roster> rosters;
+    rosters.reserve(kRanks);
+    for (Rank rank = 0; rank < kRanks; ++rank) {
+      rosters.emplace_back(rank, kRanks);
+    }
+    std::vector<uint64_t> to_close;
+    std::vector<InFlight> in_flight;
+    std::set<std::pair<Rank, uint64_t>> open;
+    std::set<std::pair<Rank, uint64_t>> closed;
+    bool reopened = false;
+    bool closed_early = false;
+
+    for (int event = 0; event < 300 || !in_flight.empty() || !to_close.empty(); ++event) {
+      const auto rank = static_cast<Rank>(random() % kRanks);
+      const auto choice = random() % 8;
+      if (choice == 0 && event < 300) {
+        open.emplace(rank, to_close.emplace_back(rosters[rank].open()));
+      } else if (choice == 1 && !to_close.empty()) {
+        const uint64_t context = take_any(to_close, random);
+        rosters[detail::creator_of(context)].close(context);
+      } else if (choice < 5 && event < 300 && !open.empty()) {
+        const auto [from, context] = *std::next(open.begin(), std::ssize(open) * rank / kRanks);
+        const auto to = static_cast<Rank>(random() % kRanks);
+        rosters[from].note_sent(context, to);
+        in_flight.push_back({from, to, context});
+      } else if (!in_flight.empty()) {
+        const auto [from, to, content] = take_any(in_flight, random);
+        if (const auto* context = std::get_if<uint64_t>(&content); context == nullptr) {
+          rosters[to].receive(from, std::get<Roster::Notice>(content));
+        } else if (rosters[to].note_received(*context, from)) {
+          reopened = reopened || closed.contains({to, *context});
+          open.emplace(to, *context);
+        } else {
+          closed_early = closed_early || std::ranges::count(to_close, *context) != 0;
+        }
+      }
+      for (Rank from = 0; from < kRanks; ++from) {
+        const Roster::Effects effects = rosters[from].take_effects();
+        for (const auto& [to, notice] : effects.notices) {
+          in_flight.push_back({from, to, notice});
+        }
+        for (const uint64_t context : effects.closed) {
+          closed_early = closed_early || std::ranges::count(to_close, context) != 0;
+          open.erase({from, context});
+          closed.emplace(from, context);
+        }
+      }
+    }
+    REQUIRE(open.empty());
+    REQUIRE_FALSE(reopened);
+    REQUIRE_FALSE(closed_early);
+  }
+}
+
+}  // namespace tensorcall::test

@@ -1,0 +1,93 @@
+// What the workers of the autograd tests serve.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <tensorcall/autograd/autograd.h>
+#include <tensorcall/rpc/rpc.h>
+
+#include "catch_and_torch.h"
+#include "support/support.h"
+
+namespace tensorcall::test {
+
+using at::Tensor;
+using autograd::Context;
+using autograd::ContextId;
+
+Tensor values(const std::vector<double>& numbers);
+Tensor leaf(const std::vector<double>& numbers);
+/// Whether both are defined, and agree in shape and values.
+bool same(const Tensor& a, const Tensor& b);
+bool no_contexts_left(LocalCluster& workers);
+
+/// A leaf that each process has: {2, 3}.
+const Tensor& weight();
+
+Tensor product(Tensor a, Tensor b);
+Tensor weigh(Tensor x);
+Tensor weight_squared();
+/// Weighs `x` on this worker and then on each of the route's, in nested calls.
+Tensor relay(Tensor x, std::vector<int> route);
+Future<Tensor> relay_by_continuation(Tensor x, int next);
+Future<Tensor> relay_by_coroutine(Tensor x, int next);
+Tensor weigh_referenced(RRef<Tensor> x);
+RRef<Tensor> make_leaf(std::vector<double> numbers);
+/// Twice `x`. Its backward step throws a std::out_of_range.
+Tensor booby_trap(Tensor x);
+/// Twice `x`. Its backward step calls `wait_at_gate` on worker0.
+Tensor gated(Tensor x);
+/// `sin(x)`, counting the runs of its hook in `hook_runs`.
+Tensor counted_sine(Tensor x);
+Tensor look_up(RRef<Tensor> table, Tensor rows);
+Tensor sparse_sum(Tensor x);
+void step_weight();
+
+struct Bundle {
+  Tensor plain;
+  std::vector<Tensor> list;
+  std::map<std::string, std::optional<Tensor>> named;
+};
+/// Doubles each tensor.
+Bundle double_all(Bundle bundle);
+
+struct Seen {
+  std::optional<ContextId> context;
+  bool grad_enabled = false;
+  bool requires_grad = false;
+  bool has_graph = false;
+};
+Seen observe(Tensor x);
+Tensor weight_gradient(ContextId context);
+Tensor referenced_gradient(ContextId context, RRef<Tensor> leaf);
+bool weight_has_grad_field();
+size_t count_gradients(ContextId context);
+size_t count_contexts();
+int hook_runs();
+ContextId open_and_close();
+/// Runs a pass from the sum of `x`, in the caller's context.
+void backward_here(Tensor x);
+/// Opens a context that is never closed, and reaches worker0 in it by way of worker2.
+void abandon_a_context();
+
+/// Holds up handlers of `wait_at_gate` in this process, until it is opened or destroyed.
+class Gate {
+ public:
+  Gate();
+  ~Gate() { open(); }
+  void open();
+  bool reached() const;
+};
+void wait_at_gate();
+/// Waits at the gate, and then does `relay`.
+Tensor relay_late(Tensor x, std::vector<int> route);
+
+void serve_autograd(Setup& worker);
+void serve_random_graphs(Registry& registry);
+/// Four processes, of which this is worker0.
+ProcessCluster& four_workers();
+
+}  // namespace tensorcall::test
