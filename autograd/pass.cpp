@@ -10,7 +10,8 @@ Failure explained(Failure failure) {
   if (failure.message.find("modified by an inplace operation") != std::string::npos) {
     failure.message +=
         " If several trainers share this model, the likely cause is a race: another's optimizer "
-        "step changed a weight between this forward pass and its backward pass.";
+        "step changed a weight between this forward pass and its backward pass. A StepLock "
+        "prevents that.";
   }
   return failure;
 }

@@ -7,4 +7,5 @@ tensorcall_add_test(autograd_tests
     random_graph_test.cpp
     workers.cpp
   LIBRARIES tensorcall_test_support
-  OWN_MAIN)
+  OWN_MAIN
+  EVERY_SETUP)
