@@ -1,6 +1,12 @@
 // All of tensorcall. <tensorcall/rpc/rpc.h> is calls and references alone, and lighter to compile.
 #pragma once
 
+#include <torch/optim.h>
+
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/launch/launch.h>
 #include <tensorcall/rpc/rpc.h>
+#include <tensorcall/train/optimizer.h>
+#include <tensorcall/train/pipeline.h>
+#include <tensorcall/train/remote_module.h>
+#include <tensorcall/train/step_lock.h>

@@ -8,6 +8,7 @@
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/rref/references.h>
+#include <tensorcall/train/functions.h>
 #include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
 
 namespace tensorcall {
@@ -91,7 +92,8 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
                      .limits = options.limits,
                      .buffers = std::make_shared<BufferPool>(options.buffer_pool_bytes)};
   auto transport = wrap(connect_group(settings, config));
-  const auto core = std::make_shared<AgentCore>(std::move(config), registry, std::move(transport));
+  const auto core = std::make_shared<AgentCore>(
+      std::move(config), with_training_functions(registry), std::move(transport));
   core->install<References>();
   core->install<Contexts>();
   core->start();

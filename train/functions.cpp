@@ -1,0 +1,16 @@
+#include <tensorcall/train/functions.h>
+#include <tensorcall/train/optimizer_shard.h>
+#include <tensorcall/train/pipeline.h>
+#include <tensorcall/train/step_lock.h>
+
+namespace tensorcall::detail {
+
+Registry with_training_functions(Registry registry) {
+  OptimizerShard::add_to(registry);
+  add_libtorch_optimizers(registry);
+  add_pipeline_functions(registry);
+  add_step_lock_functions(registry);
+  return registry;
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,241 @@
+#include <algorithm>
+#include <sstream>
+#include <tuple>
+
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
+
+#include <tensorcall/train/optimizer_types.h>
+
+namespace tensorcall::detail {
+namespace {
+
+namespace optim = torch::optim;
+
+// What libtorch's optimizers are made of. `option_fields` is what travels. `visit_state` gives each
+// entry of a parameter's state: its name in a checkpoint, and whether these options use it.
+
+auto option_fields(optim::SGDOptions& o) {
+  return std::tie(o.lr(), o.momentum(), o.dampening(), o.weight_decay(), o.nesterov());
+}
+
+void visit_state(const optim::SGDOptions& o, optim::SGDParamState& s, auto visit) {
+  visit("momentum_buffer", s.momentum_buffer(), o.momentum() != 0);
+}
+
+auto option_fields(OneOf<optim::AdamOptions, optim::AdamWOptions> auto& o) {
+  return std::tie(o.lr(), o.betas(), o.eps(), o.weight_decay(), o.amsgrad());
+}
+
+void visit_state(const OneOf<optim::AdamOptions, optim::AdamWOptions> auto& o, auto& s,
+                 auto visit) {
+  visit("step", s.step(), true);
+  visit("exp_avg", s.exp_avg(), true);
+  visit("exp_avg_sq", s.exp_avg_sq(), true);
+  visit("max_exp_avg_sq", s.max_exp_avg_sq(), o.amsgrad());
+}
+
+auto option_fields(optim::AdagradOptions& o) {
+  return std::tie(o.lr(), o.lr_decay(), o.weight_decay(), o.initial_accumulator_value(), o.eps());
+}
+
+void visit_state(const optim::AdagradOptions& /*o*/, optim::AdagradParamState& s, auto visit) {
+  visit("step", s.step(), true);
+  visit("sum", s.sum(), true);
+}
+
+auto option_fields(optim::RMSpropOptions& o) {
+  return std::tie(o.lr(), o.alpha(), o.eps(), o.weight_decay(), o.momentum(), o.centered());
+}
+
+void visit_state(const optim::RMSpropOptions& o, optim::RMSpropParamState& s, auto visit) {
+  visit("step", s.step(), true);
+  visit("square_avg", s.square_avg(), true);
+  visit("momentum_buffer", s.momentum_buffer(), o.momentum() > 0);
+  visit("grad_avg", s.grad_avg(), o.centered());
+}
+
+at::Tensor saved_entry(int64_t count) {
+  return at::scalar_tensor(count, at::kLong);
+}
+
+at::Tensor saved_entry(const at::Tensor& value) {
+  // Sparse gradients give SGD a sparse momentum.
+  return value.is_sparse() ? value.to_dense().cpu()
+                           : value.to(at::kCPU, value.scalar_type(),
+                                      /*non_blocking=*/false,
+                                      /*copy=*/true);
+}
+
+bool restore_entry(int64_t& count, const at::Tensor& saved, const at::Tensor& /*parameter*/) {
+  const bool fits = saved.dim() == 0 && saved.scalar_type() == at::kLong;
+  count = fits ? saved.item<int64_t>() : 0;
+  return fits;
+}
+
+bool restore_entry(at::Tensor& value, const at::Tensor& saved, const at::Tensor& parameter) {
+  value = saved.to(parameter.device());
+  return saved.sizes() == parameter.sizes() && saved.dtype() == parameter.dtype();
+}
+
+template <class Options, class State>
+void save_entries(const optim::Optimizer& optimizer, const std::vector<LocalParameter>& parameters,
+                  std::vector<SavedParameter>& saved) {
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const auto state = optimizer.state().find(parameters[i].tensor.unsafeGetTensorImpl());
+    if (state != optimizer.state().end()) {
+      visit_state(static_cast<const Options&>(optimizer.defaults()),
+                  static_cast<State&>(*state->second),
+                  [&](const char* name, const auto& value, bool used) {
+                    if (used) {
+                      saved[i].state[name] = saved_entry(value);
+                    }
+                  });
+    }
+  }
+}
+
+template <class Options, class State>
+void load_entries(optim::Optimizer& optimizer, const std::vector<LocalParameter>& parameters,
+                  const std::vector<SavedParameter>& saved) {
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const auto& entries = saved[i].state;
+    if (entries.empty()) {
+      continue;  // It had never been given a gradient.
+    }
+    const std::string subject = "the state of parameter " + std::to_string(parameters[i].index);
+    auto state = std::make_unique<State>();
+    visit_state(static_cast<const Options&>(optimizer.defaults()), *state,
+                [&](const char* name, auto& value, bool used) {
+                  if (used != entries.contains(name)) {
+                    throw CheckpointError(subject + (used ? " lacks " : " has ") + name +
+                                          ", so it was saved with other options");
+                  }
+                  if (used && !restore_entry(value, entries.at(name), parameters[i].tensor)) {
+                    throw CheckpointError(subject + " has " + name + " of another shape or dtype");
+                  }
+                });
+    optimizer.state()[parameters[i].tensor.unsafeGetTensorImpl()] = std::move(state);
+  }
+}
+
+template <class O, class Options, class State>
+void add_libtorch_optimizer(Registry& registry) {
+  add_optimizer_type(registry, optimizer_type<Options>(), [](Reader& in) {
+    auto options = blank_options<Options>();
+    std::apply([&]<class... Ts>(Ts&... fields) { ((fields = in.read<Ts>()), ...); },
+               option_fields(options));
+    return recipe_for<O>(options, {&save_entries<Options, State>, &load_entries<Options, State>});
+  });
+}
+
+// A user's optimizer and options are opaque, and go through libtorch's archives.
+
+std::string archive_bytes(c10::function_ref<void(torch::serialize::OutputArchive&)> fill) {
+  torch::serialize::OutputArchive archive;
+  fill(archive);
+  std::ostringstream bytes;
+  archive.save_to(bytes);
+  return std::move(bytes).str();
+}
+
+torch::serialize::InputArchive open_archive(std::string_view bytes) {
+  torch::serialize::InputArchive archive;
+  archive.load_from(bytes.data(), bytes.size());
+  return archive;
+}
+
+at::Tensor indices_of(const std::vector<LocalParameter>& parameters) {
+  std::vector<int64_t> indices(parameters.size());
+  std::ranges::transform(parameters, indices.begin(), &LocalParameter::index);
+  return at::tensor(indices);
+}
+
+void save_archive(const optim::Optimizer& optimizer, const std::vector<LocalParameter>& parameters,
+                  std::vector<SavedParameter>& saved) {
+  std::string bytes = archive_bytes([&](auto& archive) { optimizer.save(archive); });
+  saved.front().state = {
+      {"archive", at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone()},
+      {"covers", indices_of(parameters)}};
+}
+
+void load_archive(optim::Optimizer& optimizer, const std::vector<LocalParameter>& parameters,
+                  const std::vector<SavedParameter>& saved) {
+  const auto& entries = saved.front().state;
+  if (!entries.contains("archive") || !entries.contains("covers") ||
+      !entries.at("covers").equal(indices_of(parameters))) {
+    throw CheckpointError(
+        "the state of an optimizer that libtorch lacks loads only if the same parameters share an "
+        "owner as when it was saved");
+  }
+  const at::Tensor& bytes = entries.at("archive");
+  auto archive = open_archive({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+  optimizer.load(archive);
+}
+
+void save_nothing(const optim::Optimizer& optimizer,
+                  const std::vector<LocalParameter>& /*parameters*/,
+                  std::vector<SavedParameter>& /*saved*/) {
+  if (!optimizer.state().empty()) {
+    throw CheckpointError("the optimizer has state, but does not override save() and load()");
+  }
+}
+
+void load_nothing(optim::Optimizer& /*optimizer*/,
+                  const std::vector<LocalParameter>& /*parameters*/,
+                  const std::vector<SavedParameter>& saved) {
+  if (!std::ranges::all_of(saved, [](const auto& one) { return one.state.empty(); })) {
+    throw CheckpointError("it has state, but the optimizer does not override save() and load()");
+  }
+}
+
+}  // namespace
+
+OptimizerType::OptimizerType(std::string options_name, const std::string& encoding)
+    : name(std::move(options_name)),
+      constructor("new optimizer for " + name, "(parameters, " + encoding + ")") {}
+
+StateFormat user_state_format(bool overrides_save) {
+  return overrides_save ? StateFormat{&save_archive, &load_archive}
+                        : StateFormat{&save_nothing, &load_nothing};
+}
+
+template <LibtorchOptions Options>
+void write_libtorch_options(Writer& out, Options options) {
+  std::apply([&](const auto&... fields) { (out.write(fields), ...); }, option_fields(options));
+}
+
+template void write_libtorch_options(Writer&, optim::AdagradOptions);
+template void write_libtorch_options(Writer&, optim::AdamOptions);
+template void write_libtorch_options(Writer&, optim::AdamWOptions);
+template void write_libtorch_options(Writer&, optim::RMSpropOptions);
+template void write_libtorch_options(Writer&, optim::SGDOptions);
+
+void write_archived_options(Writer& out, const optim::OptimizerOptions& options) {
+  try {
+    out.write(archive_bytes([&](auto& archive) { options.serialize(archive); }));
+  } catch (const c10::Error& error) {
+    throw UsageError(
+        "cannot send " + c10::demangle(typeid(options).name()) +
+        ", which needs an rpc::Codec or serialize(): " + error.what_without_backtrace());
+  }
+}
+
+void read_archived_options(Reader& in, optim::OptimizerOptions& options) {
+  const auto bytes = in.read<std::string>();
+  auto archive = open_archive(bytes);
+  options.serialize(archive);
+}
+
+void add_libtorch_optimizers(Registry& registry) {
+  add_libtorch_optimizer<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>(registry);
+  add_libtorch_optimizer<optim::Adam, optim::AdamOptions, optim::AdamParamState>(registry);
+  add_libtorch_optimizer<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>(registry);
+  add_libtorch_optimizer<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>(registry);
+  add_libtorch_optimizer<optim::SGD, optim::SGDOptions, optim::SGDParamState>(registry);
+}
+
+}  // namespace tensorcall::detail

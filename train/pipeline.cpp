@@ -1,0 +1,133 @@
+#include <algorithm>
+#include <ranges>
+#include <variant>
+
+#include <ATen/ops/cat.h>
+
+#include <tensorcall/rref/references.h>
+#include <tensorcall/train/pipeline.h>
+#include <tensorcall/train/settle.h>
+
+namespace tensorcall {
+namespace detail {
+
+/// A module's place in one pipeline, on the module's host.
+class PipelineStage {
+ public:
+  /// Travels back as a value, because an error would take the name of each stage that it passed.
+  struct Fault {
+    std::string worker;
+    Failure failure;
+  };
+  /// The last stage keeps its output, which the driver then fetches from it alone.
+  using Ending = std::variant<RRef<at::Tensor>, Fault>;
+
+  PipelineStage(StageForward forward, RRef<PipelineStage> next)
+      : forward_(std::move(forward)), next_(std::move(next)) {}
+
+  /// The next stage is called within this one's turn, which keeps the micro-batches in order.
+  Future<Ending> run(at::Tensor input) {
+    at::Tensor output = forward_(std::move(input));
+    if (next_.valid()) {
+      return next_.rpc_async<&PipelineStage::run>(output).then(&ending_of);
+    }
+    const Promise<Ending> kept;
+    kept.set_value(RRef<at::Tensor>(
+        make_local_ref(*scope_agent(), make_value<at::Tensor>(std::move(output)))));
+    return kept.get_future();
+  }
+
+ private:
+  static Ending ending_of(const Future<Ending>& rest) {
+    try {
+      return rest.get();
+    } catch (const Error& error) {
+      return Fault{error.worker(), Failure::raised(std::current_exception())};
+    }
+  }
+
+  StageForward forward_;
+  RRef<PipelineStage> next_;
+};
+
+void add_pipeline_functions(Registry& registry) {
+  registry.add<&PipelineStage::run>();
+}
+
+void add_stage_maker(Registry& registry, const ModuleType& type,
+                     StageForward (*read_module)(Reader&)) {
+  registry.insert(type.stage, Handler::Kind::Function, nullptr, [read_module](void*, Reader& in) {
+    StageForward forward = read_module(in);
+    auto next = in.read<RRef<PipelineStage>>();
+    in.finish();
+    return Outcome{make_value<PipelineStage>(std::move(forward), std::move(next))};
+  });
+}
+
+}  // namespace detail
+
+using detail::PipelineStage;
+
+Pipeline::Pipeline(std::vector<Stage> stages, int64_t micro_batches)
+    : stages_(std::move(stages)), micro_batches_(micro_batches) {
+  if (stages_.empty()) {
+    throw UsageError("a Pipeline needs at least one stage");
+  }
+  if (micro_batches < 1) {
+    throw UsageError("a Pipeline needs at least one micro-batch, not " +
+                     std::to_string(micro_batches));
+  }
+  for (const Stage& stage : stages_ | std::views::reverse) {
+    const detail::RefHandlePtr& module = stage.module_.handle;
+    const WorkerInfo& host = detail::owner_of(module);
+    detail::Creation creation(module->agent(), host, stage.type_->stage);
+    detail::write_ref(creation.arguments(), module);
+    creation.arguments().write(first_);
+    first_ = RRef<PipelineStage>(std::move(creation).send());
+  }
+}
+
+at::Tensor Pipeline::forward(const at::Tensor& batch) const {
+  if (!batch.defined() || batch.dim() == 0) {
+    throw UsageError("a Pipeline's input needs a first dimension to cut into micro-batches");
+  }
+  std::vector<Future<at::Tensor>> outputs;
+  const auto fetch = [](const Future<PipelineStage::Ending>& done) {
+    const PipelineStage::Ending ending = done.get();
+    if (const auto* fault = std::get_if<PipelineStage::Fault>(&ending)) {
+      std::rethrow_exception(fault->failure.to_exception("a pipeline stage", fault->worker));
+    }
+    return std::get<RRef<at::Tensor>>(ending).to_here_async();
+  };
+  const int64_t pieces = std::clamp<int64_t>(batch.size(0), 1, micro_batches_);
+  for (const at::Tensor& piece : batch.tensor_split(pieces)) {
+    outputs.push_back(first_.rpc_async<&PipelineStage::run>(piece).then(fetch));
+  }
+  return at::cat(detail::settle_all(outputs));
+}
+
+std::vector<RRef<at::Tensor>> Pipeline::parameters() const {
+  return tensors(detail::ModuleTensors::Parameters);
+}
+
+std::vector<RRef<at::Tensor>> Pipeline::buffers() const {
+  return tensors(detail::ModuleTensors::Buffers);
+}
+
+void Pipeline::train(bool on) const {
+  for (const Stage& stage : stages_) {
+    detail::module_mode(stage.module_, *stage.type_, on);
+  }
+}
+
+std::vector<RRef<at::Tensor>> Pipeline::tensors(detail::ModuleTensors which) const {
+  std::vector<RRef<at::Tensor>> all;
+  for (const Stage& stage : stages_) {
+    for (const auto& [name, tensor] : module_tensors(stage.module_, *stage.type_, which, true)) {
+      all.push_back(tensor);
+    }
+  }
+  return all;
+}
+
+}  // namespace tensorcall

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+// Both take regular files only, and throw a std::runtime_error with the cause alone.
+
+namespace tensorcall::detail {
+
+std::string read_whole_file(const std::filesystem::path& path);
+
+/// Writes beside the file, syncs and renames, so that neither a crash nor a full disk leaves a part
+/// of `contents` in it. A link is followed, and a file that is replaced keeps its permissions.
+void replace_whole_file(const std::filesystem::path& path, std::string_view contents);
+
+}  // namespace tensorcall::detail
