@@ -7,6 +7,7 @@ from enum import Enum, auto
 class Unit(Enum):
     SECONDS = auto()
     SHARE_OF_A_CORE = auto()
+    BYTES = auto()
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ def echo(count: int, unit: str) -> Workload:
     return Workload(f"echo-{count}{unit}", f"round trip, {count} {unit}", "round_trip", size)
 
 
+def chain(calls: int) -> Workload:
+    title = "1 call" if calls == 1 else f"{calls} chained calls"
+    return Workload(f"backward-{calls}", f"forward and backward, {title}", "backward", calls)
+
+
 WORKLOADS = (
     echo(16, "B"),
     echo(4, "KiB"),
@@ -63,8 +69,12 @@ WORKLOADS = (
     echo(64, "MiB"),
     Workload("burst", "burst of 256 rpc_async", "burst", 256),
     Workload("remote", "remote, then to_here", "remote_then_fetch", 16),
+    *map(chain, (1, 20, 50, 100, 200)),
     Workload("idle", "idle CPU of a worker", "idle", 1000, Unit.SHARE_OF_A_CORE),
 )
+
+# For tensorcall alone, in a table of its own.
+MEMORY = Workload("memory", "Resident memory after", "context_memory", 100_000, Unit.BYTES)
 
 ON_HOST = (Contender("tensorcall", Library.TENSORCALL),)
 ON_TCP = (

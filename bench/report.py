@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Sequence
 from importlib.metadata import version
+from itertools import batched
 from pathlib import Path
 from statistics import median
 
@@ -68,6 +69,16 @@ def comparison(setup: Setup, workloads: Sequence[Workload], results: Results) ->
             ours, peer = (typical(results[c, workload]) for c in (contender, setup.peer))
             row.append(three_digits(peer / ours) if workload.unit is Unit.SECONDS else "")
         rows.append(row)
+    return table(rows)
+
+
+def memory(workload: Workload, samples: Samples) -> str:
+    """The samples are pairs of the caller's and the server's bytes, at even steps."""
+    steps = list(batched(samples, 2))
+    rows = [[workload.title, "caller", "server"]]
+    for number, pair in enumerate(steps, start=1):
+        contexts = workload.size * number // len(steps)
+        rows.append([f"{contexts:,} contexts", *(f"{size / 2**20:.1f} MiB" for size in pair)])
     return table(rows)
 
 

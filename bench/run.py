@@ -11,7 +11,7 @@ from pathlib import Path
 
 import report
 from measure import BenchmarkError, run_job, time_compilation
-from plan import DEFAULT_SETUPS, SETUPS, WORKLOADS, Setup, Workload
+from plan import DEFAULT_SETUPS, MEMORY, ON_HOST, SETUPS, WORKLOADS, Setup, Workload
 
 COMPILE = "compile"
 
@@ -40,7 +40,7 @@ def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="the folder with bench_worker")
     for flag, names, default in (
-        ("--workloads", [*(workload.name for workload in WORKLOADS), COMPILE], "*"),
+        ("--workloads", [*(workload.name for workload in WORKLOADS), MEMORY.name, COMPILE], "*"),
         ("--setups", [setup.name for setup in SETUPS], ",".join(DEFAULT_SETUPS)),
     ):
         parser.add_argument(
@@ -97,6 +97,10 @@ def main() -> None:
         if any("*" in table for table in tables):
             notes.append(report.FEW_SAMPLES_NOTE)
         show("\n".join(notes))
+    if MEMORY.name in flags.workloads:
+        show_status("Opening contexts")
+        job = run_job(ON_HOST[0], [MEMORY], flags.bin.resolve(), flags.seconds)
+        show(report.memory(MEMORY, job[MEMORY]))
     if COMPILE in flags.workloads:
         show_status("Compiling")
         build_dir = flags.bin.resolve().parent

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch.distributed import rpc
+from torch.distributed import autograd, rpc
 
 SERVER = 1
 
@@ -21,14 +21,18 @@ def increment(number: int) -> int:
     return number + 1
 
 
+def negate(tensor: torch.Tensor) -> torch.Tensor:
+    return -tensor
+
+
 def cpu_seconds() -> float:
     return time.process_time()
 
 
 def compile_handlers() -> None:
     """TorchScript handlers skip pickle, and run without the callee's interpreter lock."""
-    global echo, increment
-    echo, increment = torch.jit.script(echo), torch.jit.script(increment)
+    global echo, increment, negate
+    echo, increment, negate = map(torch.jit.script, (echo, increment, negate))
 
 
 class Budget(NamedTuple):
@@ -78,6 +82,20 @@ def burst(calls: int, budget: Budget) -> list[float]:
     return measure(budget, send_all, lambda results: results[-1] == calls)
 
 
+def backward(calls: int, budget: Budget) -> list[float]:
+    leaf = tensor_of(16).requires_grad_()
+
+    def step() -> torch.Tensor:
+        with autograd.context() as context:
+            tensor = leaf
+            for _ in range(calls):
+                tensor = rpc.rpc_sync(SERVER, negate, (tensor,))
+            autograd.backward(context, [tensor.sum()])
+            return autograd.get_gradients(context)[leaf]
+
+    return measure(budget, step, lambda gradient: bool(gradient.eq((-1) ** calls).all()))
+
+
 def idle(milliseconds: int, _budget: Budget) -> list[float]:
     def used() -> float:
         return rpc.rpc_sync(SERVER, cpu_seconds) + cpu_seconds()
@@ -90,7 +108,7 @@ def idle(milliseconds: int, _budget: Budget) -> list[float]:
     return [(after - before) / 2 / (time.perf_counter() - start)]
 
 
-KINDS = {kind.__name__: kind for kind in (round_trip, remote_then_fetch, burst, idle)}
+KINDS = {kind.__name__: kind for kind in (round_trip, remote_then_fetch, burst, backward, idle)}
 
 
 def main() -> None:

@@ -7,12 +7,14 @@
 #include <cstdint>
 #include <ctime>
 #include <exception>
+#include <fstream>
 #include <functional>
 #include <iostream>
 #include <map>
 #include <stdexcept>
 #include <string>
 #include <thread>
+#include <unistd.h>
 #include <utility>
 #include <vector>
 
@@ -20,6 +22,7 @@
 #include <ATen/ops/rand.h>
 #include <CLI/CLI.hpp>
 
+#include <tensorcall/autograd/autograd.h>
 #include <tensorcall/rpc/rpc.h>
 #include <tensorcall/transport/environment.h>
 
@@ -39,6 +42,19 @@ at::Tensor echo(at::Tensor tensor) {
 
 std::int64_t increment(std::int64_t number) {
   return number + 1;
+}
+
+at::Tensor negate(at::Tensor tensor) {
+  return tensor.neg();
+}
+
+double resident_bytes() {
+  double all_pages = 0;
+  double resident_pages = 0;
+  if (std::ifstream sizes("/proc/self/statm"); !(sizes >> all_pages >> resident_pages)) {
+    throw std::runtime_error("cannot read /proc/self/statm");
+  }
+  return resident_pages * static_cast<double>(::sysconf(_SC_PAGESIZE));
 }
 
 /// The processor time that all threads of this process have used.
@@ -106,6 +122,38 @@ Samples burst(std::int64_t calls, Budget budget) {
                  [&](const std::vector<std::int64_t>& results) { return results.back() == calls; });
 }
 
+/// A context with a chain of calls and a pass back through them. Returns the leaf's gradient.
+at::Tensor training_step(const at::Tensor& leaf, std::int64_t calls) {
+  const rpc::autograd::Context context;
+  at::Tensor tensor = leaf;
+  for (std::int64_t call = 0; call < calls; ++call) {
+    tensor = rpc::rpc_sync<&negate>(kServer, tensor);
+  }
+  context.backward({tensor.sum()});
+  return rpc::autograd::gradient(context.id(), leaf);
+}
+
+Samples backward(std::int64_t calls, Budget budget) {
+  const at::Tensor leaf = tensor_of(16).requires_grad_();
+  const int expected = calls % 2 == 0 ? 1 : -1;
+  return measure(
+      budget, [&] { return training_step(leaf, calls); },
+      [&](const at::Tensor& gradient) { return gradient.eq(expected).all().item<bool>(); });
+}
+
+/// The caller's and the server's resident bytes, after each fifth of the contexts.
+Samples context_memory(std::int64_t contexts, Budget /*budget*/) {
+  const at::Tensor leaf = tensor_of(16).requires_grad_();
+  Samples samples;
+  for (std::int64_t done = 1; done <= contexts; ++done) {
+    training_step(leaf, 1);
+    if (done * 5 % contexts < 5) {
+      samples.insert(samples.end(), {resident_bytes(), rpc::rpc_sync<&resident_bytes>(kServer)});
+    }
+  }
+  return samples;
+}
+
 /// One sample: the share of a core that a connected worker uses, as the mean of the two.
 Samples idle(std::int64_t milliseconds, Budget /*budget*/) {
   const auto used = [] { return rpc::rpc_sync<&cpu_seconds>(kServer) + cpu_seconds(); };
@@ -129,10 +177,9 @@ void print(const Samples& samples) {
 }
 
 int run(int argc, char** argv) {
-  const Kinds kinds{{"round_trip", round_trip},
-                    {"remote_then_fetch", remote_then_fetch},
-                    {"burst", burst},
-                    {"idle", idle}};
+  const Kinds kinds{
+      {"round_trip", round_trip}, {"remote_then_fetch", remote_then_fetch}, {"burst", burst},
+      {"backward", backward},     {"context_memory", context_memory},       {"idle", idle}};
   rpc::Options options;
   Budget budget;
   std::vector<std::pair<std::string, std::int64_t>> tasks;
@@ -147,7 +194,7 @@ int run(int argc, char** argv) {
 
   at::set_num_threads(1);
   rpc::Registry registry;
-  registry.add<&echo, &increment, &cpu_seconds>();
+  registry.add<&echo, &increment, &negate, &resident_bytes, &cpu_seconds>();
   const int rank = rpc::rank_from_environment().value_or(0);
   rpc::Agent agent = rpc::init_rpc("worker" + std::to_string(rank), registry, options);
   if (rank == 0) {
