@@ -86,7 +86,7 @@ using Move = std::function<Tensor(Rank from, Rank to, const Tensor&)>;
 /// Starts from one leaf on each rank, and combines earlier values on random ranks.
 Tensor tangle(unsigned seed, const std::vector<Tensor>& leaves, const Move& move) {
   std::mt19937 random(seed);
-  std::vector<std::pair<Rank, Tensor>> made;
+  std::deque<std::pair<Rank, Tensor>> made;
   for (Rank rank = 0; rank < kRanks; ++rank) {
     made.emplace_back(rank, leaves[rank]);
   }
