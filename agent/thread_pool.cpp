@@ -4,14 +4,17 @@
 
 #include <tensorcall/agent/thread_pool.h>
 #include <tensorcall/agent/waiting.h>
+#include <tensorcall/transport/time.h>
 
 namespace tensorcall::detail {
 namespace {
 
-// How long a thread beyond the pool's size outlives its last task.
+// How long a thread stays once it has found the pool over its size. Tasks do not extend this,
+// because sleepers are woken in turn, so a trickle of them would keep every thread alive.
 constexpr std::chrono::seconds kSpareThreadLife{2};
 
 thread_local const ThreadPool* pool_of_this_thread = nullptr;
+thread_local Deadline spare_until = kNoDeadline;
 
 }  // namespace
 
@@ -125,8 +128,11 @@ bool ThreadPool::sleep(Lock& lock) {
   const auto is_called = [this] { return wakeups_ > 0 || stop_.stop_requested(); };
   while (!is_called()) {
     if (std::ssize(threads_) <= size_) {
+      spare_until = kNoDeadline;
       wake_.wait(lock);
-    } else if (!wake_.wait_for(lock, kSpareThreadLife, is_called) && std::ssize(threads_) > size_) {
+    } else if (spare_until == kNoDeadline) {
+      spare_until = Clock::now() + kSpareThreadLife;
+    } else if (!wake_.wait_until(lock, spare_until, is_called) && std::ssize(threads_) > size_) {
       break;
     }
   }
