@@ -59,9 +59,10 @@ void Notices::resend(Rank to, uint64_t up_to, Duration delay) {
       overdue.push_back(notice_message(serial, body));
     }
     peer.resend_scheduled = false;
+    const bool is_responsive = std::exchange(peer.has_acknowledged, false) || overdue.empty();
     if (!peer.unacknowledged.empty()) {
-      schedule_resend(to, overdue.empty() ? Duration(kFirstResendDelay)
-                                          : std::min<Duration>(delay * 3 / 2, kLongestResendDelay));
+      schedule_resend(to, is_responsive ? Duration(kFirstResendDelay)
+                                        : std::min<Duration>(delay * 3 / 2, kLongestResendDelay));
     }
   }
   for (Message& message : overdue) {
@@ -74,8 +75,10 @@ void Notices::on_message(Inbound message) {
   if (static_cast<NoticeKind>(in.header().kind) == NoticeKind::Acknowledgement) {
     const auto serials = unpack<std::vector<uint64_t>>(in);
     const std::scoped_lock lock(mutex_);
+    Peer& peer = peers_[message.from];
+    peer.has_acknowledged = true;
     for (const uint64_t serial : serials) {
-      peers_[message.from].unacknowledged.erase(serial);
+      peer.unacknowledged.erase(serial);
     }
   } else if (record_arrival(message.from, in.header().id)) {
     agent_.service(in.read<ServiceId>()).on_notice(message.from, in);

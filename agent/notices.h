@@ -30,6 +30,8 @@ class Notices final : public Service {
     uint64_t posted = 0;
     std::map<uint64_t, Bytes> unacknowledged;
     bool resend_scheduled = false;
+    /// Since the last resend. Only a silent peer is waited for longer and longer.
+    bool has_acknowledged = false;
     SerialSet received;
     std::vector<uint64_t> to_acknowledge;
   };
