@@ -187,13 +187,15 @@ Creation::~Creation() {
 
 RefHandlePtr Creation::send() && {
   const FuturePtr acknowledged = std::move(call_).send(&decode_value<void>, object_);
-  acknowledged->on_done([acknowledged, confirmed = result_->confirmed()] {
-    if (auto error = acknowledged->error()) {
-      confirmed->set_error(std::move(error));
-    } else {
-      confirmed->set_value({});
-    }
-  });
+  acknowledged->on_done(
+      [acknowledged, confirmed = result_->confirmed(), owner = owner_of(result_).name] {
+        if (const auto error = acknowledged->error()) {
+          // Whoever meets this error is using the reference, and may not know where it came from.
+          confirmed->set_error(Failure::raised(error).to_exception(kCreation, owner));
+        } else {
+          confirmed->set_value({});
+        }
+      });
   return std::move(result_);
 }
 

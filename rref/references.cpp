@@ -5,11 +5,6 @@
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
-namespace {
-
-constexpr const char* kCreation = "the creation of a referenced value";
-
-}  // namespace
 
 RefHandle::RefHandle(std::shared_ptr<AgentCore> holder, const Claim& held, FuturePtr confirmation,
                      std::shared_ptr<OwnedObject> local)

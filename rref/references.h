@@ -12,6 +12,9 @@
 
 namespace tensorcall::detail {
 
+/// How errors name it.
+inline constexpr const char* kCreation = "the creation of a referenced value";
+
 enum class RefRequest : uint8_t {
   /// Keep the result of a function or constructor.
   Create,
