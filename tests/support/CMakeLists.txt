@@ -2,3 +2,7 @@ add_library(tensorcall_test_support STATIC EXCLUDE_FROM_ALL
   cluster.cpp main.cpp process.cpp tampering.cpp)
 target_link_libraries(tensorcall_test_support PUBLIC tensorcall_test_settings)
 tensorcall_enable_warnings(tensorcall_test_support)
+
+add_library(tensorcall_test_probes STATIC EXCLUDE_FROM_ALL probes.cpp)
+target_link_libraries(tensorcall_test_probes PUBLIC tensorcall_test_support)
+tensorcall_enable_warnings(tensorcall_test_probes)

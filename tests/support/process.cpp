@@ -47,6 +47,16 @@ void Process::kill() {
   }
 }
 
+void Process::pause() const {
+  ::kill(id_, SIGSTOP);
+  siginfo_t info{};
+  ::waitid(P_PID, static_cast<id_t>(id_), &info, WSTOPPED | WEXITED | WNOWAIT);
+}
+
+void Process::resume() const {
+  ::kill(id_, SIGCONT);
+}
+
 int Process::wait() {
   if (!eventually([this] { return reap(WNOHANG); })) {
     throw std::runtime_error("process " + std::to_string(id_) + " does not end");

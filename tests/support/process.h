@@ -26,6 +26,9 @@ class Process {
   pid_t id() const { return id_; }
   /// Sends SIGKILL, and returns once the process is gone.
   void kill();
+  /// Freezes the process, and returns once it is frozen.
+  void pause() const;
+  void resume() const;
   /// The exit code, or 128 plus the fatal signal. Throws if the process does not end in time.
   int wait();
 

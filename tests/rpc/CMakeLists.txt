@@ -1,0 +1,18 @@
+add_executable(other_binary other_binary.cpp)
+target_link_libraries(other_binary PRIVATE tensorcall_test_settings)
+tensorcall_enable_warnings(other_binary)
+
+tensorcall_add_test(rpc_tests
+  SOURCES
+    call_test.cpp fault_test.cpp gather_test.cpp group_test.cpp object_test.cpp port_test.cpp
+    reference_test.cpp stop_test.cpp two_binaries_test.cpp value_test.cpp
+  LIBRARIES tensorcall_test_probes OWN_MAIN EVERY_SETUP TIMEOUT 300)
+add_dependencies(rpc_tests other_binary)
+set_source_files_properties(two_binaries_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS "OTHER_BINARY_PATH=\"$<TARGET_FILE:other_binary>\"")
+
+foreach(setup IN ITEMS default tcp)
+  tensorcall_run_on_setup(rpc_tests.slow.${setup} ${setup} 600 rpc_tests "[slow]")
+  # It needs 9 GiB of memory.
+  set_tests_properties(rpc_tests.slow.${setup} PROPERTIES LABELS slow RUN_SERIAL ON)
+endforeach()

@@ -1,0 +1,191 @@
+#include "support/probes.h"
+
+using namespace tensorcall::test;
+
+namespace faults {
+namespace {
+
+class Sleeper {
+ public:
+  int64_t after(Gate gate, int64_t value) {
+    wait_at(gate);
+    return total_ += value;
+  }
+  int64_t add(int64_t value) { return total_ += value; }
+
+ private:
+  int64_t total_ = 0;
+};
+
+at::Tensor large_after(Gate gate) {
+  wait_at(gate);
+  return torch::ones({1'000'000});
+}
+
+rpc::RRef<Tracked> reference_after(Gate gate) {
+  wait_at(gate);
+  return rpc::make_rref(std::make_shared<Tracked>(1));
+}
+
+int64_t count_elements(at::Tensor x) {
+  return x.numel();
+}
+int64_t fetch_number(rpc::RRef<int64_t> number) {
+  return number.to_here();
+}
+std::string name_of(int rank) {
+  return rpc::rpc_sync<&own_name>(rank);
+}
+
+void serve(Setup& worker) {
+  add_probes(worker);
+  worker.registry
+      .add<&Sleeper::after, &Sleeper::add, &large_after, &reference_after, &count_elements,
+           &fetch_number, &name_of>()
+      .add_constructor<Sleeper>();
+}
+
+rpc::Agent& caller() {
+  return shared_cluster(2, serve).agent();
+}
+
+TEST_CASE("A call without a timeout has the default of the moment when it is made", "[FAULT-1]") {
+  const rpc::Agent& agent = caller();
+  CHECK(agent.get_rpc_timeout() == 60s);
+  const Gate gate = Gate::make();
+  const auto patient = rpc::rpc_async<&value_after>(1, gate, 1);
+
+  agent.set_rpc_timeout(30ms);
+  CHECK(agent.get_rpc_timeout() == 30ms);
+  CHECK_FAILS(rpc::rpc_sync<&wait_at>(1, gate), rpc::TimeoutError, "30 ms");
+  const auto hasty = rpc::rpc_async<&value_after>(1, gate, 2);
+  agent.set_rpc_timeout(60s);
+  CHECK_FAILS(hasty.get(), rpc::TimeoutError, "30 ms");
+
+  rpc::rpc_sync<&open_gate>(1, gate);
+  CHECK(patient.get() == 1);
+  CHECK_FAILS(agent.set_rpc_timeout(-1s), rpc::UsageError, "negative");
+  CHECK(agent.get_rpc_timeout() == 60s);
+}
+
+TEST_CASE("A call's own timeout overrides the default, and zero is unlimited", "[FAULT-2]") {
+  const rpc::Agent& agent = caller();
+  const Gate gate = Gate::make();
+  CHECK_FAILS(rpc::rpc_sync<&wait_at>({1, 20ms}, gate), rpc::TimeoutError, "20 ms");
+  CHECK_FAILS(rpc::rpc_sync<&wait_at>({1, -1ms}, gate), rpc::UsageError, "negative");
+  const auto sleeper = rpc::remote<Sleeper>(1);
+
+  agent.set_rpc_timeout(10ms);
+  const std::vector calls{rpc::rpc_async<&value_after>({1, 0s}, gate, 1),
+                          rpc::rpc_async<&value_after>({1, 1h}, gate, 2),
+                          rpc::rpc_async<&value_after>({1, rpc::Duration::max()}, gate, 3),
+                          sleeper.with_timeout(0s).rpc_async<&Sleeper::after>(gate, 4)};
+  agent.set_rpc_timeout(0s);
+  const auto by_default = rpc::rpc_async<&value_after>(1, gate, 5);
+  agent.set_rpc_timeout(60s);
+  CHECK_FALSE(by_default.wait_for(100ms));
+
+  rpc::rpc_sync<&open_gate>(1, gate);
+  CHECK(rpc::wait_all(calls) == std::vector<int64_t>{1, 2, 3, 4});
+  CHECK(by_default.get() == 5);
+}
+
+TEST_CASE("A call that overruns fails alone, and its late reply is harmless", "[FAULT-3][CALL-3]") {
+  const rpc::Agent& agent = caller();
+  const int to = SELF_OR_PEER;
+  const Gate gate = Gate::make();
+  const auto bystander = rpc::rpc_async<&value_after>(to, gate, 1);
+  const auto large = rpc::rpc_async<&large_after>({to, 200ms}, gate);
+  const auto reference = rpc::rpc_async<&reference_after>({to, 200ms}, gate);
+  const auto error =
+      error_of<rpc::TimeoutError>([&] { rpc::rpc_sync<&value_after>({to, 200ms}, gate, 2); });
+  CHECK(error.worker() == agent.get_worker_info(to).name);
+  CHECK_THAT(error, (Mentions{"value_after", error.worker(), "200 ms"}));
+  CHECK_THROWS_AS(large.get(), rpc::TimeoutError);
+  CHECK_THROWS_AS(reference.get(), rpc::TimeoutError);
+
+  rpc::rpc_sync<&open_gate>(to, gate);
+  CHECK(bystander.get() == 1);
+  CHECK(rpc::rpc_sync<&sum>(to, 1, 2) == 3);
+  CHECK(all_references_end());
+  CHECK_THROWS_AS(large.get(), rpc::TimeoutError);
+}
+
+TEST_CASE("A fetch that overruns fails alone", "[FAULT-3][CALL-3]") {
+  caller();
+  const int owner = SELF_OR_PEER;
+  const Gate gate = Gate::make();
+  const auto number = rpc::remote<&value_after>(owner, gate, 7);
+  CHECK_FAILS(number.to_here(20ms), rpc::TimeoutError, number.owner().name, "20 ms");
+  CHECK_FAILS(number.with_timeout(20ms).to_here_async().get(), rpc::TimeoutError, "20 ms");
+  rpc::rpc_sync<&open_gate>(owner, gate);
+  CHECK(number.to_here() == 7);
+}
+
+TEST_CASE("A method call that overruns fails alone, and never starts if it was still queued",
+          "[FAULT-3]") {
+  caller();
+  const Gate gate = Gate::make();
+  const auto sleeper = rpc::remote<Sleeper>(0);
+  const auto running = sleeper.rpc_async<&Sleeper::after>(gate, 1);
+  CHECK_FAILS(sleeper.with_timeout(20ms).rpc_sync<&Sleeper::add>(10), rpc::TimeoutError,
+              "Sleeper::add", "20 ms");
+  const auto later = sleeper.rpc_async<&Sleeper::add>(100);
+  CHECK_FALSE(later.wait_for(100ms));
+  open_gate(gate);
+  CHECK(running.get() == 1);
+  CHECK(later.get() == 101);
+
+  const Gate far_gate = Gate::make();
+  const auto far = rpc::remote<Sleeper>(1);
+  CHECK_FAILS(far.with_timeout(20ms).rpc_sync<&Sleeper::after>(far_gate, 0), rpc::TimeoutError,
+              "worker1");
+  rpc::rpc_sync<&open_gate>(1, far_gate);
+  CHECK(far.rpc_sync<&Sleeper::add>(2) == 2);
+}
+
+TEST_CASE("The timeout of remote covers the delivery, not the work", "[FAULT-4]") {
+  caller();
+  const Gate gate = Gate::make();
+  // To oneself, so that the delivery is over at once, however busy the machine.
+  const auto number = rpc::remote<&value_after>({0, 200ms}, gate, 7);
+  CHECK_FALSE(number.to_here_async().wait_for(300ms));
+  CHECK(number.confirmed_by_owner());
+  open_gate(gate);
+  CHECK(number.to_here() == 7);
+}
+
+TEST_CASE("When a peer dies, pending and later calls to it fail and the rest carry on",
+          "[FAULT-6]") {
+  ProcessCluster cluster(3, serve);
+  const Gate gate = Gate::make();
+  const at::Tensor large = torch::zeros({16'000'000});
+  const auto sleeper = rpc::remote<Sleeper>(1);
+  const auto number = rpc::remote<&value_after>(1, gate, 1);
+  const std::vector pending{rpc::rpc_async<&value_after>({1, 0s}, gate, 1),
+                            sleeper.rpc_async<&Sleeper::after>(gate, 1), number.to_here_async()};
+  REQUIRE(reached(1, gate, 3));
+  cluster.process(1).pause();
+  const auto transfer = rpc::rpc_async<&count_elements>(1, large);
+  cluster.kill(1);
+
+  for (const auto& future : pending) {
+    CHECK(error_of<rpc::PeerLostError>([&] { future.get(); }).worker() == "worker1");
+  }
+  CHECK_FAILS(transfer.get(), rpc::PeerLostError, "count_elements", "worker1 was lost");
+  for (const Form form : kForms) {
+    CHECK_FAILS(call<&sum>(form, 1, 1, 2), rpc::PeerLostError, "worker1");
+    CHECK_FAILS(call<&count_elements>(form, 1, large), rpc::PeerLostError, "worker1");
+    CHECK_FAILS(call_method<&Sleeper::add>(form, sleeper, 1), rpc::PeerLostError, "worker1");
+    CHECK(call<&count_elements>(form, 2, large) == large.numel());
+  }
+  // worker2 has never spoken to the dead one.
+  CHECK_FAILS(rpc::rpc_sync<&fetch_number>(2, number), rpc::RemoteError, "PeerLostError",
+              "worker1");
+  CHECK_FAILS(rpc::rpc_sync<&name_of>(2, 1), rpc::RemoteError, "PeerLostError", "worker1");
+  CHECK_FAILS(rpc::barrier(), rpc::Error, "barrier");
+  CHECK(eventually([&] { return cluster.agent().stats().pending_calls == 0; }));
+}
+
+}  // namespace
+}  // namespace faults

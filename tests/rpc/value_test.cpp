@@ -1,0 +1,347 @@
+#include "support/probes.h"
+
+using namespace tensorcall::test;
+
+namespace values {
+
+/// Not an aggregate, so it needs a codec.
+class Angle {
+ public:
+  explicit Angle(double degrees) : degrees_(degrees) {}
+  double degrees() const { return degrees_; }
+  bool operator==(const Angle&) const = default;
+
+ private:
+  double degrees_;
+};
+
+}  // namespace values
+
+template <>
+struct tensorcall::Codec<values::Angle> {
+  static constexpr std::string_view name = "Angle";
+  static void encode(Writer& out, const values::Angle& angle) { out.write(angle.degrees()); }
+  static values::Angle decode(Reader& in) { return values::Angle(in.read<double>()); }
+};
+
+namespace values {
+namespace {
+
+enum class Colour : uint8_t { Red, Green };
+
+struct Scalars {
+  bool flag;
+  int8_t tiny;
+  uint64_t huge;
+  float single;
+  double precise;
+  std::complex<double> complex;
+  Colour colour;
+  std::string text;
+  bool operator==(const Scalars&) const = default;
+};
+
+struct Nest {
+  std::map<std::string, std::vector<std::optional<Scalars>>> table;
+  std::tuple<int, std::variant<int, std::string>, std::array<int16_t, 3>> mixed;
+  std::set<int> numbers;
+  std::vector<Angle> angles;
+  std::vector<Nest> children;
+  bool operator==(const Nest&) const = default;
+};
+
+struct Batch {
+  std::unordered_map<std::string, std::vector<at::Tensor>> tensors;
+  double reward;
+};
+
+template <class T>
+T echo(T value) {
+  return value;
+}
+at::Tensor add_one_in_place(at::Tensor x) {
+  return x.add_(1);
+}
+at::Tensor sparse_product(at::Tensor sparse, at::Tensor dense) {
+  return sparse.mm(dense);
+}
+at::Tensor on_meta_device() {
+  return torch::empty({2}, torch::kMeta);
+}
+size_t storage_bytes(at::Tensor x) {
+  return x.storage().nbytes();
+}
+void swallow(Gate gate, at::Tensor /*x*/) {
+  pass_later(gate);
+}
+
+class Weights {
+ public:
+  explicit Weights(int64_t size) : values_(torch::zeros({size})) {}
+  at::Tensor get() const { return values_; }
+  void step() { values_.add_(1); }
+
+ private:
+  at::Tensor values_;
+};
+
+at::Tensor count_to(int64_t size) {
+  return torch::arange(size);
+}
+
+bool counts_to(at::Tensor x, int64_t size) {
+  constexpr int64_t kPart = 1 << 22;
+  bool intact = x.numel() == size;
+  for (int64_t start = 0; intact && start < size; start += kPart) {
+    const int64_t end = std::min(size, start + kPart);
+    intact = x.slice(0, start, end).equal(torch::arange(start, end));
+  }
+  return intact;
+}
+
+void serve(Setup& worker) {
+  add_probes(worker);
+  worker.registry
+      .add<&echo<Scalars>, &echo<Nest>, &echo<Batch>, &echo<std::string>, &echo<at::Tensor>>()
+      .add<&add_one_in_place, &sparse_product, &on_meta_device, &storage_bytes, &swallow>()
+      .add<&count_to, &counts_to, &Weights::get, &Weights::step>()
+      .add_constructor<Weights, int64_t>();
+}
+
+ProcessCluster& group() {
+  torch::manual_seed(1);
+  return shared_cluster(2, serve);
+}
+
+at::Tensor round_trip(Form form, int to, const at::Tensor& x) {
+  return call<&echo<at::Tensor>>(form, to, x);
+}
+
+bool same(const at::Tensor& a, const at::Tensor& b) {
+  return a.dtype() == b.dtype() && a.layout() == b.layout() && a.to_dense().equal(b.to_dense());
+}
+
+// A square of floats with the first side travels inline, and one with the second through a pipe.
+#define SMALL_OR_LARGE_SIDE GENERATE(int64_t{6}, int64_t{600})
+
+TEST_CASE("Scalars, text, structs and nested containers arrive equal", "[CALL-4][CALL-3]") {
+  group();
+  const Form form = ANY_FORM;
+  const int to = SELF_OR_PEER;
+  const Scalars scalars{true,   -128,    UINT64_MAX,    0.1F,
+                        -1e300, {1, -2}, Colour::Green, std::string("a\0b", 3)};
+  CHECK(call<&echo<Scalars>>(form, to, scalars) == scalars);
+
+  Nest nest{{{"some", {scalars, std::nullopt}}, {"", {}}},
+            {1, "two", {3, 4, 5}},
+            {6, 7},
+            {Angle(90)},
+            {}};
+  nest.children = {nest, Nest{}};
+  CHECK(call<&echo<Nest>>(form, to, nest) == nest);
+
+  const std::string long_text(3'000'000, 'x');
+  CHECK((call<&echo<std::string>>(form, to, long_text) == long_text));
+
+  const std::vector<at::Tensor> tensors{torch::rand({3}), torch::rand({100'000}),
+                                        torch::rand({2, 2}), torch::rand({200'000})};
+  const Batch batch = call<&echo<Batch>>(form, to, Batch{{{"states", tensors}}, 1.5});
+  CHECK(std::ranges::equal(batch.tensors.at("states"), tensors, same));
+  CHECK(batch.reward == 1.5);
+}
+
+TEST_CASE("Tensors of every dtype and of many shapes arrive equal", "[CALL-4]") {
+  group();
+  const auto dtype =
+      GENERATE(at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kUInt16,
+               at::kUInt32, at::kUInt64, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble,
+               at::kComplexFloat, at::kComplexDouble, at::kFloat8_e4m3fn, at::kFloat8_e5m2);
+  const std::vector<std::vector<int64_t>> shapes{{1},      {7},      {2, 1, 3, 1, 2},
+                                                 {65'536}, {65'537}, {300, 301}};
+  for (const auto& shape : shapes) {
+    CAPTURE(dtype, shape);
+    const at::Tensor x = torch::randint(0, 3, shape).to(dtype);
+    const at::Tensor y = round_trip(Form::Sync, 1, x);
+    CHECK(y.dtype() == x.dtype());
+    CHECK(y.view(at::kByte).equal(x.view(at::kByte)));
+  }
+}
+
+TEST_CASE("A view arrives with its values, and with no more than its visible elements",
+          "[CALL-5][CALL-3]") {
+  group();
+  const int to = SELF_OR_PEER;
+  const int64_t side = SMALL_OR_LARGE_SIDE;
+  const at::Tensor base = torch::rand({side, side});
+  const at::Tensor complex = torch::rand({side, side}, at::kComplexFloat);
+  const std::map<std::string, at::Tensor> views{
+      {"rows", base.slice(0, 2, side / 2)},
+      {"column", base.select(1, 3)},
+      {"every other", base.slice(1, 1, side, 2)},
+      {"diagonal", base.diagonal()},
+      {"expanded", base[0].expand({side, side})},
+      {"overlapping", base.unfold(1, 3, 1)},
+      {"conjugate", complex.conj()},
+      {"negative", at::_neg_view(base)},
+      {"imaginary part of a conjugate", at::imag(complex.conj())},
+      {"lazy zeros", at::_efficientzerotensor({side, side})}};
+  for (const auto& [name, view] : views) {
+    CAPTURE(name, to, side);
+    CHECK(same(round_trip(Form::Sync, to, view), view.clone()));
+    CHECK(rpc::rpc_sync<&storage_bytes>(to, view) == view.nbytes());
+  }
+}
+
+TEST_CASE("Only a view's visible elements are put on the pipe", "[CALL-5]") {
+  const rpc::Agent& agent = group().agent();
+  const at::Tensor rows = torch::rand({1000, 1000}).slice(0, 500, 600);
+  const uint64_t before = agent.stats().traffic.pipe_bytes;
+  rpc::rpc_sync<&storage_bytes>(1, rows);
+  const uint64_t sent = agent.stats().traffic.pipe_bytes - before;
+  CHECK(sent >= rows.nbytes());
+  CHECK(sent < rows.nbytes() + 1000);
+}
+
+TEST_CASE("Transposed and channels-last tensors keep their strides", "[CALL-5][CALL-3]") {
+  group();
+  const Form form = ANY_FORM;
+  const int to = SELF_OR_PEER;
+  const int64_t side = SMALL_OR_LARGE_SIDE;
+  for (const at::Tensor& x :
+       {torch::rand({side, side + 1}).t(), torch::rand({2, 3, side}).permute({2, 0, 1}),
+        torch::rand({2, 3, side, 50}).contiguous(at::MemoryFormat::ChannelsLast)}) {
+    const at::Tensor y = round_trip(form, to, x);
+    CHECK(same(y, x));
+    CHECK(y.strides().vec() == x.strides().vec());
+  }
+}
+
+TEST_CASE("Sparse tensors go wherever dense ones do, and stay sparse", "[CALL-6][CALL-3]") {
+  group();
+  const Form form = ANY_FORM;
+  const int to = SELF_OR_PEER;
+  const int64_t side = SMALL_OR_LARGE_SIDE;
+  const at::Tensor dense = torch::randint(0, 2, {side, side}).to(at::kFloat);
+  const at::Tensor repeated = torch::sparse_coo_tensor(
+      torch::tensor({{1, 0, 1}, {2, 0, 2}}), torch::tensor({1.0F, 2.0F, 3.0F}), {side, side});
+  REQUIRE_FALSE(repeated.is_coalesced());
+
+  for (const at::Tensor& x : {dense.to_sparse(), repeated, dense.to_sparse_csr()}) {
+    const at::Tensor y = round_trip(form, to, x);
+    CHECK(same(y, x));
+    CHECK(y._nnz() == x._nnz());
+    CHECK((!x.is_sparse() || y.is_coalesced() == x.is_coalesced()));
+    CHECK(same(call<&echo<Batch>>(form, to, Batch{{{"x", {x}}}, 0}).tensors.at("x").at(0), x));
+    const at::Tensor ones = torch::ones({side, 1});
+    CHECK(same(call<&sparse_product>(form, to, x, ones), x.to_dense().mm(ones)));
+  }
+}
+
+TEST_CASE("A kind of tensor that cannot travel is an error at the call", "[CALL-6]") {
+  group();
+  const at::Tensor quantized = at::quantize_per_tensor(torch::ones({2}), 0.1, 0, at::kQInt8);
+  const at::Tensor nested = torch::nested::nested_tensor({torch::ones({1}), torch::ones({2})});
+  CHECK_FAILS(rpc::rpc_async<&storage_bytes>(1, quantized), rpc::UsageError, "quantized");
+  CHECK_FAILS(rpc::rpc_async<&storage_bytes>(1, nested), rpc::UsageError, "nested");
+  CHECK_FAILS(rpc::remote<&storage_bytes>(1, on_meta_device()), rpc::UsageError, "meta");
+  CHECK_FAILS(call<&on_meta_device>(ANY_FORM, 1), rpc::UsageError, "worker1", "result", "meta");
+}
+
+TEST_CASE("Undefined, empty and zero-dimensional tensors arrive intact", "[CALL-14][CALL-3]") {
+  group();
+  const Form form = ANY_FORM;
+  const int to = SELF_OR_PEER;
+  CHECK_FALSE(round_trip(form, to, {}).defined());
+  for (const at::Tensor& x :
+       {torch::empty({0}), torch::empty({3, 0, 2}, at::kLong), torch::tensor(2.5)}) {
+    CHECK(same(round_trip(form, to, x), x));
+  }
+}
+
+TEST_CASE("The receiver gets a tensor of its own", "[CALL-3]") {
+  group();
+  const Form form = ANY_FORM;
+  const int to = SELF_OR_PEER;
+  const int64_t side = SMALL_OR_LARGE_SIDE;
+  const at::Tensor x = torch::zeros({side, side});
+  CHECK(call<&add_one_in_place>(form, to, x).eq(1).all().item<bool>());
+  CHECK_FALSE(x.any().item<bool>());
+}
+
+TEST_CASE("A reply is the value at the time of the return", "[CALL-17][CALL-3]") {
+  group();
+  const auto weights = rpc::remote<Weights>(SELF_OR_PEER, 2'000'000);
+  std::vector<rpc::Future<at::Tensor>> replies;
+  for (int step = 0; step < 8; ++step) {
+    replies.push_back(weights.rpc_async<&Weights::get>());
+    weights.rpc_async<&Weights::step>();
+  }
+  weights.rpc_sync<&Weights::step>();
+  for (int step = 0; step < 8; ++step) {
+    CHECK(replies[step].get().eq(step).all().item<bool>());
+  }
+}
+
+TEST_CASE("Large tensors go through TensorPipe, and small ones only when asked to", "[traffic]") {
+  const rpc::Agent& agent = group().agent();
+  REQUIRE(all_references_end());
+  const auto pipe_bytes_of_echo = [&](const at::Tensor& x) {
+    const uint64_t callee_before = stats_of(1).traffic.pipe_bytes;
+    const uint64_t before = agent.stats().traffic.pipe_bytes;
+    rpc::rpc_sync<&echo<at::Tensor>>(1, x);
+    const uint64_t sent = agent.stats().traffic.pipe_bytes - before;
+    return std::pair(sent, stats_of(1).traffic.pipe_bytes - callee_before);
+  };
+
+  const at::Tensor large = torch::rand({1 << 20});
+  const auto [large_out, large_back] = pipe_bytes_of_echo(large);
+  CHECK(large_out >= large.nbytes());
+  CHECK(large_back >= large.nbytes());
+
+  const uint64_t link_messages = agent.stats().traffic.link_messages;
+  const at::Tensor small = torch::rand({1000});
+  const auto [small_out, small_back] = pipe_bytes_of_echo(small);
+  if (pipes_everything()) {
+    CHECK(small_out >= small.nbytes());
+    CHECK(small_back >= small.nbytes());
+    CHECK(agent.stats().traffic.link_messages == 0);
+  } else {
+    CHECK(small_out == 0);
+    CHECK(small_back == 0);
+    CHECK(agent.stats().traffic.link_messages > link_messages);
+  }
+}
+
+TEST_CASE("A small call overtakes large transfers to the same peer", "[CALL-16]") {
+  if (pipes_everything()) {
+    SKIP("all calls share the pipe");
+  }
+  constexpr int kTransfers = 16;
+  const Process& callee = group().process(1);
+  const at::Tensor large = torch::zeros({64 << 20}, at::kByte);
+  rpc::rpc_sync<&storage_bytes>(1, large);
+  const Gate gate = Gate::make();
+
+  // With the callee paused, all of them are under way before the small call, however fast they are.
+  callee.pause();
+  std::vector<rpc::Future<void>> transfers;
+  transfers.reserve(kTransfers);
+  for (int i = 0; i < kTransfers; ++i) {
+    transfers.push_back(rpc::rpc_async<&swallow>(1, gate, large));
+  }
+  const auto arrived_before_small_call = rpc::rpc_async<&arrivals>(1, gate);
+  callee.resume();
+
+  CHECK(arrived_before_small_call.get() < kTransfers / 2);
+  rpc::wait_all(transfers);
+}
+
+TEST_CASE("A tensor of over 4 GiB arrives intact, as argument and as result", "[CALL-14][slow]") {
+  constexpr int64_t kSize = (int64_t{1} << 29) + 1001;
+  const ProcessCluster cluster(2, serve);
+  CHECK(rpc::rpc_sync<&counts_to>({1, 0s}, count_to(kSize), kSize));
+  CHECK(counts_to(rpc::rpc_sync<&count_to>({1, 0s}, kSize), kSize));
+}
+
+}  // namespace
+}  // namespace values
