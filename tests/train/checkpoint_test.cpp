@@ -159,6 +159,32 @@ TEST_CASE("A checkpoint that does not fit one owner changes no weight on any", "
   check(weights_on({1, 1, 2}), SignOptions(0.1), "the same parameters share an owner");
 }
 
+struct ForgetfulOptions {};
+
+/// Keeps state from its first step on, and has no `save`.
+struct Forgetful : torch::optim::Optimizer {
+  Forgetful(Tensors weights, ForgetfulOptions /*options*/)
+      : Optimizer(std::move(weights), std::make_unique<AdamOptions>()) {}
+
+  at::Tensor step(LossClosure /*closure*/) override {
+    state_[this] = std::make_unique<torch::optim::AdamParamState>();
+    return {};
+  }
+};
+
+TEST_CASE("State that an optimizer cannot save is an error, not a loss", "[OPT-6]") {
+  const ProcessCluster cluster(
+      1, [](Setup& worker) { worker.registry.add<&first_weight>().add_optimizer<Forgetful>(); });
+  const ScratchFolder folder;
+  const TensorRefs weights = weights_on({0, 0, 0});
+  DistributedOptimizer optimizer(weights, ForgetfulOptions());
+  optimizer.save(folder / "run");
+  take_steps(optimizer, weights, 1);
+  CHECK_FAILS(optimizer.save(folder / "run"), CheckpointError, "does not override save()");
+  optimizer.load(folder / "run");
+  CHECK(optimizer.steps() == 0);
+}
+
 TEST_CASE("A save that fails half-way leaves the last checkpoint whole", "[OPT-6]") {
   shared_cluster(3, serve_weights);
   const ScratchFolder folder;
