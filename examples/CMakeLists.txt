@@ -15,4 +15,7 @@ set_source_files_properties(common/command_line.cpp PROPERTIES
   COMPILE_OPTIONS $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
 
 tensorcall_add_program(hello SOURCES hello.cpp)
+add_subdirectory(parameter_server)
+add_subdirectory(pipeline_parallel)
 add_subdirectory(rl_cartpole)
+add_subdirectory(rnn_model_parallel)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <functional>
 #include <iostream>
 #include <set>
 #include <sstream>
@@ -82,6 +83,13 @@ void add_bounded(CLI::App& app, const std::string& name, T& value, Range<T> rang
       ->option_text(placeholder.str());
 }
 
+void add_file(CLI::App& app, const std::string& name, const std::string& help,
+              const std::function<void(const std::string&)>& store) {
+  app.add_option_function<std::string>(with_both_spellings(name), store, help)
+      ->type_name("FILE")
+      ->option_text("FILE");
+}
+
 }  // namespace
 
 struct CommandLine::Parser {
@@ -151,14 +159,17 @@ void CommandLine::add_switch(const std::string& name, bool& value, const std::st
   parser_->app.add_flag(with_both_spellings(name), value, help);
 }
 
+void CommandLine::add_input(const std::string& name, std::optional<fs::path>& path,
+                            const std::string& help) {
+  add_file(parser_->app, name, help, [&path](const std::string& text) { path = text; });
+}
+
 void CommandLine::add_output(const std::string& name, std::optional<fs::path>& path,
                              const std::string& help) {
   const auto store = [&path, &outputs = parser_->outputs](const std::string& text) {
     path = outputs.emplace_back(text);
   };
-  parser_->app.add_option_function<std::string>(with_both_spellings(name), store, help)
-      ->type_name("FILE")
-      ->option_text("FILE");
+  add_file(parser_->app, name, help, store);
 }
 
 void CommandLine::add_outputs(const std::string& name, std::vector<fs::path>& paths,

@@ -43,6 +43,10 @@ class CommandLine {
 
   void add_switch(const std::string& name, bool& value, const std::string& help);
 
+  /// A file that the example opens itself, on the rank that needs it.
+  void add_input(const std::string& name, std::optional<std::filesystem::path>& path,
+                 const std::string& help);
+
   /// A file that rank 0 writes when it has trained.
   void add_output(const std::string& name, std::optional<std::filesystem::path>& path,
                   const std::string& help);

@@ -9,4 +9,4 @@ add_library(cartpole STATIC
 target_link_libraries(cartpole PUBLIC examples_common)
 tensorcall_enable_warnings(cartpole)
 
-tensorcall_add_program(rl_cartpole SOURCES main.cpp LIBRARIES cartpole)
+tensorcall_add_program(rl_cartpole SOURCES main.cpp split_policy.cpp LIBRARIES cartpole)

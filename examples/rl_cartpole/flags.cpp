@@ -11,6 +11,8 @@ examples::CommandLine command_line(Flags& flags) {
   line.add_number("--log-interval", flags.log_interval, {.min = 1}, "Episodes between log lines");
   line.add_number("--max-episodes", flags.max_episodes, {.min = 1},
                   "Give up after this many episodes");
+  line.add_switch("--split-policy", flags.split_policy,
+                  "Put the policy's two layers on different workers");
   line.add_output("--save", flags.save, "Write the policy's weights, for torch.load");
   line.add_outputs("--curve", flags.curves, {".svg", ".csv"},
                    "Write the reward curve as .svg or .csv; may be repeated");

@@ -12,6 +12,7 @@ struct Flags : examples::CommonFlags {
   double gamma = 0.99;
   int log_interval = 10;
   int max_episodes = 1000;
+  bool split_policy = false;
   std::optional<std::filesystem::path> save;
   std::vector<std::filesystem::path> curves;
 

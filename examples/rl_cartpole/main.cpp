@@ -14,6 +14,7 @@
 #include "rl_cartpole/progress.h"
 #include "rl_cartpole/random_streams.h"
 #include "rl_cartpole/reinforce.h"
+#include "rl_cartpole/split_policy.h"
 
 namespace rpc = tensorcall;
 
@@ -22,7 +23,11 @@ namespace cartpole {
 // Lives on rank 0. An object behind an RRef runs one method at a time, so it needs no mutex.
 class Agent {
  public:
-  explicit Agent(const Flags& flags) : reinforce_(flags.gamma), trajectories_(flags.observers()) {
+  explicit Agent(const Flags& flags)
+      : policy_(flags.split_policy ? make_split_policy(1, 2 % flags.world_size)
+                                   : make_local_policy()),
+        reinforce_(flags.gamma),
+        trajectories_(flags.observers()) {
     for (int observer = 0; observer < flags.observers(); ++observer) {
       random_.push_back(random_stream(flags.seed, observer, Draws::Actions));
     }
@@ -49,7 +54,7 @@ class Agent {
   void save(const std::filesystem::path& path) { policy_->save(path); }
 
  private:
-  std::unique_ptr<Policy> policy_ = make_local_policy();
+  std::unique_ptr<Policy> policy_;
   Reinforce reinforce_;
   std::vector<Trajectory> trajectories_;
   std::vector<std::mt19937> random_;
@@ -112,6 +117,7 @@ int main(int argc, char** argv) {
     rpc::Registry registry;
     registry.add<&Agent::select_action, &Agent::report_reward, &Observer::run_episode>();
     registry.add_constructor<Observer, int, std::uint32_t>();
+    add_policy_layers(registry);
 
     const std::string name = rank == 0 ? "agent" : "observer" + std::to_string(rank);
     rpc::Agent worker = rpc::init_rpc(name, registry, options);

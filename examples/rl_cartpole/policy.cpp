@@ -13,13 +13,10 @@
 namespace cartpole {
 namespace {
 
-constexpr int kHiddenUnits = 128;
-constexpr double kLearningRate = 3e-3;
-
 class LocalPolicy final : public Policy {
  public:
   at::Tensor logits(const at::Tensor& states) override {
-    return output_(hidden_(states * input_scale_).relu());
+    return output_(hidden_(scaled(states)).relu());
   }
 
   void minimize(const std::function<at::Tensor()>& loss) override {
@@ -28,30 +25,40 @@ class LocalPolicy final : public Policy {
     optimizer_.step();
   }
 
-  void save(const std::filesystem::path& path) override {
-    const auto named = [](const std::string& name, const at::Tensor& weight) {
-      return c10::ivalue::Tuple::create(name, weight.detach());
-    };
-    // Pairs, because Python's torch.load refuses a dict from libtorch unless it may run code.
-    // With the scale folded into the first layer, the file alone is the policy.
-    const auto weights = c10::ivalue::Tuple::create(
-        named("hidden.weight", hidden_->weight * input_scale_), named("hidden.bias", hidden_->bias),
-        named("output.weight", output_->weight), named("output.bias", output_->bias));
-    const std::vector<char> bytes = torch::pickle_save(weights);
-    examples::write_atomically(path, {bytes.data(), bytes.size()});
+ private:
+  std::vector<at::Tensor> weights() override {
+    return {hidden_->weight, hidden_->bias, output_->weight, output_->bias};
   }
 
- private:
-  // Brings every input to about [-1, 1]. The angle matters most, and unscaled it is the smallest.
-  at::Tensor input_scale_ = torch::tensor(
-      {1 / Environment::kMaxPosition, 1.0, 1 / Environment::kMaxAngle, 1.0}, torch::kFloat);
   torch::nn::Linear hidden_{4, kHiddenUnits};
   torch::nn::Linear output_{kHiddenUnits, 2};
-  torch::optim::Adam optimizer_{
-      std::vector{hidden_->weight, hidden_->bias, output_->weight, output_->bias}, kLearningRate};
+  torch::optim::Adam optimizer_{weights(), kLearningRate};
 };
 
 }  // namespace
+
+// Brings every input to about [-1, 1]. The angle matters most, and unscaled it is the smallest.
+Policy::Policy()
+    : input_scale_(torch::tensor(
+          {1 / Environment::kMaxPosition, 1.0, 1 / Environment::kMaxAngle, 1.0}, torch::kFloat)) {}
+
+at::Tensor Policy::scaled(const at::Tensor& states) const {
+  return states * input_scale_;
+}
+
+void Policy::save(const std::filesystem::path& path) {
+  const auto named = [](const std::string& name, const at::Tensor& weight) {
+    return c10::ivalue::Tuple::create(name, weight.detach());
+  };
+  const std::vector<at::Tensor> all = weights();
+  // Pairs, because Python's torch.load refuses a dict from libtorch unless it may run code.
+  // With the scale folded into the first layer, the file alone is the policy.
+  const auto pairs = c10::ivalue::Tuple::create(
+      named("hidden.weight", all.at(0) * input_scale_), named("hidden.bias", all.at(1)),
+      named("output.weight", all.at(2)), named("output.bias", all.at(3)));
+  const std::vector<char> bytes = torch::pickle_save(pairs);
+  examples::write_atomically(path, {bytes.data(), bytes.size()});
+}
 
 std::unique_ptr<Policy> make_local_policy() {
   return std::make_unique<LocalPolicy>();

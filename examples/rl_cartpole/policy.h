@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -20,7 +21,22 @@ class Policy {
   virtual void minimize(const std::function<at::Tensor()>& loss) = 0;
 
   /// Writes the weights in the format of torch.save. docs/examples.md shows how to load it.
-  virtual void save(const std::filesystem::path& path) = 0;
+  void save(const std::filesystem::path& path);
+
+ protected:
+  static constexpr int kHiddenUnits = 128;
+  static constexpr double kLearningRate = 3e-3;
+
+  Policy();
+
+  /// What the hidden layer takes in place of the states.
+  [[nodiscard]] at::Tensor scaled(const at::Tensor& states) const;
+
+ private:
+  /// The hidden layer's weight and bias, then the output layer's.
+  virtual std::vector<at::Tensor> weights() = 0;
+
+  at::Tensor input_scale_;
 };
 
 /// A policy that lives in this process, with weights drawn from libtorch's generator.

@@ -10,3 +10,12 @@ target_compile_definitions(examples_test PRIVATE
   HELLO_PROGRAM="$<TARGET_FILE:hello>"
   CARTPOLE_PROGRAM="$<TARGET_FILE:rl_cartpole>")
 add_dependencies(examples_test hello rl_cartpole)
+
+tensorcall_add_test(training_examples_test
+  SOURCES program.cpp training_test.cpp
+  LIBRARIES rnn_corpus tensorcall_test_support OWN_MAIN)
+target_compile_definitions(training_examples_test PRIVATE
+  PIPELINE_PROGRAM="$<TARGET_FILE:pipeline_parallel>"
+  RNN_PROGRAM="$<TARGET_FILE:rnn_model_parallel>"
+  SERVER_PROGRAM="$<TARGET_FILE:parameter_server>")
+add_dependencies(training_examples_test parameter_server pipeline_parallel rnn_model_parallel)

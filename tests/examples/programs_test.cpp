@@ -63,6 +63,19 @@ TEST_CASE("rl_cartpole solves CartPole and saves a policy that balances the pole
   CHECK(folder.entries() == 1);
 }
 
+TEST_CASE("rl_cartpole solves CartPole with its layers on different workers", "[examples]") {
+  const ScratchFolder folder;
+  const Finished run =
+      run_cartpole({"--split-policy", "--traffic", "--save", folder / "policy.pt"});
+  INFO(run.output);
+  REQUIRE(run.exit_code == 0);
+  CHECK(steps_balanced_by(SavedPolicy(folder / "policy.pt")) == 500);
+  // Besides its own two calls at each step, the observer answers one for the hidden layer.
+  CHECK(number_in(run.output, R"(observer1 sent ([\d,]+) message)") +
+            number_in(run.output, R"(observer1 sent .* and ([\d,]+) through)") >=
+        3 * number_in(run.output, R"(([\d,]+) steps in)"));
+}
+
 #if TENSORCALL_WITH_TENSORPIPE
 TEST_CASE("rl_cartpole solves CartPole with every call on TensorPipe", "[examples]") {
   const Finished run = run_cartpole({"--traffic"}, {"TENSORCALL_PIPE_EVERYTHING=1"});
