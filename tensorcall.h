@@ -5,6 +5,7 @@
 
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/launch/launch.h>
+#include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/rpc.h>
 #include <tensorcall/train/optimizer.h>
 #include <tensorcall/train/pipeline.h>

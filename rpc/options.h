@@ -6,17 +6,11 @@
 #include <optional>
 #include <string>
 
+#include <tensorcall/transport/backend.h>
 #include <tensorcall/transport/time.h>
 #include <tensorcall/wire/limits.h>
 
 namespace tensorcall {
-
-enum class Backend : uint8_t {
-  /// TensorPipe if every worker can use it, and otherwise ProcessGroup.
-  Auto,
-  TensorPipe,
-  ProcessGroup,
-};
 
 /// How a worker starts. What is left unset comes from the environment variable named with it.
 struct Options {
@@ -38,6 +32,14 @@ struct Options {
   std::optional<bool> same_host_shortcuts = {};
   /// TENSORCALL_PIPE_EVERYTHING, default off. On, small calls go through TensorPipe too.
   std::optional<bool> pipe_everything = {};
+
+  /// TENSORCALL_INTERFACE: the network interface to listen on, such as "eth0". By default it is the
+  /// one that reaches the store, or loopback if all workers are on one host.
+  std::optional<std::string> network_interface = {};
+  /// TENSORCALL_ADDRESS: the same, as an address or name of this host. Peers are told to use it.
+  std::optional<std::string> address = {};
+  /// TENSORCALL_PORT_RANGE, as "30000-30099": the ports to listen on. By default the system picks.
+  std::optional<PortRange> port_range = {};
 
   /// TENSORCALL_TOKEN: the secret that workers prove to each other. A job that reaches beyond
   /// loopback needs one. It never crosses the wire.

@@ -1,4 +1,3 @@
-#include <tensorcall/agent/membership.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/transport/environment.h>
 #include <tensorcall/wire/error.h>
@@ -37,6 +36,35 @@ Backend backend_from_environment() {
   return Backend::Auto;
 }
 
+std::optional<PortRange> port_range_from_environment() {
+  const auto text = env_string("TENSORCALL_PORT_RANGE");
+  if (!text) {
+    return std::nullopt;
+  }
+  const size_t dash = text->find('-');
+  const auto first = parse_port(text->substr(0, dash));
+  const auto last = dash == std::string::npos ? std::nullopt : parse_port(text->substr(dash + 1));
+  if (!first || !last) {
+    throw UsageError("TENSORCALL_PORT_RANGE must be like 30000-30099, not '" + *text + "'");
+  }
+  return PortRange{*first, *last};
+}
+
+Addressing resolve_addressing(const Options& options) {
+  Addressing addressing{options.network_interface, options.address,
+                        options.port_range ? options.port_range : port_range_from_environment()};
+  if (!addressing.network_interface && !addressing.address) {
+    addressing.network_interface = env_string("TENSORCALL_INTERFACE");
+    addressing.address = env_string("TENSORCALL_ADDRESS");
+  }
+  if (const auto& ports = addressing.port_range) {
+    require(ports->first > 0 && ports->first <= ports->last,
+            "the port range " + std::to_string(ports->first) + "-" + std::to_string(ports->last) +
+                " must start above 0 and not end before it starts");
+  }
+  return addressing;
+}
+
 void check_ranges(const Options& options) {
   require(!options.dynamic, "options.dynamic is not supported: give a fixed world size");
   require(options.num_worker_threads >= 1, "options.num_worker_threads must be at least 1");
@@ -53,10 +81,9 @@ void check_ranges(const Options& options) {
 
 }  // namespace
 
-Settings resolve_settings(const std::string& name, const Options& options) {
-  check_worker_name(name);
+GroupConfig resolve_group(const Options& options) {
   check_ranges(options);
-  GroupConfig group{name};
+  GroupConfig group;
   group.rank = required(options.rank ? options.rank : rank_from_environment(), "rank", "RANK");
   group.world_size =
       required(options.world_size ? options.world_size : world_size_from_environment(),
@@ -71,9 +98,16 @@ Settings resolve_settings(const std::string& name, const Options& options) {
   group.token = options.token ? *options.token : env_string("TENSORCALL_TOKEN").value_or("");
   group.allow_unauthenticated =
       flag(options.allow_unauthenticated, "TENSORCALL_ALLOW_UNAUTHENTICATED", false);
-  return {std::move(group), options.backend ? *options.backend : backend_from_environment(),
+  group.addressing = resolve_addressing(options);
+  return group;
+}
+
+TransportConfig resolve_transport(const Options& options) {
+  check_ranges(options);
+  return {options.backend ? *options.backend : backend_from_environment(),
           flag(options.same_host_shortcuts, "TENSORCALL_SAME_HOST_SHORTCUTS", true),
-          flag(options.pipe_everything, "TENSORCALL_PIPE_EVERYTHING", false)};
+          flag(options.pipe_everything, "TENSORCALL_PIPE_EVERYTHING", false), options.limits,
+          std::make_shared<BufferPool>(options.buffer_pool_bytes)};
 }
 
 }  // namespace tensorcall::detail

@@ -1,21 +1,15 @@
 #pragma once
 
-#include <string>
-
 #include <tensorcall/rpc/options.h>
-#include <tensorcall/transport/rendezvous.h>
+#include <tensorcall/transport/connect.h>
+
+// Options, with the environment's values and the defaults filled in. A UsageError names the option
+// or variable at fault.
 
 namespace tensorcall::detail {
 
-/// Options with the environment's and the defaults filled in.
-struct Settings {
-  GroupConfig group;
-  Backend backend;
-  bool same_host_shortcuts;
-  bool pipe_everything;
-};
-
-/// Throws a UsageError that names the option or variable at fault.
-Settings resolve_settings(const std::string& name, const Options& options);
+/// All but the worker's name.
+GroupConfig resolve_group(const Options& options);
+TransportConfig resolve_transport(const Options& options);
 
 }  // namespace tensorcall::detail

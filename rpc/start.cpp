@@ -1,15 +1,13 @@
 #include <map>
 #include <mutex>
 
-#include <c10/util/Exception.h>
-
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/autograd/contexts.h>
+#include <tensorcall/rpc/assembly.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/functions.h>
-#include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
 
 namespace tensorcall {
 namespace detail {
@@ -60,45 +58,58 @@ class Seat {
   std::weak_ptr<AgentCore> agent_;
 };
 
-std::unique_ptr<Transport> connect_group(const Settings& settings, AgentConfig& config) try {
-  if (settings.backend == Backend::ProcessGroup) {
-    throw UsageError("the process_group backend is not supported: use tensorpipe");
-  }
-  Rendezvous rendezvous(settings.group);
-  for (const Member& member : rendezvous.members()) {
-    config.workers.push_back({member.name, member.rank});
-  }
-  return make_tensorpipe_transport(
-      rendezvous,
-      {settings.same_host_shortcuts, settings.pipe_everything, config.limits, config.buffers});
-} catch (const Error&) {
-  throw;
-} catch (const std::exception&) {
-  throw Error("start-up at " + settings.group.store.to_string() +
-              " failed: " + Failure::thrown(std::current_exception()).message);
-}
-
 }  // namespace
 
-Agent start_agent(const std::string& name, const Registry& registry, const Options& options,
-                  const TransportWrapper& wrap) {
-  const Settings settings = resolve_settings(name, options);
-  Seat seat(settings.group);
+void explain_start_up(const std::string& where, c10::function_ref<void()> step) {
+  try {
+    step();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception&) {
+    throw Error("start-up " + where +
+                " failed: " + Failure::thrown(std::current_exception()).message);
+  }
+}
+
+Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
+                     const Options& options, std::shared_ptr<BufferPool> buffers,
+                     std::unique_ptr<Transport> transport) {
   AgentConfig config{.workers = {},
-                     .rank = settings.group.rank,
+                     .rank = rank,
                      .num_worker_threads = options.num_worker_threads,
                      .max_threads = options.max_threads,
                      .rpc_timeout = options.rpc_timeout,
                      .limits = options.limits,
-                     .buffers = std::make_shared<BufferPool>(options.buffer_pool_bytes)};
-  auto transport = wrap(connect_group(settings, config));
+                     .buffers = std::move(buffers)};
+  for (const Member& member : members) {
+    config.workers.push_back({member.name, member.rank});
+  }
   const auto core = std::make_shared<AgentCore>(
       std::move(config), with_training_functions(registry), std::move(transport));
   core->install<References>();
   core->install<Contexts>();
   core->start();
-  seat.fill(core);
   return Agent(core);
+}
+
+Agent start_agent(const std::string& name, const Registry& registry, const Options& options,
+                  const TransportWrapper& wrap) {
+  check_worker_name(name);
+  GroupConfig group = resolve_group(options);
+  group.name = name;
+  const TransportConfig config = resolve_transport(options);
+  Seat seat(group);
+  std::vector<Member> members;
+  std::unique_ptr<Transport> transport;
+  explain_start_up("at " + group.store.to_string(), [&] {
+    Rendezvous rendezvous(group);
+    members = rendezvous.members();
+    transport = connect(rendezvous, config);
+  });
+  Agent agent = assemble_agent(members, group.rank, registry, options, config.buffers,
+                               wrap(std::move(transport)));
+  seat.fill(agent.core());
+  return agent;
 }
 
 }  // namespace detail

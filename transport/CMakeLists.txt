@@ -1,12 +1,29 @@
 target_sources(tensorcall PRIVATE
+  addressing.cpp
   auth.cpp
   buffer_pool.cpp
+  connect.cpp
   environment.cpp
   log.cpp
+  manifest.cpp
+  process_group/exchange.cpp
+  process_group/gloo.cpp
+  process_group/peer_channel.cpp
+  process_group/process_group_transport.cpp
   rendezvous.cpp
   socket.cpp
   store.cpp
+  store_location.cpp
   time.cpp)
+
+# See process_group/gloo_declarations.h. These come first, so that no other Gloo's are picked up.
+set(gloo_headers "${PROJECT_BINARY_DIR}/gloo_headers")
+foreach(header IN ITEMS algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT "${gloo_headers}/gloo/${header}.h"
+    CONTENT "#include <tensorcall/transport/process_group/gloo_declarations.h>\n")
+endforeach()
+set_source_files_properties(process_group/gloo.cpp TARGET_DIRECTORY tensorcall
+  PROPERTIES INCLUDE_DIRECTORIES "${gloo_headers}")
 
 if(TENSORCALL_WITH_TENSORPIPE)
   target_sources(tensorcall PRIVATE
@@ -19,4 +36,6 @@ if(TENSORCALL_WITH_TENSORPIPE)
     tensorpipe/poller.cpp
     tensorpipe/resequencer.cpp
     tensorpipe/tensorpipe_transport.cpp)
+else()
+  target_sources(tensorcall PRIVATE without_tensorpipe.cpp)
 endif()

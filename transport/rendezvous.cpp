@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <map>
-#include <set>
 #include <thread>
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -16,8 +15,10 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr const char* kJobKey = "tensorcall/1/job";
-// How long rank 0 stays for the others, so that they can read a verdict too.
+// After a conflict, how long rank 0 lets the others come and hear of it too.
 constexpr auto kCourtesy = 3s;
+// Only a rank that died after joining uses this up.
+constexpr auto kLongestFarewell = 15s;
 
 struct SignedRecord {
   Bytes record;
@@ -77,32 +78,47 @@ std::vector<T> unpack_all(std::vector<Bytes> records) {
   return values;
 }
 
+std::string address_of_store_host(const std::string& host) {
+  const auto addresses = resolve(host);
+  if (addresses.empty()) {
+    throw UsageError("the store's host '" + host + "' does not resolve");
+  }
+  return addresses.front();
+}
+
 }  // namespace
+
+void check_no_conflict(const std::vector<Member>& members) {
+  if (const std::string conflict = find_conflict(members); !conflict.empty()) {
+    throw UsageError("cannot start the group: " + printable(conflict));
+  }
+}
 
 Rendezvous::Rendezvous(GroupConfig config)
     : config_(std::move(config)),
       signer_(config_.token),
       deadline_(deadline_after(config_.timeout)) {
-  const Member self{config_.name, config_.rank, config_.world_size, network_identity(),
-                    random_nonce()};
-  try {
-    if (!config_.store.is_file()) {
-      local_address_ = local_address_towards(config_.store.address());
-      require_token();
+  const auto chosen_address = config_.addressing.chosen_address();
+  if (chosen_address) {
+    require_token_for(*chosen_address);
+  }
+  if (!config_.store.is_file()) {
+    server_ = {address_of_store_host(config_.store.host), config_.store.port};
+    if (!config_.store.hosted_by_launcher) {
+      require_token_for(server_.address);
     }
+  }
+  const Member self{config_.name,       config_.rank,    config_.world_size,
+                    network_identity(), server_.address, random_nonce()};
+  try {
     if (config_.rank == 0) {
       join_as_leader(self);
     } else {
       join_as_follower(self);
     }
     check_members();
-    if (config_.store.is_file()) {
-      const bool one_host = std::ranges::all_of(members_, [&](const Member& member) {
-        return member.network_identity == self.network_identity;
-      });
-      local_address_ = one_host ? "127.0.0.1" : outward_address();
-      require_token();
-    }
+    local_address_ = chosen_address ? *chosen_address : choose_local_address();
+    require_token_for(local_address_);
   } catch (...) {
     leave();
     throw;
@@ -113,8 +129,22 @@ Rendezvous::~Rendezvous() {
   leave();
 }
 
+void Rendezvous::open_store() {
+  const StoreLocation& location = config_.store;
+  if (location.is_file()) {
+    store_ = open_file_store(location.path);
+  } else if (config_.rank != 0 || location.hosted_by_launcher) {
+    store_ = reach_store(server_, deadline_);
+  } else {
+    // A name can mean another address to other hosts. Here it often means 127.0.1.1.
+    const bool is_name = location.host != server_.address && location.host != "localhost" &&
+                         location.host.find(':') == std::string::npos;
+    store_ = serve_store(server_, is_name && may_leave_loopback());
+  }
+}
+
 void Rendezvous::join_as_leader(const Member& self) {
-  store_ = open_store(config_.store, 0, deadline_);
+  open_store();
   job_ = random_nonce();
   append_record(job_ + "/members", pack(self));
   store_->set(kJobKey, to_store_value(sign_record(kJobKey, job_)));
@@ -137,7 +167,7 @@ void Rendezvous::join_as_follower(const Member& self) {
   do {
     try {
       if (!store_) {
-        store_ = open_store(config_.store, config_.rank, deadline_);
+        open_store();
       }
       if (follow_current_job(self)) {
         return;
@@ -177,19 +207,38 @@ bool Rendezvous::follow_current_job(const Member& self) {
 }
 
 void Rendezvous::check_members() {
-  if (const std::string conflict = find_conflict(members_); !conflict.empty()) {
-    throw UsageError("cannot start the group: " + printable(conflict));
-  }
+  check_no_conflict(members_);
   if (std::ssize(members_) < config_.world_size) {
     time_out(missing_ranks(members_, config_.world_size));
   }
   std::ranges::sort(members_, {}, &Member::rank);
 }
 
-void Rendezvous::require_token() const {
-  if (!is_loopback(local_address_) && config_.token.empty() && !config_.allow_unauthenticated) {
+std::string Rendezvous::choose_local_address() const {
+  const Member& self = members_[config_.rank];
+  if (std::ranges::count(members_, self.network_identity, &Member::network_identity) ==
+      config_.world_size) {
+    return is_loopback(server_.address) ? server_.address : "127.0.0.1";
+  }
+  // The way to the store is one that works. On the store's own host, another member shows it.
+  const auto is_outside = [](const std::string& address) {
+    return !address.empty() && !is_loopback(address);
+  };
+  if (is_outside(self.store_address)) {
+    return local_address_towards(self.store_address);
+  }
+  const auto other = std::ranges::find_if(members_, is_outside, &Member::store_address);
+  return other == members_.end() ? outward_address() : local_address_towards(other->store_address);
+}
+
+bool Rendezvous::may_leave_loopback() const {
+  return !config_.token.empty() || config_.allow_unauthenticated;
+}
+
+void Rendezvous::require_token_for(const std::string& address) const {
+  if (!is_loopback(address) && !may_leave_loopback()) {
     throw UsageError(
-        "this job reaches beyond loopback (" + local_address_ +
+        "this job reaches beyond loopback (" + address +
         "), so its workers need a shared secret: set TENSORCALL_TOKEN to the same value on all of "
         "them, or TENSORCALL_ALLOW_UNAUTHENTICATED=1 on a network that you trust");
   }
@@ -214,19 +263,25 @@ std::vector<Bytes> Rendezvous::all_gather(const Bytes& mine) {
 }
 
 void Rendezvous::leave() noexcept {
-  if (!store_ || members_.empty()) {
+  if (!store_ || members_.empty() || config_.store.is_persistent()) {
     return;
   }
   try {
     const std::string key = job_ + "/left";
+    // An append is not acknowledged, so the server's closing cannot fail it.
     if (config_.rank != 0) {
-      store_->append(key, {0});  // Not acknowledged, so the server's closing cannot fail it.
-    } else if (!config_.store.is_persistent()) {
-      deadline_ = Clock::now() + 10 * kCourtesy;
-      pause_ = {};
+      // Staying until the server has gone keeps the next rendezvous on this port from meeting it.
+      const Descriptor witness = try_connecting(server_);
       store_->append(key, {0});
-      while (store_->get(key).size() < members_.size() && pause()) {
+      if (witness) {
+        wait_for_hangup(witness, kLongestFarewell);
       }
+      return;
+    }
+    deadline_ = Clock::now() + kLongestFarewell;
+    pause_ = {};
+    store_->append(key, {0});
+    while (store_->get(key).size() < members_.size() && pause()) {
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): whoever is gone has left.
   }

@@ -4,8 +4,10 @@
 #include <string>
 #include <vector>
 
+#include <tensorcall/transport/addressing.h>
 #include <tensorcall/transport/auth.h>
 #include <tensorcall/transport/store.h>
+#include <tensorcall/transport/store_location.h>
 
 namespace tensorcall::detail {
 
@@ -17,15 +19,21 @@ struct GroupConfig {
   Duration timeout = {};
   std::string token = {};
   bool allow_unauthenticated = false;
+  Addressing addressing = {};
 };
 
 struct Member {
   std::string name;
   Rank rank = 0;
   int world_size = 0;
-  std::string network_identity;
-  std::string nonce;
+  std::string network_identity = {};
+  /// What the store's host is to this member. Empty for a file.
+  std::string store_address = {};
+  std::string nonce = {};
 };
+
+/// Throws a UsageError if two members share a rank or a name, or disagree on the world size.
+void check_no_conflict(const std::vector<Member>& members);
 
 /// The meeting of a fixed group at its store, used by one thread.
 ///
@@ -37,7 +45,7 @@ class Rendezvous {
   explicit Rendezvous(GroupConfig config);
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
-  /// On the rank that serves the store, waits briefly until the others have left.
+  /// Where rank 0 serves the store, waits until all have left and it has closed.
   ~Rendezvous();
 
   const GroupConfig& config() const { return config_; }
@@ -47,16 +55,21 @@ class Rendezvous {
   /// Where this worker should listen: on loopback, unless the group reaches beyond it.
   const std::string& local_address() const { return local_address_; }
 
+  const StorePtr& store() const { return store_; }
+
   /// Every rank's value, by rank. All ranks must make the same calls.
   std::vector<Bytes> all_gather(const Bytes& mine);
 
  private:
+  void open_store();
   void join_as_leader(const Member& self);
   void join_as_follower(const Member& self);
   bool follow_current_job(const Member& self);
   void leave() noexcept;
   void check_members();
-  void require_token() const;
+  std::string choose_local_address() const;
+  bool may_leave_loopback() const;
+  void require_token_for(const std::string& address) const;
 
   void append_record(const std::string& key, const Bytes& record);
   Bytes sign_record(const std::string& key, const Bytes& record) const;
@@ -69,7 +82,8 @@ class Rendezvous {
   Signer signer_;
   Deadline deadline_;
   Duration pause_ = {};
-  c10::intrusive_ptr<c10d::Store> store_;
+  Endpoint server_;
+  StorePtr store_;
   std::string job_;
   std::vector<Member> members_;
   std::string local_address_;

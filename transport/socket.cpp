@@ -2,6 +2,7 @@
 #include <arpa/inet.h>
 #include <array>
 #include <cerrno>
+#include <charconv>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -76,8 +77,14 @@ int check_call(int result, const char* action) {
 }
 
 std::string Endpoint::to_string() const {
-  const bool is_ipv6 = address.find(':') != std::string::npos;
-  return (is_ipv6 ? "[" + address + "]" : address) + ":" + std::to_string(port);
+  return (is_ipv6() ? "[" + address + "]" : address) + ":" + std::to_string(port);
+}
+
+std::optional<uint16_t> parse_port(std::string_view text) {
+  uint16_t port = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, status] = std::from_chars(text.data(), end, port);
+  return status == std::errc() && stop == end && port != 0 ? std::optional(port) : std::nullopt;
 }
 
 std::vector<std::string> resolve(const std::string& host) {
@@ -104,22 +111,21 @@ std::string local_address_towards(const std::string& remote) {
   return local_endpoint(socket).address;
 }
 
-std::string outward_address() {
+std::vector<InterfaceAddress> interface_addresses() {
   ifaddrs* first = nullptr;
   check_call(::getifaddrs(&first), "getifaddrs");
   const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(first, &::freeifaddrs);
+  std::vector<InterfaceAddress> found;
   for (const int family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
       if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family &&
-          (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING) {
-        std::string address = to_endpoint(entry->ifa_addr).address;
-        if (!address.starts_with("fe80:")) {
-          return address;
-        }
+          (entry->ifa_flags & IFF_RUNNING) != 0) {
+        found.push_back({entry->ifa_name, to_endpoint(entry->ifa_addr).address});
       }
     }
   }
-  throw std::system_error(ENETDOWN, std::generic_category(), "looking for a network interface");
+  std::erase_if(found, [](const auto& entry) { return entry.address.starts_with("fe80:"); });
+  return found;
 }
 
 std::string network_identity() {
@@ -137,6 +143,13 @@ Descriptor listen_on(const Endpoint& endpoint) {
   switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
   check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
   check_call(::listen(socket.get(), SOMAXCONN), "listen");
+  return socket;
+}
+
+Descriptor bind_datagram_socket(const Endpoint& endpoint) {
+  const AddressList address = parse(endpoint);
+  Descriptor socket = open_socket(*address, SOCK_DGRAM);
+  check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
   return socket;
 }
 
@@ -169,14 +182,20 @@ Descriptor start_connecting(const Endpoint& endpoint) {
   return socket;
 }
 
-bool is_listening(const Endpoint& endpoint) {
+Descriptor try_connecting(const Endpoint& endpoint) {
   try {
-    const Descriptor socket = start_connecting(endpoint);
+    Descriptor socket = start_connecting(endpoint);
     pollfd attempt{socket.get(), POLLOUT, 0};
-    return ::poll(&attempt, 1, 1000) == 1 && attempt.revents == POLLOUT;
+    const bool connected = ::poll(&attempt, 1, 1000) == 1 && attempt.revents == POLLOUT;
+    return connected ? std::move(socket) : Descriptor();
   } catch (const std::system_error&) {
-    return false;
+    return {};
   }
+}
+
+void wait_for_hangup(const Descriptor& socket, std::chrono::milliseconds time) {
+  pollfd connection{socket.get(), POLLIN, 0};
+  ::poll(&connection, 1, static_cast<int>(time.count()));
 }
 
 }  // namespace tensorcall::detail

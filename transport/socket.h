@@ -1,7 +1,10 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -36,28 +39,40 @@ struct Endpoint {
   std::string address;  // Numeric, without brackets.
   uint16_t port = 0;
 
+  bool is_ipv6() const { return address.find(':') != std::string::npos; }
   /// "127.0.0.1:80" or "[::1]:80".
   std::string to_string() const;
 };
+
+struct InterfaceAddress {
+  std::string interface_name;
+  std::string address;
+};
+
+/// Nothing unless the text is a number from 1 to 65535.
+std::optional<uint16_t> parse_port(std::string_view text);
 
 /// The numeric addresses of a host, IPv4 first. None if the name does not resolve.
 std::vector<std::string> resolve(const std::string& host);
 bool is_loopback(const std::string& address);
 /// The address of this host from which `remote` is reached. Sends nothing.
 std::string local_address_towards(const std::string& remote);
-/// An address of this host that others can reach, for when there is no route to go by.
-std::string outward_address();
+/// The addresses of the interfaces that are up, IPv4 first, without link-local ones.
+std::vector<InterfaceAddress> interface_addresses();
 /// Equal for two processes exactly when they share a loopback interface.
 std::string network_identity();
 
 /// A non-blocking listener. Port 0 picks a free one.
 Descriptor listen_on(const Endpoint& endpoint);
+Descriptor bind_datagram_socket(const Endpoint& endpoint);
 Endpoint local_endpoint(const Descriptor& socket);
 /// The next waiting connection, or an empty descriptor if there is none.
 Descriptor accept_from(const Descriptor& listener);
 /// A non-blocking socket that becomes writable, or fails, once the attempt is over.
 Descriptor start_connecting(const Endpoint& endpoint);
-/// Whether something accepts a connection there within a second.
-bool is_listening(const Endpoint& endpoint);
+/// A connection if something accepts one within a second, and otherwise an empty descriptor.
+Descriptor try_connecting(const Endpoint& endpoint);
+/// Returns when the other end closes or sends, or the time is up.
+void wait_for_hangup(const Descriptor& socket, std::chrono::milliseconds time);
 
 }  // namespace tensorcall::detail

@@ -1,4 +1,3 @@
-#include <charconv>
 #include <fstream>
 #include <system_error>
 #include <thread>
@@ -6,8 +5,6 @@
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include <tensorcall/transport/environment.h>
-#include <tensorcall/transport/socket.h>
 #include <tensorcall/transport/store.h>
 #include <tensorcall/wire/error.h>
 
@@ -19,33 +16,17 @@ using namespace std::chrono_literals;
 // For one operation. The rendezvous polls, so none of them waits for another worker.
 constexpr auto kStoreOperationTimeout = 30s;
 
-StoreLocation tcp_location(std::string host, const std::string& port, const std::string& source) {
-  if (host.starts_with('[') && host.ends_with(']')) {
-    host = host.substr(1, host.size() - 2);
-  }
-  StoreLocation location{.host = std::move(host)};
-  const char* end = port.data() + port.size();
-  const auto [stop, status] = std::from_chars(port.data(), end, location.port);
-  if (location.host.empty() || status != std::errc() || stop != end || location.port == 0) {
-    throw UsageError(source + " needs a host, and a port from 1 to 65535");
-  }
-  // torchrun serves the store that its own variables point at, and no other.
-  location.hosted_by_launcher =
-      env_string("TORCHELASTIC_USE_AGENT_STORE") == "True" && env_string("MASTER_PORT") == port;
-  return location;
+c10d::TCPStoreOptions tcp_options(uint16_t port) {
+  c10d::TCPStoreOptions options;
+  options.port = port;
+  options.waitWorkers = false;
+  options.timeout = kStoreOperationTimeout;
+  return options;
 }
 
-StoreLocation location_from_environment() {
-  const auto host = env_string("MASTER_ADDR");
-  const auto port = env_string("MASTER_PORT");
-  if (!host || !port) {
-    throw UsageError(std::string(host ? "MASTER_PORT" : "MASTER_ADDR") +
-                     " is not set; set it, or give options.init_method");
-  }
-  return tcp_location(*host, *port, "MASTER_ADDR=" + *host + " MASTER_PORT=" + *port);
-}
+}  // namespace
 
-c10::intrusive_ptr<c10d::Store> open_file_store(const std::string& path) {
+StorePtr open_file_store(const std::string& path) {
   // FileStore would wait minutes for a missing folder to appear.
   if (!std::ofstream(path, std::ios::app)) {
     throw UsageError("cannot open the store file " + path + ": " +
@@ -57,69 +38,29 @@ c10::intrusive_ptr<c10d::Store> open_file_store(const std::string& path) {
   return store;
 }
 
-}  // namespace
-
-StoreLocation StoreLocation::parse(const std::string& init_method) {
-  constexpr std::string_view kTcp = "tcp://";
-  constexpr std::string_view kFile = "file://";
-  if (init_method == "env://") {
-    return location_from_environment();
-  }
-  if (init_method.starts_with(kTcp)) {
-    const std::string rest = init_method.substr(kTcp.size());
-    const size_t colon = rest.rfind(':');
-    return tcp_location(rest.substr(0, colon),
-                        colon == std::string::npos ? "" : rest.substr(colon + 1),
-                        "init_method '" + init_method + "'");
-  }
-  if (init_method.starts_with("file:///")) {
-    return {.path = init_method.substr(kFile.size())};
-  }
-  throw UsageError("init_method '" + init_method +
-                   "' is none of env://, tcp://host:port and file:///path");
-}
-
-std::string StoreLocation::address() const {
-  const auto addresses = resolve(host);
-  if (addresses.empty()) {
-    throw UsageError("the store's host '" + host + "' does not resolve");
-  }
-  return addresses.front();
-}
-
-std::string StoreLocation::to_string() const {
-  return is_file() ? "file://" + path : "tcp://" + Endpoint{host, port}.to_string();
-}
-
-c10::intrusive_ptr<c10d::Store> open_store(const StoreLocation& location, Rank rank,
-                                           Deadline deadline) {
-  if (location.is_file()) {
-    return open_file_store(location.path);
-  }
-  const Endpoint endpoint{location.address(), location.port};
-  c10d::TCPStoreOptions options;
-  options.port = endpoint.port;
-  options.waitWorkers = false;
-  options.timeout = kStoreOperationTimeout;
-  if (rank == 0 && !location.hosted_by_launcher) {
-    options.isServer = true;
-    try {
-      // Left to itself, TCPStore would listen on every interface.
-      options.masterListenFd = listen_on(endpoint).release();
-    } catch (const std::system_error& error) {
-      throw UsageError("rank 0 cannot listen on " + endpoint.to_string() + ": " + error.what());
-    }
-  } else {
-    // TCPStore's own retries back off by seconds, and log each attempt.
-    while (!is_listening(endpoint)) {
-      if (Clock::now() >= deadline) {
-        throw TimeoutError("start-up timed out: rank 0 is not listening on " +
-                           endpoint.to_string());
-      }
-      std::this_thread::sleep_for(10ms);
-    }
+StorePtr serve_store(const Endpoint& endpoint, bool on_every_interface) {
+  c10d::TCPStoreOptions options = tcp_options(endpoint.port);
+  options.isServer = true;
+  const char* wildcard = endpoint.is_ipv6() ? "::" : "0.0.0.0";
+  try {
+    // Left to itself, TCPStore would always listen on every interface.
+    options.masterListenFd =
+        listen_on({on_every_interface ? wildcard : endpoint.address, endpoint.port}).release();
+  } catch (const std::system_error& error) {
+    throw UsageError("rank 0 cannot listen on " + endpoint.to_string() + ": " + error.what());
   }
   return c10::make_intrusive<c10d::TCPStore>(endpoint.address, options);
+}
+
+StorePtr reach_store(const Endpoint& endpoint, Deadline deadline) {
+  // TCPStore's own retries back off by seconds, and log each attempt.
+  while (!try_connecting(endpoint)) {
+    if (Clock::now() >= deadline) {
+      throw TimeoutError("start-up timed out: rank 0 is not listening on " + endpoint.to_string());
+    }
+    std::this_thread::sleep_for(10ms);
+  }
+  return c10::make_intrusive<c10d::TCPStore>(endpoint.address, tcp_options(endpoint.port));
 }
 
 }  // namespace tensorcall::detail

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 
 #include <c10/util/intrusive_ptr.h>
 
+#include <tensorcall/transport/socket.h>
 #include <tensorcall/transport/time.h>
-#include <tensorcall/wire/message.h>
 
 namespace c10d {
 class Store;
@@ -14,27 +13,12 @@ class Store;
 
 namespace tensorcall::detail {
 
-/// Where the workers of a group meet: a file, or a host and port.
-struct StoreLocation {
-  std::string path = {};
-  std::string host = {};
-  uint16_t port = 0;
-  /// The launcher runs the server, so rank 0 is a client like the rest.
-  bool hosted_by_launcher = false;
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-  /// Reads "env://", "tcp://host:port" or "file:///path".
-  static StoreLocation parse(const std::string& init_method);
-
-  bool is_file() const { return !path.empty(); }
-  /// Whether it can hold keys of an earlier run.
-  bool is_persistent() const { return is_file() || hosted_by_launcher; }
-  /// The numeric address of the host.
-  std::string address() const;
-  std::string to_string() const;
-};
-
-/// Opens the store, as its server on rank 0. Other ranks wait for it until the deadline.
-c10::intrusive_ptr<c10d::Store> open_store(const StoreLocation& location, Rank rank,
-                                           Deadline deadline);
+StorePtr open_file_store(const std::string& path);
+/// Serves a store at `endpoint`, or with `on_every_interface` at its port.
+StorePtr serve_store(const Endpoint& endpoint, bool on_every_interface);
+/// Waits until the deadline for the server to be there.
+StorePtr reach_store(const Endpoint& endpoint, Deadline deadline);
 
 }  // namespace tensorcall::detail

@@ -14,6 +14,8 @@ struct Traffic {
   /// Messages through TensorPipe, and their bytes.
   uint64_t pipe_messages = 0;
   uint64_t pipe_bytes = 0;
+  /// Messages over the ProcessGroup backend.
+  uint64_t process_group_messages = 0;
 };
 
 namespace detail {

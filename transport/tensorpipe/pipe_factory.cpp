@@ -49,8 +49,8 @@ bool MemoryProbe::succeeds() const {
   return ::process_vm_readv(process, &local, 1, &remote, 1, 0) > 0 && found == expected;
 }
 
-PipeFactory::PipeFactory(std::string address)
-    : address_(std::move(address)), marker_(random_nonce()) {}
+PipeFactory::PipeFactory(std::string address, std::optional<PortRange> ports)
+    : address_(std::move(address)), ports_(ports), marker_(random_nonce()) {}
 
 MemoryProbe PipeFactory::probe() {
   context(Channel::CrossMemory);  // Under Yama, creating the channel is what admits readers.
@@ -59,7 +59,10 @@ MemoryProbe PipeFactory::probe() {
 
 std::shared_ptr<tensorpipe::Listener> PipeFactory::listen(Channel channel) {
   check_spare_descriptors(address_);
-  return context(channel).listen({"uv://" + Endpoint{address_, 0}.to_string()});
+  const PortLease lease(address_, ports_);
+  auto listener = context(channel).listen({"uv://" + lease.endpoint.to_string()});
+  port_of(*listener);  // Waits until it listens, so that the lease can end.
+  return listener;
 }
 
 std::shared_ptr<tensorpipe::Pipe> PipeFactory::connect(Channel channel, const Endpoint& endpoint) {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include <tensorcall/transport/socket.h>
+#include <tensorcall/transport/addressing.h>
 
 namespace tensorpipe {
 class Context;
@@ -38,7 +38,7 @@ enum class Channel : uint8_t {
 /// context for each channel, started on first use.
 class PipeFactory {
  public:
-  explicit PipeFactory(std::string address);
+  PipeFactory(std::string address, std::optional<PortRange> ports);
 
   /// Also prepares this process for being read.
   MemoryProbe probe();
@@ -51,6 +51,7 @@ class PipeFactory {
   tensorpipe::Context& context(Channel channel);
 
   const std::string address_;
+  const std::optional<PortRange> ports_;
   const std::string marker_;
   std::array<std::shared_ptr<tensorpipe::Context>, 2> contexts_;
 };

@@ -33,13 +33,14 @@ Channel channel_for(const PipeOffer& offer) {
 }  // namespace
 
 Pipes::Pipes(Owner& owner, Poller& poller, std::shared_ptr<BufferPool> buffers,
-             const Limits& limits, Rank self, std::vector<PeerConfig> peers)
+             const Limits& limits, Rank self, std::optional<PortRange> ports,
+             std::vector<PeerConfig> peers)
     : owner_(owner),
       poller_(poller),
       buffers_(std::move(buffers)),
       limits_(limits),
       own_name_(peers[self].name),
-      factory_(peers[self].address),
+      factory_(peers[self].address, ports),
       peers_(peers.size()) {
   for (size_t rank = 0; rank < peers.size(); ++rank) {
     peers_[rank].config = std::move(peers[rank]);

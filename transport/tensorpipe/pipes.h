@@ -42,7 +42,7 @@ class Pipes {
   };
 
   Pipes(Owner& owner, Poller& poller, std::shared_ptr<BufferPool> buffers, const Limits& limits,
-        Rank self, std::vector<PeerConfig> peers);
+        Rank self, std::optional<PortRange> ports, std::vector<PeerConfig> peers);
 
   void send(Rank to, uint64_t ticket, Message message);
   void on_request(Rank from, Bytes body);

@@ -27,7 +27,7 @@ class TensorPipeTransport final : public Transport,
                                   private Transport::Receiver,
                                   private Pipes::Owner {
  public:
-  TensorPipeTransport(const Rendezvous& rendezvous, const TensorPipeConfig& config,
+  TensorPipeTransport(const Rendezvous& rendezvous, const TransportConfig& config,
                       Descriptor listener, const std::vector<Endpoint>& endpoints)
       : pipe_everything_(config.pipe_everything),
         links_(poller_, *this,
@@ -35,6 +35,7 @@ class TensorPipeTransport final : public Transport,
                 Signer(rendezvous.config().token)},
                std::move(listener), endpoints),
         pipes_(*this, poller_, config.buffers, config.limits, rendezvous.config().rank,
+               rendezvous.config().addressing.port_range,
                describe_peers(rendezvous, endpoints, config.same_host_shortcuts)),
         inboxes_(endpoints.size()) {}
 
@@ -129,9 +130,14 @@ class TensorPipeTransport final : public Transport,
 
 }  // namespace
 
+std::optional<std::string> tensorpipe_obstacle() {
+  return std::nullopt;  // Its socket transport and channel need nothing that we do not.
+}
+
 std::unique_ptr<Transport> make_tensorpipe_transport(Rendezvous& rendezvous,
-                                                     const TensorPipeConfig& config) {
-  Descriptor listener = listen_on({rendezvous.local_address(), 0});
+                                                     const TransportConfig& config) {
+  Descriptor listener = listen_on(
+      PortLease(rendezvous.local_address(), rendezvous.config().addressing.port_range).endpoint);
   std::vector<Endpoint> endpoints;
   for (Bytes& record : rendezvous.all_gather(pack(local_endpoint(listener)))) {
     endpoints.push_back(unpack<Endpoint>(std::move(record)));

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <c10/util/FunctionRef.h>
+
+#include <tensorcall/rpc/rpc.h>
+#include <tensorcall/transport/connect.h>
+
+// What the ways of starting have in common.
+
+namespace tensorcall::detail {
+
+/// Runs a step of start-up, and turns what c10d or the system throws into an Error that says where.
+void explain_start_up(const std::string& where, c10::function_ref<void()> step);
+
+/// Joins the layers over a connected transport, and starts serving.
+Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
+                     const Options& options, std::shared_ptr<BufferPool> buffers,
+                     std::unique_ptr<Transport> transport);
+
+}  // namespace tensorcall::detail

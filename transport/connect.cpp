@@ -1,0 +1,56 @@
+#include <tensorcall/transport/connect.h>
+#include <tensorcall/transport/log.h>
+#include <tensorcall/transport/process_group/process_group_transport.h>
+#include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
+#include <tensorcall/wire/error.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+struct Vote {
+  Backend wanted;
+  std::optional<std::string> tensorpipe_obstacle;
+};
+
+/// Every rank sees the same votes, and so comes to the same end.
+Backend agree_on_backend(Rendezvous& rendezvous, Backend wanted) {
+  std::vector<Bytes> votes = rendezvous.all_gather(pack(Vote{wanted, tensorpipe_obstacle()}));
+  std::optional<std::string> insists;
+  std::optional<std::string> objection;
+  bool fallback_was_asked_for = false;
+  for (const Member& member : rendezvous.members()) {
+    const auto vote = unpack<Vote>(std::move(votes[member.rank]));
+    if (vote.wanted == Backend::TensorPipe) {
+      insists = member.name;
+    }
+    if (vote.wanted == Backend::ProcessGroup) {
+      objection = member.name + " asks for the process_group backend";
+      fallback_was_asked_for = true;
+    } else if (vote.tensorpipe_obstacle && !objection) {
+      objection = member.name + " cannot use TensorPipe: " + *vote.tensorpipe_obstacle;
+    }
+  }
+  if (!objection) {
+    return Backend::TensorPipe;
+  }
+  if (insists) {
+    throw UsageError(*insists + " asks for the tensorpipe backend, but " + *objection);
+  }
+  if (!fallback_was_asked_for && rendezvous.config().rank == 0) {
+    log_warning(rendezvous.config().name,
+                "the group uses the process_group backend, because " + *objection);
+  }
+  return Backend::ProcessGroup;
+}
+
+}  // namespace
+
+std::unique_ptr<Transport> connect(Rendezvous& rendezvous, const TransportConfig& config) {
+  if (agree_on_backend(rendezvous, config.backend) == Backend::TensorPipe) {
+    return make_tensorpipe_transport(rendezvous, config);
+  }
+  return make_gloo_transport(rendezvous, config);
+}
+
+}  // namespace tensorcall::detail

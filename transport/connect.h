@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include <tensorcall/transport/backend.h>
+#include <tensorcall/transport/buffer_pool.h>
+#include <tensorcall/transport/rendezvous.h>
+#include <tensorcall/transport/transport.h>
+#include <tensorcall/wire/limits.h>
+
+namespace tensorcall::detail {
+
+struct TransportConfig {
+  Backend backend = Backend::Auto;
+  bool same_host_shortcuts = true;
+  bool pipe_everything = false;
+  Limits limits;
+  std::shared_ptr<BufferPool> buffers;
+};
+
+/// Agrees with the group on a backend, and makes this worker's transport. Every rank must call it.
+std::unique_ptr<Transport> connect(Rendezvous& rendezvous, const TransportConfig& config);
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,48 @@
+#include <ATen/ops/from_blob.h>
+#include <c10/util/ScopeExit.h>
+
+#include <tensorcall/transport/process_group/exchange.h>
+#include <tensorcall/transport/process_group/gloo.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+
+void Exchange::send(std::span<char> data, int tag) {
+  transfer(true, data, tag);
+}
+
+void Exchange::receive(std::span<char> room, int tag) {
+  transfer(false, room, tag);
+}
+
+void Exchange::transfer(bool sending, std::span<char> data, int tag) {
+  std::vector tensors{at::from_blob(data.data(), {std::ssize(data)}, at::kByte)};
+  c10::intrusive_ptr<c10d::Work> work;
+  {
+    const std::scoped_lock lock(mutex_, shared_.posting);
+    if (interrupted_) {
+      throw CancelledError("the transfer was interrupted");
+    }
+    work = sending ? shared_.backend->send(tensors, peer_, tag)
+                   : shared_.backend->recv(tensors, peer_, tag);
+    under_way_.insert(work.get());
+  }
+  const auto forget = c10::make_scope_exit([&] {
+    const std::scoped_lock lock(mutex_);
+    under_way_.erase(work.get());
+  });
+  // A wait that times out closes every connection of the group, so deadlines are the agent's job.
+  if (!work->wait(kLongestGlooWait)) {
+    throw CancelledError("the transfer was interrupted");
+  }
+}
+
+void Exchange::interrupt() {
+  const std::scoped_lock lock(mutex_);
+  interrupted_ = true;
+  for (c10d::Work* work : under_way_) {
+    work->abort();
+  }
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <unordered_set>
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <tensorcall/wire/message.h>
+
+namespace c10d {
+class Backend;
+class Work;
+}  // namespace c10d
+
+namespace tensorcall::detail {
+
+/// A c10d backend, shared by the threads that send and receive on it.
+struct SharedBackend {
+  c10::intrusive_ptr<c10d::Backend> backend;
+  /// Gloo's posting of a send or receive is not thread-safe.
+  std::mutex posting;
+};
+
+/// Blocking transfers with one peer, which another thread can interrupt. A failure is an exception.
+class Exchange {
+ public:
+  Exchange(SharedBackend& shared, Rank peer) : shared_(shared), peer_(peer) {}
+
+  void send(std::span<char> data, int tag);
+  /// What the peer sends may be shorter than `room`. If it is longer, Gloo ends the process.
+  void receive(std::span<char> room, int tag);
+  /// Fails the transfers under way, and all later ones.
+  void interrupt();
+
+ private:
+  void transfer(bool sending, std::span<char> data, int tag);
+
+  SharedBackend& shared_;
+  const Rank peer_;
+  std::mutex mutex_;  // Guards the rest.
+  std::unordered_set<c10d::Work*> under_way_;
+  bool interrupted_ = false;
+};
+
+}  // namespace tensorcall::detail

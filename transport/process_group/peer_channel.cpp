@@ -1,0 +1,192 @@
+#include <cstring>
+
+#include <c10/util/thread_name.h>
+
+#include <tensorcall/transport/manifest.h>
+#include <tensorcall/transport/process_group/peer_channel.h>
+#include <tensorcall/wire/error.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+constexpr int kDataTag = 0;
+constexpr int kWatchTag = 1;
+
+// An envelope is a batch's length and as much of the batch as fits. Any rest follows by itself.
+constexpr size_t kEnvelopeBytes = size_t{256} << 10U;
+constexpr size_t kFullBatchBytes = kEnvelopeBytes / 2;
+constexpr uint64_t kMaxBatchBytes = uint64_t{64} << 20U;
+
+// After a failure, how long the receiver has to deliver what came before it.
+constexpr std::chrono::seconds kLastWords{1};
+
+struct Batch {
+  std::vector<Manifest> manifests;
+  bool is_last;
+};
+
+std::string current_failure() {
+  // Gloo's texts start with a source location, and end in advice for users of Python.
+  std::string text = Failure::thrown(std::current_exception()).message;
+  if (const size_t end = text.find("] "); text.starts_with('[') && end != std::string::npos) {
+    text.erase(0, end + 2);
+  }
+  return text.substr(0, text.find(". "));
+}
+
+}  // namespace
+
+PeerChannel::PeerChannel(SharedBackend& shared, Rank peer, const TransportConfig& config,
+                         Callbacks callbacks)
+    : exchange_(shared, peer),
+      config_(config),
+      callbacks_(std::move(callbacks)),
+      envelope_(std::make_unique_for_overwrite<char[]>(kEnvelopeBytes)) {
+  try {
+    for (const auto job :
+         {&PeerChannel::keep_sending, &PeerChannel::keep_receiving, &PeerChannel::watch}) {
+      threads_.emplace_back([this, job] {
+        c10::setThreadName("tensorcall-peer");
+        (this->*job)();
+      });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+PeerChannel::~PeerChannel() {
+  stop();
+}
+
+void PeerChannel::send(Message message) {
+  if (const std::scoped_lock lock(mutex_); !closing_) {
+    queue_.push_back(std::move(message));
+  }
+  queued_.notify_one();
+}
+
+void PeerChannel::say_goodbye() {
+  const std::scoped_lock lock(mutex_);
+  closing_ = true;
+  queued_.notify_one();
+}
+
+void PeerChannel::wait_until_sent(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  ended_.wait_until(lock, deadline, [this] { return sender_done_; });
+}
+
+void PeerChannel::stop() {
+  say_goodbye();
+  exchange_.interrupt();
+  for (std::thread& thread : std::exchange(threads_, {})) {
+    thread.join();
+  }
+}
+
+void PeerChannel::keep_sending() {
+  try {
+    for (bool is_last = false; !is_last;) {
+      std::vector<Message> batch;
+      std::unique_lock lock(mutex_);
+      queued_.wait(lock, [this] { return closing_ || !queue_.empty(); });
+      for (uint64_t bytes = 0; !queue_.empty() && bytes < kFullBatchBytes; queue_.pop_front()) {
+        bytes += sizeof(Manifest) + queue_.front().total_bytes();
+        batch.push_back(std::move(queue_.front()));
+      }
+      is_last = closing_ && queue_.empty();
+      lock.unlock();
+      send_batch(batch, is_last);
+    }
+  } catch (...) {
+    give_up(current_failure());
+  }
+  const std::scoped_lock lock(mutex_);
+  closing_ = sender_done_ = true;
+  queue_.clear();
+  ended_.notify_all();
+}
+
+void PeerChannel::send_batch(std::vector<Message>& batch, bool is_last) {
+  Batch listing{{}, is_last};
+  for (Message& message : batch) {
+    listing.manifests.push_back(take_manifest(message));
+  }
+  const Bytes packed = pack(listing);
+  Bytes framed = pack(uint64_t{packed.size()}) + packed;
+  const std::span<char> whole(framed);
+  exchange_.send(whole.first(std::min(whole.size(), kEnvelopeBytes)), kDataTag);
+  if (whole.size() > kEnvelopeBytes) {
+    exchange_.send(whole.subspan(kEnvelopeBytes), kDataTag);
+  }
+  for (Message& message : batch) {
+    for (const std::span<char> piece : bulk_of(message)) {
+      exchange_.send(piece, kDataTag);
+    }
+  }
+}
+
+void PeerChannel::keep_receiving() {
+  std::string cause = "it has stopped";
+  try {
+    while (receive_batch()) {
+    }
+  } catch (...) {
+    cause = current_failure();
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = receiver_done_ = true;
+    cause = cause_.empty() ? cause : cause_;
+  }
+  queued_.notify_one();
+  ended_.notify_all();
+  exchange_.interrupt();
+  callbacks_.on_end(cause);
+}
+
+bool PeerChannel::receive_batch() {
+  exchange_.receive({envelope_.get(), kEnvelopeBytes}, kDataTag);
+  uint64_t size = 0;
+  std::memcpy(&size, envelope_.get(), sizeof size);
+  if (size > kMaxBatchBytes) {
+    Reader::fail("a batch claims " + std::to_string(size) + " bytes");
+  }
+  Bytes packed(envelope_.get() + sizeof size, std::min(size, kEnvelopeBytes - sizeof size));
+  if (const size_t received = packed.size(); received < size) {
+    packed.resize(size);
+    exchange_.receive(std::span(packed).subspan(received), kDataTag);
+  }
+  auto batch = unpack<Batch>(std::move(packed));
+  for (Manifest& manifest : batch.manifests) {
+    Message message =
+        make_room(std::move(manifest), *config_.buffers, config_.limits.max_message_bytes);
+    for (const std::span<char> piece : bulk_of(message)) {
+      exchange_.receive(piece, kDataTag);
+    }
+    callbacks_.on_message(std::move(message));
+  }
+  return !batch.is_last;
+}
+
+void PeerChannel::watch() {
+  try {
+    exchange_.receive({&never_written_, 1}, kWatchTag);
+  } catch (...) {
+    give_up(current_failure());
+  }
+}
+
+void PeerChannel::give_up(const std::string& cause) {
+  std::unique_lock lock(mutex_);
+  if (!ended_.wait_for(lock, kLastWords, [this] { return receiver_done_; })) {
+    cause_ = cause;
+    lock.unlock();
+    exchange_.interrupt();
+  }
+}
+
+}  // namespace tensorcall::detail

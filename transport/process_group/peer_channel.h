@@ -1,0 +1,71 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include <tensorcall/transport/connect.h>
+#include <tensorcall/transport/process_group/exchange.h>
+
+namespace tensorcall::detail {
+
+/// Messages to and from one peer over a c10d backend, in order.
+///
+/// A receive must be posted with room enough, so messages go in batches of manifests that fit a
+/// fixed envelope, each followed by its bulk. The backend only offers blocking waits, and a dead
+/// peer wakes only a receive that names it and has not begun. Hence three threads: one sends, one
+/// receives, and one waits for a message that never comes, to see the peer die in mid-transfer.
+///
+/// Any thread may call any method. `mutex_` guards the queue and the flags.
+class PeerChannel {
+ public:
+  struct Callbacks {
+    std::function<void(Message)> on_message;
+    /// Comes once, after the last message.
+    std::function<void(const std::string& cause)> on_end;
+  };
+
+  PeerChannel(SharedBackend& shared, Rank peer, const TransportConfig& config, Callbacks callbacks);
+  PeerChannel(const PeerChannel&) = delete;
+  PeerChannel& operator=(const PeerChannel&) = delete;
+  /// Drops what has not been sent, and joins the threads.
+  ~PeerChannel();
+
+  void send(Message message);
+  /// Tells the peer, after what is queued, that nothing more will come.
+  void say_goodbye();
+  void wait_until_sent(Deadline deadline);
+  void stop();
+
+ private:
+  void keep_sending();
+  void send_batch(std::vector<Message>& batch, bool is_last);
+  void keep_receiving();
+  /// Returns whether more will come.
+  bool receive_batch();
+  void watch();
+  void give_up(const std::string& cause);
+
+  Exchange exchange_;
+  const TransportConfig config_;
+  const Callbacks callbacks_;
+  // An interrupted receive stays posted, so what it points at is kept.
+  std::unique_ptr<char[]> envelope_;
+  char never_written_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable queued_;
+  std::condition_variable ended_;
+  std::deque<Message> queue_;
+  bool closing_ = false;
+  bool sender_done_ = false;
+  bool receiver_done_ = false;
+  std::string cause_;
+
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace tensorcall::detail

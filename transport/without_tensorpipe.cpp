@@ -1,0 +1,17 @@
+// Stands in for the folder tensorpipe/ in a build without it.
+
+#include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+
+std::optional<std::string> tensorpipe_obstacle() {
+  return "its tensorcall was built without it";
+}
+
+std::unique_ptr<Transport> make_tensorpipe_transport(Rendezvous& /*rendezvous*/,
+                                                     const TransportConfig& /*config*/) {
+  throw UsageError("this tensorcall was built without TensorPipe");
+}
+
+}  // namespace tensorcall::detail
