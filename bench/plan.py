@@ -77,6 +77,9 @@ WORKLOADS = (
 MEMORY = Workload("memory", "Resident memory after", "context_memory", 100_000, Unit.BYTES)
 
 ON_HOST = (Contender("tensorcall", Library.TENSORCALL),)
+PROCESS_GROUP = Contender(
+    "ProcessGroup", Library.TENSORCALL, environment={"TENSORCALL_BACKEND": "process_group"}
+)
 ON_TCP = (
     Contender("tensorcall", Library.TENSORCALL, environment={"TENSORCALL_SAME_HOST_SHORTCUTS": "0"}),
 )
@@ -88,7 +91,7 @@ def pytorch(*flags: str) -> Contender:
 
 SETUPS = (
     Setup("host", "One host, default options", ON_HOST, pytorch()),
-    Setup("tcp", "TCP only", ON_TCP, pytorch("--tcp-only")),
+    Setup("tcp", "TCP only", (*ON_TCP, PROCESS_GROUP), pytorch("--tcp-only")),
     Setup("host-script", "One host, TorchScript", ON_HOST, pytorch("--torchscript")),
     Setup("tcp-script", "TCP only, TorchScript", ON_TCP, pytorch("--tcp-only", "--torchscript")),
 )

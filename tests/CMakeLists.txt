@@ -9,6 +9,23 @@ target_compile_definitions(tensorcall_test_settings INTERFACE
   TENSORCALL_WITH_TENSORPIPE=$<BOOL:${TENSORCALL_WITH_TENSORPIPE}>)
 target_compile_options(tensorcall_test_settings INTERFACE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
 
+# The library as -DTENSORCALL_WITH_TENSORPIPE=OFF builds it, linked from the same objects. It has the
+# same soname, so LD_PRELOAD puts it in the other's place.
+if(TENSORCALL_WITH_TENSORPIPE)
+  add_library(tensorcall_without_tensorpipe SHARED
+    "${PROJECT_SOURCE_DIR}/transport/without_tensorpipe.cpp")
+  target_link_libraries(tensorcall_without_tensorpipe PRIVATE
+    "$<FILTER:$<TARGET_OBJECTS:tensorcall>,EXCLUDE,/transport/tensorpipe/>"
+    tensorcall::torch tensorcall::pfr OpenSSL::Crypto)
+  add_dependencies(tensorcall_without_tensorpipe tensorcall)
+  target_compile_features(tensorcall_without_tensorpipe PRIVATE cxx_std_20)
+  target_include_directories(tensorcall_without_tensorpipe PRIVATE "${header_root}")
+  get_target_property(soversion tensorcall SOVERSION)
+  set_target_properties(tensorcall_without_tensorpipe PROPERTIES
+    OUTPUT_NAME tensorcall SOVERSION ${soversion}
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/without_tensorpipe")
+endif()
+
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(suite IN LISTS suites)
   cmake_path(GET suite PARENT_PATH folder)

@@ -52,11 +52,11 @@ std::optional<std::string> Addressing::chosen_address() const {
 
 std::string outward_address() {
   for (const InterfaceAddress& entry : interface_addresses()) {
-    if (!is_loopback(entry.address)) {
+    if (entry.has_carrier && !is_loopback(entry.address)) {
       return entry.address;
     }
   }
-  throw UsageError("the group spans several hosts, and this one has only a loopback interface");
+  throw UsageError("the group spans several hosts, and this one has no connected interface");
 }
 
 PortLease::PortLease(const std::string& address, const std::optional<PortRange>& range)

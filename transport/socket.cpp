@@ -119,8 +119,9 @@ std::vector<InterfaceAddress> interface_addresses() {
   for (const int family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
       if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family &&
-          (entry->ifa_flags & IFF_RUNNING) != 0) {
-        found.push_back({entry->ifa_name, to_endpoint(entry->ifa_addr).address});
+          (entry->ifa_flags & IFF_UP) != 0) {
+        found.push_back({entry->ifa_name, to_endpoint(entry->ifa_addr).address,
+ (entry->ifa_flags & IFF_RUNNING) != 0});
       }
     }
   }

@@ -47,6 +47,7 @@ struct Endpoint {
 struct InterfaceAddress {
   std::string interface_name;
   std::string address;
+  bool has_carrier;
 };
 
 /// Nothing unless the text is a number from 1 to 65535.

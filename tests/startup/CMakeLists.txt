@@ -1,0 +1,46 @@
+tensorcall_add_test(rendezvous_tests SOURCES rendezvous_test.cpp
+  LIBRARIES tensorcall_test_support OWN_MAIN NO_TORCH)
+
+if(NOT (LINUX AND TENSORCALL_BUILD_TOOLS AND TENSORCALL_BUILD_EXAMPLES))
+  return()
+endif()
+
+add_executable(startup_probe probe.cpp)
+target_link_libraries(startup_probe PRIVATE tensorcall_test_settings)
+tensorcall_enable_warnings(startup_probe)
+
+set(settings "BIN=${PROJECT_BINARY_DIR}/bin" "PROBE=$<TARGET_FILE:startup_probe>")
+if(TENSORCALL_WITH_TENSORPIPE)
+  list(APPEND settings "BACKENDS=tensorpipe process_group"
+    "NO_TENSORPIPE=$<TARGET_FILE:tensorcall_without_tensorpipe>")
+else()
+  list(APPEND settings BACKENDS=process_group)
+endif()
+
+# scenario(<label> <function of scenarios.sh> [<argument>])
+function(scenario label)
+  list(JOIN ARGN . name)
+  add_test(NAME startup.${name} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/scenarios.sh" ${ARGN})
+  set_tests_properties(startup.${name} PROPERTIES
+    ENVIRONMENT "${settings}" LABELS "startup;${label}" SKIP_RETURN_CODE 77 TIMEOUT 400)
+endfunction()
+
+scenario(START-1 advertises_the_route_to_the_store)
+scenario(START-2 obeys_an_interface_or_address)
+scenario(START-3 works_with_and_without_ipv6)
+scenario(START-6 ignores_the_store_file_of_a_killed_run)
+scenario(START-6 restarts_on_torchruns_store)
+scenario(START-8 starts_32_workers)
+scenario(SEC-2 needs_a_token_beyond_loopback)
+scenario(launchers takes_sruns_variables)
+scenario(launchers ssh_script_starts_every_rank)
+scenario(launchers cartpole_under_torchrun)
+scenario(launchers cartpole_under_mpirun)
+foreach(example IN ITEMS rl_cartpole rnn_model_parallel pipeline_parallel)
+  scenario(examples example_on_three_hosts ${example})
+endforeach()
+if(TENSORCALL_WITH_TENSORPIPE)
+  scenario(START-2 obeys_a_port_range)
+  scenario(START-7 falls_back_when_memory_cannot_be_read)
+  scenario(START-7 falls_back_when_one_build_lacks_tensorpipe)
+endif()

@@ -1,0 +1,139 @@
+#include <future>
+
+#include <ATen/ops/full.h>
+
+#include <tensorcall/rpc/process_group.h>
+#include <tensorcall/transport/store_location.h>
+
+#undef CHECK  // libtorch's, which aborts.
+#include <catch2/generators/catch_generators.hpp>
+
+#include "support/support.h"
+
+namespace tensorcall::test {
+namespace {
+
+int own_rank() {
+  return get_worker_info().rank;
+}
+
+/// Runs `start(0)` to `start(count - 1)` side by side, and returns the text of each one's error.
+std::vector<std::string> errors_of(int count, const std::function<void(int)>& start) {
+  std::vector<std::future<void>> runs;
+  runs.reserve(count);
+  for (int index = 0; index < count; ++index) {
+    runs.push_back(std::async(std::launch::async, start, index));
+  }
+  std::vector<std::string> errors(count);
+  for (int index = 0; index < count; ++index) {
+    try {
+      runs[index].get();
+    } catch (const std::exception& error) {
+      errors[index] = error.what();
+    }
+  }
+  return errors;
+}
+
+void require_that(bool holds, const char* what) {
+  if (!holds) {
+    throw std::logic_error(what);
+  }
+}
+
+void check_collectives(c10d::Backend& group) {
+  std::vector sum{at::full({3}, group.getRank() + 1.0)};
+  group.allreduce(sum)->wait();
+  require_that(sum[0].equal(at::full({3}, 3.0)), "the all-reduce is wrong");
+}
+
+void check_calls(Agent& agent) {
+  const int other = 1 - agent.get_worker_info().rank;
+  require_that(agent.rpc_sync<&own_rank>(other) == other, "the call is wrong");
+  agent.shutdown();
+}
+
+const std::vector<std::string> kNoErrors(2);
+
+}  // namespace
+
+TEST_CASE("A taken port is named", "[START-4]") {
+  const auto occupant = detail::listen_on({"127.0.0.1", 0});
+  const std::string endpoint = detail::local_endpoint(occupant).to_string();
+  CHECK_FAILS(Setup(0, 2, "tcp://" + endpoint).start(), UsageError, endpoint, "in use");
+}
+
+TEST_CASE("Missing ranks are named", "[START-4]") {
+  const FreePort port;
+  const auto errors = errors_of(2, [&](int index) {
+    Setup worker(2 * index, 4, port.init_method());
+    worker.options.startup_timeout = index == 0 ? 3s : kPatience;
+    static_cast<void>(worker.start());
+  });
+  for (const std::string& error : errors) {
+    CAPTURE(error);
+    CHECK(error.ends_with("of 4 ranks, these are missing: 1, 3"));
+  }
+}
+
+TEST_CASE("Ranks that disagree on the world size are named on each", "[START-4]") {
+  const FreePort port;
+  const auto errors = errors_of(
+      2, [&](int rank) { static_cast<void>(Setup(rank, 2 + rank, port.init_method()).start()); });
+  CHECK(errors == std::vector<std::string>(
+                      2, "cannot start the group: rank 1 has world size 3, and rank 0 has 2"));
+}
+
+TEST_CASE("A repeated rank is named on each", "[START-4]") {
+  const FreePort port;
+  const auto errors = errors_of(3, [&](int index) {
+    init_process_group(Setup(std::min(index, 1), 3, port.init_method()).options);
+  });
+  for (const std::string& error : errors) {
+    CAPTURE(error);
+    CHECK(error.find("rank 1 is claimed by both") != std::string::npos);
+  }
+}
+
+TEST_CASE("Calls and a process group work side by side", "[START-5][DDP-1]") {
+  const bool group_first = GENERATE(true, false);
+  const bool one_address = GENERATE(true, false);
+  CAPTURE(group_first, one_address);
+  const FreePort port;
+  const FreePort other_port;
+  const auto work = [&](int rank) {
+    Setup worker(rank, 2, port.init_method());
+    worker.registry.add<&own_rank>();
+    const Options options = Setup(rank, 2, (one_address ? port : other_port).init_method()).options;
+    auto group = group_first ? init_process_group(options) : nullptr;
+    Agent agent = worker.start();
+    group = group_first ? group : init_process_group(options);
+    check_collectives(*group);
+    check_calls(agent);
+    check_collectives(*group);
+  };
+  CHECK(errors_of(2, work) == kNoErrors);
+}
+
+TEST_CASE("An agent runs over a group that the user made") {
+  const FreePort port;
+  const auto work = [&](int rank) {
+    const auto group = init_process_group(Setup(rank, 2, port.init_method()).options);
+    Agent agent = init_rpc(rank == 0 ? "left" : "right", Registry().add<&own_rank>(), group);
+    require_that(agent.get_worker_info("right").rank == 1, "the names are wrong");
+    check_calls(agent);
+    require_that(agent.stats().traffic.process_group_messages > 0, "the group was not used");
+  };
+  CHECK(errors_of(2, work) == kNoErrors);
+}
+
+TEST_CASE("A store's URL is read as on any system", "[START-3]") {
+  using detail::StoreLocation;
+  CHECK(StoreLocation::parse("file:///f:/dir/name").path == "f:/dir/name");
+  CHECK(StoreLocation::parse("file:///dir/f:/name").path == "/dir/f:/name");
+  CHECK(StoreLocation::parse("tcp://[2001:db8::1]:80").host == "2001:db8::1");
+  CHECK_FAILS(StoreLocation::parse("tcp://[::1]"), UsageError, "a port");
+  CHECK_FAILS(StoreLocation::parse("tcp://host:65536"), UsageError, "a port");
+}
+
+}  // namespace tensorcall::test
