@@ -121,7 +121,7 @@ std::vector<InterfaceAddress> interface_addresses() {
       if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family &&
           (entry->ifa_flags & IFF_UP) != 0) {
         found.push_back({entry->ifa_name, to_endpoint(entry->ifa_addr).address,
- (entry->ifa_flags & IFF_RUNNING) != 0});
+                         (entry->ifa_flags & IFF_RUNNING) != 0});
       }
     }
   }
