@@ -47,13 +47,19 @@ target_link_libraries(tensorcall
 tensorcall_enable_warnings(tensorcall)
 
 # From the lowest layer up. Each adds its sources to the one library.
-set(TENSORCALL_LAYERS)
-foreach(layer IN ITEMS wire transport agent rref autograd train rpc launch)
-  file(GLOB present CONFIGURE_DEPENDS "${layer}/CMakeLists.txt")
-  if(present)
-    list(APPEND TENSORCALL_LAYERS ${layer})
-    add_subdirectory(${layer})
-  endif()
+set(TENSORCALL_LAYERS wire transport agent rref autograd train rpc launch)
+foreach(layer IN LISTS TENSORCALL_LAYERS)
+  add_subdirectory(${layer})
+endforeach()
+
+# Each folder is compiled as one file, since parsing libtorch's headers is most of the work.
+set_target_properties(tensorcall PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+get_target_property(sources tensorcall SOURCES)
+list(FILTER sources EXCLUDE REGEX "/launch/[^/]*$")  # It includes none of them.
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
 endforeach()
 
 # Headers sit beside their sources. Links give them the prefix that they have once installed.
@@ -71,8 +77,7 @@ if(TENSORCALL_BUILD_TESTS)
 endif()
 foreach(part IN ITEMS tools examples bench tests)
   string(TOUPPER ${part} PART)
-  file(GLOB present CONFIGURE_DEPENDS "${part}/CMakeLists.txt")
-  if(TENSORCALL_BUILD_${PART} AND present)
+  if(TENSORCALL_BUILD_${PART})
     add_subdirectory(${part})
   endif()
 endforeach()

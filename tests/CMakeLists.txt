@@ -15,7 +15,7 @@ if(TENSORCALL_WITH_TENSORPIPE)
   add_library(tensorcall_without_tensorpipe SHARED
     "${PROJECT_SOURCE_DIR}/transport/without_tensorpipe.cpp")
   target_link_libraries(tensorcall_without_tensorpipe PRIVATE
-    "$<FILTER:$<TARGET_OBJECTS:tensorcall>,EXCLUDE,/transport/tensorpipe/>"
+    "$<FILTER:$<TARGET_OBJECTS:tensorcall>,EXCLUDE,unity_tensorpipe>"
     tensorcall::torch tensorcall::pfr OpenSSL::Crypto)
   add_dependencies(tensorcall_without_tensorpipe tensorcall)
   target_compile_features(tensorcall_without_tensorpipe PRIVATE cxx_std_20)

@@ -22,8 +22,7 @@ foreach(header IN ITEMS algorithm common/error context rendezvous/store transpor
   file(CONFIGURE OUTPUT "${gloo_headers}/gloo/${header}.h"
     CONTENT "#include <tensorcall/transport/process_group/gloo_declarations.h>\n")
 endforeach()
-set_source_files_properties(process_group/gloo.cpp TARGET_DIRECTORY tensorcall
-  PROPERTIES INCLUDE_DIRECTORIES "${gloo_headers}")
+target_include_directories(tensorcall BEFORE PRIVATE "${gloo_headers}")
 
 if(TENSORCALL_WITH_TENSORPIPE)
   target_sources(tensorcall PRIVATE
