@@ -1,10 +1,8 @@
 #include <fcntl.h>
-#include <netinet/in.h>
 #include <poll.h>
 #include <sched.h>
 #include <spawn.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #ifdef __linux__
@@ -24,6 +22,7 @@
 #include <utility>
 
 #include <tensorcall/launch/posix.h>
+#include <tensorcall/transport/socket.h>
 #include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
@@ -40,26 +39,6 @@ int checked(int result, const char* action) {
   }
   return result;
 }
-
-class Descriptor {
- public:
-  explicit Descriptor(int fd = -1) : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  ~Descriptor() {
-    if (fd_ >= 0) {
-      ::close(fd_);
-    }
-  }
-
-  int get() const { return fd_; }
-
- private:
-  int fd_;
-};
 
 struct PipeEnds {
   Descriptor read;
@@ -234,26 +213,15 @@ std::string own_program(const std::string& fallback) {
 }
 
 struct ReservedPort::State {
-  Descriptor socket{checked(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket")};
-  sockaddr_in address = {};
+  Descriptor socket = bind_to({"127.0.0.1", 0});
 };
 
-ReservedPort::ReservedPort() : state_(std::make_unique<State>()) {
-  const int fd = state_->socket.get();
-  const int on = 1;
-  state_->address.sin_family = AF_INET;
-  state_->address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  auto* address = reinterpret_cast<sockaddr*>(&state_->address);
-  socklen_t size = sizeof(state_->address);
-  checked(::setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)), "share a port");
-  checked(::bind(fd, address, size), "reserve a loopback port");
-  checked(::getsockname(fd, address, &size), "read a port's number");
-}
+ReservedPort::ReservedPort() : state_(std::make_unique<State>()) {}
 
 ReservedPort::~ReservedPort() = default;
 
 int ReservedPort::number() const {
-  return ntohs(state_->address.sin_port);
+  return local_endpoint(state_->socket).port;
 }
 
 struct Children::State {

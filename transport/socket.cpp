@@ -138,11 +138,16 @@ std::string network_identity() {
   return host.data() + boot + std::filesystem::read_symlink("/proc/self/ns/net", absent).string();
 }
 
-Descriptor listen_on(const Endpoint& endpoint) {
+Descriptor bind_to(const Endpoint& endpoint) {
   const AddressList address = parse(endpoint);
   Descriptor socket = open_socket(*address, SOCK_STREAM);
   switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
   check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
+  return socket;
+}
+
+Descriptor listen_on(const Endpoint& endpoint) {
+  Descriptor socket = bind_to(endpoint);
   check_call(::listen(socket.get(), SOMAXCONN), "listen");
   return socket;
 }

@@ -63,7 +63,9 @@ std::vector<InterfaceAddress> interface_addresses();
 /// Equal for two processes exactly when they share a loopback interface.
 std::string network_identity();
 
-/// A non-blocking listener. Port 0 picks a free one.
+/// A socket that holds a port without listening, so another may listen there. Port 0 picks one.
+Descriptor bind_to(const Endpoint& endpoint);
+/// The same, listening and non-blocking.
 Descriptor listen_on(const Endpoint& endpoint);
 Descriptor bind_datagram_socket(const Endpoint& endpoint);
 Endpoint local_endpoint(const Descriptor& socket);

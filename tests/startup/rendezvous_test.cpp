@@ -3,6 +3,7 @@
 #include <ATen/ops/full.h>
 
 #include <tensorcall/rpc/process_group.h>
+#include <tensorcall/transport/socket.h>
 #include <tensorcall/transport/store_location.h>
 
 #undef CHECK  // libtorch's, which aborts.
