@@ -76,7 +76,9 @@ function(tensorcall_add_test name)
     target_link_libraries(${name} PRIVATE Catch2::Catch2WithMain)
   endif()
   set_target_properties(${name} PROPERTIES
-    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin")
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin"
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   tensorcall_enable_warnings(${name})
   if(NOT arg_NO_TORCH)
     _tensorcall_share_header(${name} tensorcall_test_pch tensorcall_test_settings

@@ -13,7 +13,7 @@ add_dependencies(rpc_tests other_binary)
 set_source_files_properties(two_binaries_test.cpp PROPERTIES
   COMPILE_DEFINITIONS "OTHER_BINARY_PATH=\"$<TARGET_FILE:other_binary>\"")
 
-foreach(setup IN ITEMS default tcp)
+foreach(setup IN ITEMS default tcp process_group)
   tensorcall_run_on_setup(rpc_tests.slow.${setup} ${setup} 600 rpc_tests "[slow]")
   # It needs 9 GiB of memory.
   set_tests_properties(rpc_tests.slow.${setup} PROPERTIES LABELS slow RUN_SERIAL ON)

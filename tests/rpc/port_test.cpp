@@ -9,6 +9,7 @@
 
 #include <tensorcall/transport/socket.h>
 #include <tensorcall/transport/store.h>
+#include <tensorcall/transport/store_location.h>
 #include <tensorcall/transport/tensorpipe/control_kind.h>
 #include <tensorcall/transport/tensorpipe/handshake.h>
 #include <tensorcall/wire/frame.h>
@@ -42,6 +43,7 @@ bool carries_small_and_large(const rpc::AgentView& agent, int to) {
   });
 }
 
+#if TENSORCALL_WITH_TENSORPIPE
 /// Where this process listens.
 std::vector<detail::Endpoint> own_listeners() {
   std::vector<detail::Endpoint> endpoints;
@@ -94,13 +96,15 @@ class Stranger {
 
 /// The job's id, which rank 0 has put in the store.
 std::string job_at(const std::string& init_method) {
-  const auto store =
-      detail::open_store(detail::StoreLocation::parse(init_method), 1, detail::kNoDeadline);
+  const auto store = detail::open_file_store(detail::StoreLocation::parse(init_method).path);
   return rpc::Reader(Message{{}, store->get_to_str("tensorcall/1/job")}).read<std::string>();
 }
 
 TEST_CASE("A worker's port drops strangers, and the worker serves on and accepts peers",
           "[SEC-3][SEC-4]") {
+  if (uses_process_group()) {
+    SKIP("it is about the TensorPipe backend");
+  }
   end_shared_cluster();
   const auto inherited = own_listeners();
   const ScratchFile file;
@@ -118,7 +122,7 @@ TEST_CASE("A worker's port drops strangers, and the worker serves on and accepts
   std::vector<Stranger> silent;
   std::string refusals;
   for (const detail::Endpoint& endpoint : endpoints) {
-    CHECK(detail::is_listening(endpoint));  // As a health check does: connects, and hangs up.
+    CHECK(detail::try_connecting(endpoint));  // As a health check does: connects, and hangs up.
     silent.emplace_back(endpoint);
 
     Stranger browser(endpoint);
@@ -143,6 +147,7 @@ TEST_CASE("A worker's port drops strangers, and the worker serves on and accepts
   CHECK(carries_small_and_large(workers[0], 1));
   CHECK(carries_small_and_large(workers[1], 0));
 }
+#endif
 
 TEST_CASE("A worker with the wrong token is turned away, and the right one still joins",
           "[SEC-3]") {

@@ -193,6 +193,9 @@ TEST_CASE("A view arrives with its values, and with no more than its visible ele
 }
 
 TEST_CASE("Only a view's visible elements are put on the pipe", "[CALL-5]") {
+  if (uses_process_group()) {
+    SKIP("it is about the TensorPipe backend");
+  }
   const rpc::Agent& agent = group().agent();
   const at::Tensor rows = torch::rand({1000, 1000}).slice(0, 500, 600);
   const uint64_t before = agent.stats().traffic.pipe_bytes;
@@ -283,6 +286,9 @@ TEST_CASE("A reply is the value at the time of the return", "[CALL-17][CALL-3]")
 }
 
 TEST_CASE("Large tensors go through TensorPipe, and small ones only when asked to", "[traffic]") {
+  if (uses_process_group()) {
+    SKIP("it is about the TensorPipe backend");
+  }
   const rpc::Agent& agent = group().agent();
   REQUIRE(all_references_end());
   const auto pipe_bytes_of_echo = [&](const at::Tensor& x) {
@@ -313,8 +319,8 @@ TEST_CASE("Large tensors go through TensorPipe, and small ones only when asked t
 }
 
 TEST_CASE("A small call overtakes large transfers to the same peer", "[CALL-16]") {
-  if (pipes_everything()) {
-    SKIP("all calls share the pipe");
+  if (pipes_everything() || uses_process_group()) {
+    SKIP("all calls share one way");
   }
   constexpr int kTransfers = 16;
   const Process& callee = group().process(1);

@@ -87,6 +87,9 @@ detail::ResultOf<Method> call_method(Form form, const RRef<T>& object, const Arg
                              : object.template remote<Method>(arguments...).to_here();
 }
 
+/// Whether this run is on the ProcessGroup backend, which has no links or pipes.
+bool uses_process_group();
+
 /// Whether small calls go through TensorPipe too in this run.
 inline bool pipes_everything() {
   return detail::env_flag("TENSORCALL_PIPE_EVERYTHING").value_or(false);
