@@ -159,7 +159,7 @@ class CheckpointDecoder {
   template <class T>
   T number() {
     T value{};
-    std::ranges::copy(take(sizeof value), reinterpret_cast<char*>(&value));
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
     return value;
   }
 
