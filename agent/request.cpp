@@ -117,7 +117,10 @@ void Request::reply(Result result, uint64_t lane) {
       result = std::move(failure);
     }
   }
-  if (const auto* failure = std::get_if<Failure>(&result)) {
+  if (auto* failure = std::get_if<Failure>(&result)) {
+    // The caller would have to drop this worker for a message over the limit.
+    failure->message.resize(
+        std::min(failure->message.size(), agent_.limits().max_message_bytes / 2));
     message = {make_header(ServiceId::Caller, ReplyKind::Failure, id), pack(*failure)};
   }
   message.header.lane = lane;

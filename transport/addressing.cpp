@@ -77,8 +77,8 @@ PortLease::PortLease(const std::string& address, const std::optional<PortRange>&
       }
     }
   }
-  throw UsageError("every port from " + std::to_string(range->first) + " to " +
-                   std::to_string(range->last) + " is taken on " + address);
+  throw OverloadedError("every port from " + std::to_string(range->first) + " to " +
+                        std::to_string(range->last) + " is taken on " + address);
 }
 
 }  // namespace tensorcall::detail

@@ -23,7 +23,7 @@ std::string outward_address();
 
 /// A port that is free, and that no other worker on this host picks while this lives.
 struct PortLease {
-  /// Port 0, for the system to pick, if there is no range. Throws a UsageError if all are taken.
+  /// Port 0, for the system to pick, if there is no range. If all are taken, an OverloadedError.
   PortLease(const std::string& address, const std::optional<PortRange>& range);
 
   Endpoint endpoint;

@@ -29,6 +29,11 @@ Manifest take_manifest(Message& message) {
 }
 
 Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes) {
+  // A sender counts a message before it adds the attachments, which are bounded by their 32 bits.
+  if (max_bytes != 0) {
+    const uint64_t attachments = std::bit_cast<Header>(manifest.header).trailer_size;
+    max_bytes += std::min(attachments, UINT64_MAX - max_bytes);
+  }
   const auto check = [&](uint64_t size) {
     if (!is_bulk(size)) {
       Reader::fail("something small was sent as bulk");

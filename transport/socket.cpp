@@ -193,6 +193,12 @@ Descriptor try_connecting(const Endpoint& endpoint) {
     Descriptor socket = start_connecting(endpoint);
     pollfd attempt{socket.get(), POLLOUT, 0};
     const bool connected = ::poll(&attempt, 1, 1000) == 1 && attempt.revents == POLLOUT;
+    // With nobody listening, a socket can be given the very port that it asks for, and meet itself.
+    if (connected && local_endpoint(socket).to_string() == endpoint.to_string()) {
+      const linger at_once{1, 0};  // TIME-WAIT would keep the port from its owner.
+      ::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+      return {};
+    }
     return connected ? std::move(socket) : Descriptor();
   } catch (const std::system_error&) {
     return {};

@@ -61,8 +61,10 @@ obeys_a_port_range() {
   shows 2 'used tensorpipe at 192\.0\.2\.[12]:30000$'
   shows some '^socket .*:30001 *'
   shows "$(grep -c '^socket ' "$scratch/output")" '^socket .*:(3000[0-3]|29500)( |$)'
-  TENSORCALL_PORT_RANGE=30000-30000 expect 1 "$hosts" 2 "$PROBE"
-  shows some 'every port from 30000 to 30000 is taken|was lost'
+  # Four links and one port for all the pipes, which must take turns at it.
+  TENSORCALL_PORT_RANGE=30000-30004 expect 0 "$hosts" 1 "$run" --nproc-per-node 4 "$PROBE"
+  TENSORCALL_PORT_RANGE=30000-30000 expect 1 "$hosts" 1 "$run" --nproc-per-node 2 "$PROBE"
+  shows 1 'every port from 30000 to 30000 is taken'
   TENSORCALL_BACKEND=process_group expect 1 "$hosts" 2 "$PROBE"
   shows some 'Gloo cannot keep to one'
 }

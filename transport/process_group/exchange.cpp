@@ -1,4 +1,5 @@
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 
 #include <tensorcall/transport/process_group/exchange.h>
@@ -34,6 +35,15 @@ void Exchange::transfer(bool sending, std::span<char> data, int tag) {
   // A wait that times out closes every connection of the group, so deadlines are the agent's job.
   if (!work->wait(kLongestGlooWait)) {
     throw CancelledError("the transfer was interrupted");
+  }
+}
+
+void Exchange::signal(int tag) {
+  std::vector tensors{at::zeros({1}, at::kByte)};
+  const std::scoped_lock lock(mutex_, shared_.posting);
+  if (!interrupted_) {
+    signal_ = std::make_shared<c10::intrusive_ptr<c10d::Work>>(
+        shared_.backend->send(tensors, peer_, tag));
   }
 }
 

@@ -31,8 +31,12 @@ class Exchange {
   void send(std::span<char> data, int tag);
   /// What the peer sends may be shorter than `room`. If it is longer, Gloo ends the process.
   void receive(std::span<char> room, int tag);
+  /// Starts a send of one byte, and waits for nothing. Once only, and before `interrupt`.
+  void signal(int tag);
   /// Fails the transfers under way, and all later ones.
   void interrupt();
+  /// Lets go of all that is the backend's, which must come before the backend's own end.
+  void release() { signal_.reset(); }
 
  private:
   void transfer(bool sending, std::span<char> data, int tag);
@@ -42,6 +46,7 @@ class Exchange {
   std::mutex mutex_;  // Guards the rest.
   std::unordered_set<c10d::Work*> under_way_;
   bool interrupted_ = false;
+  std::shared_ptr<void> signal_;  // Its work, which the send needs until it is through.
 };
 
 }  // namespace tensorcall::detail

@@ -42,18 +42,15 @@ PeerChannel::PeerChannel(SharedBackend& shared, Rank peer, const TransportConfig
     : exchange_(shared, peer),
       config_(config),
       callbacks_(std::move(callbacks)),
-      envelope_(std::make_unique_for_overwrite<char[]>(kEnvelopeBytes)) {
-  try {
-    for (const auto job :
-         {&PeerChannel::keep_sending, &PeerChannel::keep_receiving, &PeerChannel::watch}) {
-      threads_.emplace_back([this, job] {
-        c10::setThreadName("tensorcall-peer");
-        (this->*job)();
-      });
-    }
-  } catch (...) {
-    stop();
-    throw;
+      envelope_(std::make_unique_for_overwrite<char[]>(kEnvelopeBytes)) {}
+
+void PeerChannel::start() {
+  for (const auto job :
+       {&PeerChannel::keep_sending, &PeerChannel::keep_receiving, &PeerChannel::watch}) {
+    threads_.emplace_back([this, job] {
+      c10::setThreadName("tensorcall-peer");
+      (this->*job)();
+    });
   }
 }
 
@@ -85,6 +82,7 @@ void PeerChannel::stop() {
   for (std::thread& thread : std::exchange(threads_, {})) {
     thread.join();
   }
+  exchange_.release();
 }
 
 void PeerChannel::keep_sending() {
@@ -104,9 +102,10 @@ void PeerChannel::keep_sending() {
   } catch (...) {
     give_up(current_failure());
   }
+  std::deque<Message> unsent;  // Freed after the lock is released.
   const std::scoped_lock lock(mutex_);
   closing_ = sender_done_ = true;
-  queue_.clear();
+  unsent.swap(queue_);
   ended_.notify_all();
 }
 
@@ -136,6 +135,10 @@ void PeerChannel::keep_receiving() {
     }
   } catch (...) {
     cause = current_failure();
+    try {
+      exchange_.signal(kWatchTag);  // A peer whose message we refused would wait to send the rest.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is dead, then.
+    }
   }
   {
     const std::scoped_lock lock(mutex_);
@@ -174,7 +177,8 @@ bool PeerChannel::receive_batch() {
 
 void PeerChannel::watch() {
   try {
-    exchange_.receive({&never_written_, 1}, kWatchTag);
+    exchange_.receive({&watched_byte_, 1}, kWatchTag);
+    give_up("it refused a message, and dropped the connection");
   } catch (...) {
     give_up(current_failure());
   }

@@ -17,7 +17,7 @@ namespace tensorcall::detail {
 /// A receive must be posted with room enough, so messages go in batches of manifests that fit a
 /// fixed envelope, each followed by its bulk. The backend only offers blocking waits, and a dead
 /// peer wakes only a receive that names it and has not begun. Hence three threads: one sends, one
-/// receives, and one waits for a message that never comes, to see the peer die in mid-transfer.
+/// receives, and one watches for the peer to die in mid-transfer or to give up on us.
 ///
 /// Any thread may call any method. `mutex_` guards the queue and the flags.
 class PeerChannel {
@@ -34,6 +34,8 @@ class PeerChannel {
   /// Drops what has not been sent, and joins the threads.
   ~PeerChannel();
 
+  /// Starts the threads. Messages can be queued before.
+  void start();
   void send(Message message);
   /// Tells the peer, after what is queued, that nothing more will come.
   void say_goodbye();
@@ -54,7 +56,7 @@ class PeerChannel {
   const Callbacks callbacks_;
   // An interrupted receive stays posted, so what it points at is kept.
   std::unique_ptr<char[]> envelope_;
-  char never_written_ = 0;
+  char watched_byte_ = 0;
 
   std::mutex mutex_;
   std::condition_variable queued_;

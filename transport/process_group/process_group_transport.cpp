@@ -23,13 +23,19 @@ class ProcessGroupTransport final : public Transport {
   ~ProcessGroupTransport() override { close(); }
 
   void start(Receiver& receiver) override {
-    const std::scoped_lock all_channels_first(delivery_);  // What arrives may be sent on to anyone.
     receiver_ = &receiver;
     for (Rank peer = 0; peer < std::ssize(channels_); ++peer) {
       if (peer != shared_.backend->getRank()) {
         channels_[peer] =
             std::make_unique<PeerChannel>(shared_, peer, config_, callbacks_for(peer));
       }
+    }
+    try {
+      // Only now, since what arrives on one channel may be sent on through any other.
+      for_each_channel([](PeerChannel& channel) { channel.start(); });
+    } catch (...) {
+      close();
+      throw;
     }
   }
 

@@ -100,13 +100,16 @@ void Links::on_link_failed(Link& link, const std::string& cause) {
   const auto peer = link.peer();
   remove(link);
   if (peer) {
-    // The peer's last words may be on its other link.
-    const auto other =
-        std::ranges::find(entries_, peer, [](const auto& entry) { return entry.first->peer(); });
-    if (other != entries_.end()) {
-      other->first->drain();
-    }
+    drain(*peer);
     receiver_.on_peer_lost(*peer, cause + " (" + endpoints_[*peer].to_string() + ")");
+  }
+}
+
+void Links::drain(Rank peer) {
+  for (const auto& [link, entry] : entries_) {
+    if (link->peer() == peer) {
+      link->drain();
+    }
   }
 }
 

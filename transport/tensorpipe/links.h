@@ -24,6 +24,8 @@ class Links final : private Link::Owner, private Poller::Watcher {
         std::vector<Endpoint> endpoints);
 
   void send(Rank to, const Message& message);
+  /// Delivers what has already arrived from a peer. Its last words may be on any link.
+  void drain(Rank peer);
   /// Closes the links to a peer, for good.
   void drop(Rank peer);
   void on_tick();

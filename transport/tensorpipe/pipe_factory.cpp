@@ -1,4 +1,6 @@
 #include <csignal>
+#include <filesystem>
+#include <sys/resource.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -6,6 +8,7 @@
 
 #include <tensorcall/transport/auth.h>
 #include <tensorcall/transport/tensorpipe/pipe_factory.h>
+#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -31,11 +34,18 @@ class SigpipeBlock {
 
 /// TensorPipe meets a lack of descriptors with an exception on its own thread, where nothing can
 /// catch it. This meets it first.
-void check_spare_descriptors(const std::string& address) {
-  std::array<Descriptor, 12> spare;
-  for (Descriptor& descriptor : spare) {
-    descriptor = spare.front() ? Descriptor(check_call(::dup(spare.front().get()), "dup"))
-                               : listen_on({address, 0});
+void check_spare_descriptors(size_t unfinished) {
+  constexpr size_t kForOnePipe = 5;
+  constexpr size_t kMargin = 16;
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  std::error_code error;
+  const auto open = static_cast<size_t>(
+      std::distance(std::filesystem::directory_iterator("/proc/self/fd", error), {}));
+  if (error == std::errc::too_many_files_open ||
+      open + kForOnePipe * (unfinished + 1) + kMargin > limit.rlim_cur) {
+    throw OverloadedError("too few file descriptors are left for a pipe; raise ulimit -n from " +
+                          std::to_string(limit.rlim_cur));
   }
 }
 
@@ -57,16 +67,17 @@ MemoryProbe PipeFactory::probe() {
   return {::getpid(), reinterpret_cast<uint64_t>(marker_.data()), marker_};
 }
 
-std::shared_ptr<tensorpipe::Listener> PipeFactory::listen(Channel channel) {
-  check_spare_descriptors(address_);
+std::shared_ptr<tensorpipe::Listener> PipeFactory::listen(Channel channel, size_t unfinished) {
+  check_spare_descriptors(unfinished);
   const PortLease lease(address_, ports_);
   auto listener = context(channel).listen({"uv://" + lease.endpoint.to_string()});
   port_of(*listener);  // Waits until it listens, so that the lease can end.
   return listener;
 }
 
-std::shared_ptr<tensorpipe::Pipe> PipeFactory::connect(Channel channel, const Endpoint& endpoint) {
-  check_spare_descriptors(address_);
+std::shared_ptr<tensorpipe::Pipe> PipeFactory::connect(Channel channel, const Endpoint& endpoint,
+                                                       size_t unfinished) {
+  check_spare_descriptors(unfinished);
   local_address_towards(endpoint.address);  // TensorPipe would abort for want of a route, too.
   return context(channel).connect("uv://" + endpoint.to_string());
 }
@@ -74,7 +85,7 @@ std::shared_ptr<tensorpipe::Pipe> PipeFactory::connect(Channel channel, const En
 tensorpipe::Context& PipeFactory::context(Channel channel) {
   auto& context = contexts_.at(static_cast<size_t>(channel));
   if (!context) {
-    check_spare_descriptors(address_);
+    check_spare_descriptors(0);
     const SigpipeBlock block;
     context = std::make_shared<tensorpipe::Context>();
     context->registerTransport(0, "uv", tensorpipe::transport::uv::create());

@@ -42,8 +42,11 @@ class PipeFactory {
 
   /// Also prepares this process for being read.
   MemoryProbe probe();
-  std::shared_ptr<tensorpipe::Listener> listen(Channel channel);
-  std::shared_ptr<tensorpipe::Pipe> connect(Channel channel, const Endpoint& endpoint);
+  /// Both throw an OverloadedError if there is no free port, or too few descriptors for this pipe
+  /// and the `unfinished` ones, which are yet to open some of theirs.
+  std::shared_ptr<tensorpipe::Listener> listen(Channel channel, size_t unfinished);
+  std::shared_ptr<tensorpipe::Pipe> connect(Channel channel, const Endpoint& endpoint,
+                                            size_t unfinished);
   /// Returns once every callback has fired.
   void close();
 

@@ -12,6 +12,9 @@ namespace tensorcall::detail {
 namespace {
 
 constexpr int kMaxPipeRequests = 4;
+// A requester that comes later than this finds the listener closed, and asks again.
+constexpr std::chrono::seconds kOfferLife{10};
+constexpr std::chrono::seconds kLongestWaitForPort{30};
 
 // Each carries a probe if its sender wants the cross-memory channel.
 
@@ -89,8 +92,14 @@ void Pipes::request(Rank rank) {
 }
 
 void Pipes::on_request(Rank from, Bytes body) {
-  const auto request = unpack<PipeRequest>(std::move(body));
-  Peer& peer = peers_[from];
+  peers_[from].postponed = std::move(body);
+  peers_[from].patience = Clock::now() + kLongestWaitForPort;
+  offer(from);
+}
+
+void Pipes::offer(Rank rank) {
+  Peer& peer = peers_[rank];
+  const auto request = unpack<PipeRequest>(peer.postponed);
   PipeOffer offer{request.nonce, 0, std::nullopt};
   if (request.probe && peer.config.nearby) {
     if (request.probe->succeeds()) {
@@ -100,10 +109,48 @@ void Pipes::on_request(Rank from, Bytes body) {
     }
   }
   abandon(peer.offered);
-  peer.offered = {request.nonce, factory_.listen(channel_for(offer))};
+  try {
+    peer.offered = {request.nonce, factory_.listen(channel_for(offer), attempts_under_way()),
+                    nullptr, Clock::now() + kOfferLife};
+  } catch (const OverloadedError&) {
+    if (Clock::now() < peer.patience) {
+      return;  // Other attempts hold the ports or descriptors, and only for a moment.
+    }
+    throw;
+  }
+  peer.postponed.clear();
   offer.port = port_of(*peer.offered.listener);
-  accept(from);
-  owner_.send_on_link(from, control_message(ControlKind::PipeOffer, offer));
+  accept(rank);
+  owner_.send_on_link(rank, control_message(ControlKind::PipeOffer, offer));
+}
+
+void Pipes::offer_postponed() {
+  for (Rank rank = 0; rank < std::ssize(peers_); ++rank) {
+    if (!peers_[rank].postponed.empty()) {
+      post(rank, [this, rank] {
+        if (!peers_[rank].postponed.empty()) {
+          offer(rank);
+        }
+      });
+    }
+  }
+}
+
+size_t Pipes::attempts_under_way() const {
+  size_t count = 0;
+  for (const Peer& peer : peers_) {
+    count += (peer.offered.listener ? 1 : 0) + (peer.requested.pipe ? 1 : 0);
+  }
+  return count;
+}
+
+void Pipes::on_tick() {
+  for (Peer& peer : peers_) {
+    if (peer.offered.expiry <= Clock::now()) {
+      abandon(peer.offered);
+    }
+  }
+  offer_postponed();
 }
 
 void Pipes::accept(Rank rank) {
@@ -137,7 +184,8 @@ void Pipes::on_offer(Rank from, Bytes body) {
     return;
   }
   peer.requested.pipe =
-      adopt(from, factory_.connect(channel_for(offer), {peer.config.address, offer.port}));
+      adopt(from, factory_.connect(channel_for(offer), {peer.config.address, offer.port},
+                                   attempts_under_way()));
   peer.requested.pipe->write(0, {{}, offer.nonce});
 }
 
@@ -170,6 +218,7 @@ void Pipes::on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ti
   } else if (pipe == peer.offered.pipe && message.body == peer.offered.nonce) {
     pipe->write(0, std::move(message));
     establish(peer, peer.offered);
+    offer_postponed();
   } else if (pipe == peer.requested.pipe && message.body == peer.requested.nonce) {
     establish(peer, peer.requested);
   } else {
@@ -216,12 +265,12 @@ void Pipes::abandon(Attempt& attempt) {
 
 void Pipes::drop(Rank rank) {
   Peer& peer = peers_[rank];
-  {
-    const std::scoped_lock lock(peer.mutex);
-    peer.dropped = true;
-    peer.outgoing.reset();
-    peer.backlog.clear();
-  }
+  std::unique_lock lock(peer.mutex);
+  peer.dropped = true;
+  peer.outgoing.reset();
+  const auto unsent = std::exchange(peer.backlog, {});
+  lock.unlock();
+  peer.postponed.clear();
   abandon(peer.requested);
   abandon(peer.offered);
   for (const auto& pipe : std::exchange(peer.established, {})) {

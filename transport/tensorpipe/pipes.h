@@ -8,6 +8,7 @@
 #include <tensorcall/transport/tensorpipe/pipe.h>
 #include <tensorcall/transport/tensorpipe/pipe_factory.h>
 #include <tensorcall/transport/tensorpipe/poller.h>
+#include <tensorcall/transport/time.h>
 
 namespace tensorcall::detail {
 
@@ -47,6 +48,7 @@ class Pipes {
   void send(Rank to, uint64_t ticket, Message message);
   void on_request(Rank from, Bytes body);
   void on_offer(Rank from, Bytes body);
+  void on_tick();
   /// Closes the pipes to a peer, for good.
   void drop(Rank rank);
   /// After the loop has stopped.
@@ -58,6 +60,7 @@ class Pipes {
     std::string nonce;
     std::shared_ptr<tensorpipe::Listener> listener = {};
     std::shared_ptr<Pipe> pipe = {};
+    Deadline expiry = kNoDeadline;
   };
 
   struct Peer {
@@ -65,6 +68,9 @@ class Pipes {
     Attempt requested;
     Attempt offered;
     int requests = 0;
+    /// A request of the peer's that waits for a free port, until `patience` runs out.
+    Bytes postponed;
+    Deadline patience = kNoDeadline;
     std::vector<std::shared_ptr<Pipe>> established;
 
     std::mutex
@@ -76,6 +82,9 @@ class Pipes {
   };
 
   void request(Rank rank);
+  void offer(Rank rank);
+  void offer_postponed();
+  size_t attempts_under_way() const;
   void accept(Rank rank);
   std::shared_ptr<Pipe> adopt(Rank rank, std::shared_ptr<tensorpipe::Pipe> pipe);
   void on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ticket, Message message);

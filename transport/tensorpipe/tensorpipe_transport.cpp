@@ -47,7 +47,10 @@ class TensorPipeTransport final : public Transport,
       inboxes_[from] = std::make_unique<Resequencer>(
           [&receiver, from](Message message) { receiver.on_message(from, std::move(message)); });
     }
-    poller_.start([this] { links_.on_tick(); });
+    poller_.start([this] {
+      links_.on_tick();
+      pipes_.on_tick();
+    });
   }
 
   void send(Rank to, Message message) override {
@@ -114,6 +117,7 @@ class TensorPipeTransport final : public Transport,
   }
 
   void on_pipe_failed(Rank peer, const std::string& cause) override {
+    links_.drain(peer);
     on_peer_lost(peer, "its pipe failed: " + cause);
   }
 
