@@ -82,8 +82,9 @@ std::string Endpoint::to_string() const {
 
 std::optional<uint16_t> parse_port(std::string_view text) {
   uint16_t port = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, status] = std::from_chars(text.data(), end, port);
+  const char* begin = text.data();
+  const char* end = begin + text.size();
+  const auto [stop, status] = std::from_chars(begin, end, port);
   return status == std::errc() && stop == end && port != 0 ? std::optional(port) : std::nullopt;
 }
 

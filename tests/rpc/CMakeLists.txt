@@ -1,8 +1,6 @@
 add_executable(other_binary other_binary.cpp)
 target_link_libraries(other_binary PRIVATE tensorcall_test_settings)
 tensorcall_enable_warnings(other_binary)
-# Its declarations clash with the test's on purpose, so it cannot join their lint unit.
-set_target_properties(other_binary PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 tensorcall_add_test(rpc_tests
   SOURCES

@@ -1,6 +1,6 @@
-#include <tensorcall/rpc/rpc.h>
-
 #include <catch2/generators/catch_generators.hpp>
+
+#include <tensorcall/rpc/rpc.h>
 
 #include "support/support.h"
 
