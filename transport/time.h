@@ -1,7 +1,8 @@
 #pragma once
 
-#include <chrono>
 #include <string>
+
+#include <tensorcall/wire/durations.h>
 
 namespace tensorcall {
 

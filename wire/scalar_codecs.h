@@ -2,13 +2,13 @@
 
 #include <array>
 #include <bit>
-#include <chrono>
 #include <complex>
 #include <concepts>
 #include <string>
 #include <string_view>
 #include <type_traits>
 
+#include <tensorcall/wire/durations.h>
 #include <tensorcall/wire/reader.h>
 #include <tensorcall/wire/writer.h>
 
