@@ -8,9 +8,39 @@ namespace tensorcall::detail {
 namespace {
 
 constexpr size_t kPieceBytes = size_t{1} << 30U;
+// A sender counts a message before it adds the attachments. The most that they can add is a ticket
+// for each reference, which is less than this and has at least one byte among the values.
+constexpr uint64_t kAttachmentBytesPerByte = 32;
 
 bool is_bulk(uint64_t size) {
   return size > kMaxInlineTensorBytes;
+}
+
+void check_manifest(const Manifest& manifest, uint64_t max_bytes) {
+  const bool has_large_body = manifest.large_body_size != 0;
+  if (is_bulk(manifest.small_body.size()) || (has_large_body && !manifest.small_body.empty())) {
+    Reader::fail("its manifest is too long");
+  }
+  const uint64_t attachments = std::bit_cast<Header>(manifest.header).trailer_size;
+  if (attachments > manifest.small_body.size() + manifest.large_body_size) {
+    Reader::fail("its attachments are longer than it is");
+  }
+  uint64_t room = max_bytes;
+  const auto take = [&](uint64_t size, uint64_t exempt) {
+    if (!is_bulk(size)) {
+      Reader::fail("something small was sent as bulk");
+    }
+    if (size - exempt > room || exempt / kAttachmentBytesPerByte > max_bytes) {
+      Reader::fail("it is larger than limits.max_message_bytes");
+    }
+    room -= size - exempt;
+  };
+  if (has_large_body) {
+    take(manifest.large_body_size, attachments);
+  }
+  for (const uint64_t size : manifest.blob_sizes) {
+    take(size, 0);
+  }
 }
 
 }  // namespace
@@ -29,28 +59,7 @@ Manifest take_manifest(Message& message) {
 }
 
 Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes) {
-  // A sender counts a message before it adds the attachments, which are bounded by their 32 bits.
-  if (max_bytes != 0) {
-    const uint64_t attachments = std::bit_cast<Header>(manifest.header).trailer_size;
-    max_bytes += std::min(attachments, UINT64_MAX - max_bytes);
-  }
-  const auto check = [&](uint64_t size) {
-    if (!is_bulk(size)) {
-      Reader::fail("something small was sent as bulk");
-    }
-    if (size > max_bytes) {
-      Reader::fail("it is larger than limits.max_message_bytes");
-    }
-    max_bytes -= size;
-  };
-  if (is_bulk(manifest.small_body.size())) {
-    Reader::fail("its manifest is too long");
-  }
-  if (manifest.large_body_size != 0) {
-    check(manifest.large_body_size);
-  }
-  std::ranges::for_each(manifest.blob_sizes, check);
-
+  check_manifest(manifest, max_bytes);
   Message message{std::bit_cast<Header>(manifest.header), std::move(manifest.small_body)};
   if (manifest.large_body_size != 0) {
     message.body.resize(manifest.large_body_size);

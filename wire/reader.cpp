@@ -21,6 +21,9 @@ uint64_t Reader::read_size() {
   uint64_t size = 0;
   for (unsigned shift = 0; shift < 64; shift += 7) {
     const auto byte = static_cast<uint8_t>(view(1).front());
+    if (shift == 63 && byte > 1) {
+      break;
+    }
     size |= static_cast<uint64_t>(byte & 0x7fU) << shift;
     if (byte < 0x80) {
       return size;

@@ -178,6 +178,18 @@ void write_sparse(Writer& out, const at::Tensor& source, Form form) {
   write_dense(out, tensor.values());
 }
 
+/// libtorch's check of a compressed tensor reads each row before it has compared the rows' bounds
+/// with the number of entries.
+void check_row_bounds(const at::Tensor& compressed, const at::Tensor& plain) {
+  if (compressed.scalar_type() != at::kInt && compressed.scalar_type() != at::kLong) {
+    Reader::fail("a sparse tensor's indices are neither int32 nor int64");
+  }
+  if (compressed.numel() != 0 &&
+      (compressed.min().item().toLong() < 0 || compressed.max().item().toLong() > plain.size(-1))) {
+    Reader::fail("a sparse tensor's rows reach outside its entries");
+  }
+}
+
 at::Tensor read_sparse(Reader& in, c10::Layout layout) {
   const c10::DimVector sizes = read_extents(in);
   if (layout == c10::kSparse) {
@@ -191,6 +203,7 @@ at::Tensor read_sparse(Reader& in, c10::Layout layout) {
   const at::Tensor compressed = read_dense(in);
   const at::Tensor plain = read_dense(in);
   const at::Tensor values = read_dense(in);
+  check_row_bounds(compressed, plain);
   at::_validate_sparse_compressed_tensor_args(compressed, plain, values, sizes, layout);
   return at::_sparse_compressed_tensor_unsafe(compressed, plain, values, sizes,
                                               values.options().layout(layout));

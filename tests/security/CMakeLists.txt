@@ -1,0 +1,1 @@
+tensorcall_add_test(security_tests SOURCES sparse_test.cpp NO_TORCH)
