@@ -1,0 +1,29 @@
+tensorcall_add_test(fuzz_replay_tests SOURCES codecs.cpp frames.cpp replay_test.cpp NO_TORCH)
+target_compile_definitions(fuzz_replay_tests PRIVATE
+  "FINDINGS_FOLDER=\"${CMAKE_CURRENT_SOURCE_DIR}/findings\"")
+if(TENSORCALL_WITH_TENSORPIPE)
+  target_sources(fuzz_replay_tests PRIVATE hello.cpp)
+endif()
+
+option(TENSORCALL_BUILD_FUZZER "Build the libFuzzer program, which needs Clang" OFF)
+if(NOT TENSORCALL_BUILD_FUZZER)
+  return()
+endif()
+
+# It does not link the library, so that only what reads a peer's bytes is compiled a second time.
+file(GLOB under_test CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/wire/*.cpp")
+foreach(name IN ITEMS auth buffer_pool manifest tensorpipe/handshake)
+  list(APPEND under_test "${PROJECT_SOURCE_DIR}/transport/${name}.cpp")
+endforeach()
+add_executable(fuzzer ${under_test} codecs.cpp frames.cpp hello.cpp libfuzzer_main.cpp)
+set_source_files_properties(${under_test} PROPERTIES UNITY_GROUP under_test)
+set_source_files_properties(codecs.cpp frames.cpp hello.cpp libfuzzer_main.cpp
+  PROPERTIES UNITY_GROUP targets)
+set_target_properties(fuzzer PROPERTIES
+  UNITY_BUILD ON UNITY_BUILD_MODE GROUP RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+target_compile_features(fuzzer PRIVATE cxx_std_20)
+target_compile_options(fuzzer PRIVATE ${sanitizers} -O1 -gline-tables-only)
+target_link_options(fuzzer PRIVATE ${sanitizers})
+target_include_directories(fuzzer PRIVATE "${header_root}")
+target_link_libraries(fuzzer PRIVATE tensorcall::torch tensorcall::pfr OpenSSL::Crypto)
