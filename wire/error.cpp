@@ -78,12 +78,20 @@ std::exception_ptr Failure::to_exception(const std::string& operation,
 std::string printable(const std::string& text) {
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string result;
-  for (const char c : text) {
-    const auto byte = static_cast<unsigned char>(c);
-    if (byte < 0x20 || byte == 0x7f) {
+  const auto at = [&](size_t index) {
+    return static_cast<unsigned char>(index < text.size() ? text[index] : '\0');
+  };
+  const auto is_c1 = [](unsigned char byte) { return byte >= 0x80 && byte < 0xa0; };
+  for (size_t i = 0; i < text.size(); ++i) {
+    const unsigned char byte = at(i);
+    // Terminals obey the C1 controls too, which in UTF-8 come after 0xc2.
+    const bool starts_c1 = byte == 0xc2 && is_c1(at(i + 1));
+    const bool ends_c1 =
+        is_c1(byte) && (result.empty() || static_cast<unsigned char>(result.back()) < 0x80);
+    if (byte < 0x20 || byte == 0x7f || starts_c1 || ends_c1) {
       result += {'\\', 'x', kDigits[byte >> 4U], kDigits[byte & 0xfU]};
     } else {
-      result += c;
+      result += text[i];
     }
   }
   return result;

@@ -9,6 +9,7 @@
 
 #include <tensorcall/launch/launch.h>
 #include <tensorcall/transport/environment.h>
+#include <tensorcall/wire/error.h>
 
 #include "common/text.h"
 
@@ -37,7 +38,8 @@ int start(CommandLine command_line, int argc, char** argv, const Work& work) {
     at::set_num_threads(1);
     return work(rank, options) ? EXIT_SUCCESS : EXIT_FAILURE;
   } catch (const std::exception& error) {
-    std::cerr << speaker + ": " + error.what() + "\n";
+    // The text may be a peer's.
+    std::cerr << speaker + ": " + tensorcall::detail::printable(error.what()) + "\n";
     return EXIT_FAILURE;
   }
 }
