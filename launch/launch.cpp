@@ -2,6 +2,9 @@
 #include <array>
 #include <climits>
 #include <cstdio>
+#include <filesystem>
+#include <fstream>
+#include <system_error>
 
 #include <openssl/rand.h>
 
@@ -52,6 +55,24 @@ std::string fresh_token() {
   return token;
 }
 
+// Each worker reads the file for itself, so a pipe would serve only the first.
+std::string checked_token_file(const std::string& path) {
+  std::error_code error;
+  const auto status = std::filesystem::status(path, error);
+  if (!error && !std::filesystem::is_regular_file(status)) {
+    throw UsageError("the token file " + path + " is not a regular file");
+  }
+  std::ifstream file(path);
+  if (!file) {
+    throw UsageError("cannot read the token file " + path + ": " +
+                     std::generic_category().message(errno));
+  }
+  if (std::string word; !(file >> word)) {
+    throw UsageError("the token file " + path + " is empty");
+  }
+  return std::filesystem::absolute(path);
+}
+
 // What is the same for all of this host's workers.
 detail::Variables job_variables(const LaunchOptions& options, int port) {
   detail::Variables variables = {
@@ -70,7 +91,11 @@ detail::Variables job_variables(const LaunchOptions& options, int port) {
     variables["OMP_NUM_THREADS"] =
         std::to_string(std::max(1, detail::usable_cores() / options.nproc_per_node));
   }
-  if (options.nnodes == 1 && !detail::env_string("TENSORCALL_TOKEN")) {
+  if (!options.token_file.empty()) {
+    variables["TENSORCALL_TOKEN_FILE"] = checked_token_file(options.token_file);
+    variables["TENSORCALL_TOKEN"] = "";  // Counts as unset. Otherwise it would win over the file.
+  } else if (options.nnodes == 1 && !detail::env_string("TENSORCALL_TOKEN") &&
+             !detail::env_string("TENSORCALL_TOKEN_FILE")) {
     variables["TENSORCALL_TOKEN"] = fresh_token();
   }
   return variables;

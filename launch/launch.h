@@ -19,6 +19,9 @@ struct LaunchOptions {
   std::string master_addr = {};
   /// Rank 0's port. 0 means a free one on one host, and 29500 on several.
   int master_port = 0;
+  /// A file that holds the job's token, which then replaces any in the environment. With neither, a
+  /// job on one host gets a fresh token.
+  std::string token_file = {};
   /// Each worker's OMP_NUM_THREADS. 0 keeps a value that is set, or else shares out the cores.
   int threads_per_worker = 0;
   /// Puts "[rank N] " before each line of output. Workers then write to pipes, not the terminal.

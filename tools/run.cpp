@@ -27,6 +27,9 @@ int run_launcher(int argc, char** argv) {
                  "The address of host 0 (loopback)");
   app.add_option("--master-port,--master_port", options.master_port,
                  "Rank 0's port (a free one on one host, 29500 on several)");
+  app.add_option(
+      "--token-file,--token_file", options.token_file,
+      "A file that holds the job's token (the environment's, or a fresh one on one host)");
   app.add_option("--threads-per-worker,--threads_per_worker", options.threads_per_worker,
                  "OMP_NUM_THREADS (as it is set, or else the cores shared out)");
   app.add_flag("--prefix-output,--prefix_output", options.prefix_output,
@@ -45,7 +48,11 @@ int run_launcher(int argc, char** argv) {
   if (!command.empty() && command.front() == "--") {
     command.erase(command.begin());
   } else if (!command.empty() && command.front().starts_with('-')) {
-    throw std::invalid_argument("unknown flag " + command.front() + "; see --help");
+    const std::string flag = command.front().substr(0, command.front().find('='));
+    throw std::invalid_argument(
+        flag == "--token" ? "anyone on a host can read a command line, so a token comes from "
+                            "--token-file or TENSORCALL_TOKEN"
+                          : "unknown flag " + flag + "; see --help");
   }
   options.grace_period =
       std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(grace_seconds));

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
+#include <filesystem>
+#include <fstream>
 #include <string>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -69,13 +71,32 @@ TEST_CASE("Workers on a later host get torchrun's variables", "[launch]") {
   CHECK(job.finish(0) == Lines{"2/6 0/2 1 head:77 none", "3/6 1/2 1 head:77 none"});
 }
 
-TEST_CASE("A job on one host shares a fresh token, unless it has one", "[launch]") {
+TEST_CASE("A job on one host shares a fresh token, unless it has one", "[launch][SEC-2]") {
   const std::string script = "echo $TENSORCALL_TOKEN";
   const auto first = launch_script("--nproc-per-node 2", script).finish(0);
   CHECK(first.at(0).size() == 64);
   CHECK(first.at(0) == first.at(1));
   CHECK(launch_script("", script).finish(0).at(0) != first.at(0));
   CHECK(launch_script("", script, "TENSORCALL_TOKEN=mine").finish(0) == Lines{"mine"});
+  CHECK(launch_script("", "echo ${TENSORCALL_TOKEN-none}", "TENSORCALL_TOKEN_FILE=/run/token")
+            .finish(0) == Lines{"none"});
+}
+
+TEST_CASE("A token file replaces the environment's token, on any number of hosts",
+          "[launch][SEC-2]") {
+  const auto folder = std::filesystem::canonical(std::filesystem::temp_directory_path());
+  const std::string name = "tensorcall-token-" + std::to_string(::getpid());
+  const auto run = [&](const std::string& flags) {
+    return launch_script(flags + " --token-file " + name,
+                         "cd /; echo $(cat $TENSORCALL_TOKEN_FILE)/$TENSORCALL_TOKEN",
+                         "TENSORCALL_TOKEN=stale env -C '" + folder.string() + "'");
+  };
+  std::ofstream(folder / name) << "\n";
+  CHECK(run("").finish(2) == Lines{"tensorcall-run: the token file " + name + " is empty"});
+  std::ofstream(folder / name) << "secret\n";
+  CHECK(run("").finish(0) == Lines{"secret/"});
+  CHECK(run("--nnodes 2 --master-addr head").finish(0) == Lines{"secret/"});
+  std::filesystem::remove(folder / name);
 }
 
 TEST_CASE("Workers share out the cores, unless told otherwise", "[launch]") {
@@ -140,6 +161,11 @@ TEST_CASE("Bad launcher flags are explained", "[launch]") {
       {"--master-port 70000 true", "master_port must be at most 65535, not 70000"},
       {"--nnodes 2 true", "a job on several hosts needs master_addr, the address of node 0"},
       {"--nprocs 2 true", "unknown flag --nprocs; see --help"},
+      {"--token=secret true",
+       "anyone on a host can read a command line, so a token comes from --token-file or "
+       "TENSORCALL_TOKEN"},
+      {"--token-file absent true", "cannot read the token file absent: No such file or directory"},
+      {"--token-file / true", "the token file / is not a regular file"},
       {"./absent", "cannot run ./absent: No such file or directory"},
   }));
   CHECK(ShellJob("'" LAUNCHER_PATH "' " + arguments).finish(2) ==
