@@ -4,6 +4,7 @@
 
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -19,6 +20,8 @@ using torch::autograd::Edge;
 using torch::autograd::edge_list;
 using torch::autograd::Node;
 using torch::autograd::variable_list;
+
+thread_local Countdown* innermost_countdown = nullptr;
 
 /// Checks gradients against their edges, and undoes broadcasts and conversions of dtype.
 void fit_to_edges(const edge_list& edges, variable_list& gradients) {
@@ -105,6 +108,7 @@ struct Countdown::Graph {
   std::unordered_map<uint64_t, Edge> awaited_sends;
   std::deque<Arrival> arrivals;
   NodePtr running;
+  std::deque<std::function<void()>> last_steps;
 };
 
 void Countdown::Graph::mark(const Edge& start, std::vector<Send>& reached) {
@@ -227,11 +231,18 @@ void Countdown::deliver(uint64_t index, at::Tensor gradient) {
 }
 
 bool Countdown::runnable() const {
-  return !graph_->ready.empty() || !graph_->arrivals.empty();
+  return !graph_->ready.empty() || !graph_->arrivals.empty() ||
+         (graph_->marked.empty() && !graph_->last_steps.empty());
 }
 
 std::optional<Countdown::Departure> Countdown::step() {
   Graph& graph = *graph_;
+  if (graph.marked.empty() && graph.arrivals.empty()) {
+    const std::function<void()> work = std::move(graph.last_steps.front());
+    graph.last_steps.pop_front();
+    work();
+    return std::nullopt;
+  }
   // One arrival is followed as far as it leads before the next is looked at. A pipeline's stage
   // thus passes on its first micro-batch before it starts the second.
   if (graph.ready.empty()) {
@@ -244,6 +255,8 @@ std::optional<Countdown::Departure> Countdown::step() {
   Graph::Marked next = std::move(graph.marked.extract(graph.ready.top()).mapped());
   graph.ready.pop();
   graph.running = std::move(next.node);
+  const auto leave = c10::make_scope_exit(
+      [outer = std::exchange(innermost_countdown, this)] { innermost_countdown = outer; });
   auto departure = graph.run(*graph.running, std::move(next.inputs));
   graph.running.reset();
   return departure;
@@ -254,7 +267,20 @@ std::string Countdown::failed_node() const {
 }
 
 bool Countdown::finished() const {
-  return graph_->marked.empty();
+  return graph_->marked.empty() && graph_->last_steps.empty();
+}
+
+Countdown* Countdown::running(const Node& node) {
+  Countdown* const countdown = innermost_countdown;
+  return countdown != nullptr && countdown->graph_->running.get() == &node ? countdown : nullptr;
+}
+
+const std::shared_ptr<Tape>& Countdown::tape() const {
+  return graph_->tape;
+}
+
+void Countdown::at_end(std::function<void()> work) {
+  graph_->last_steps.push_back(std::move(work));
 }
 
 void run_in_graph_task(bool retain_graph, c10::function_ref<void()> work) {

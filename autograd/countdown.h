@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,6 +9,10 @@
 #include <c10/util/FunctionRef.h>
 
 #include <tensorcall/autograd/tape.h>
+
+namespace torch::autograd {
+struct Node;
+}
 
 namespace tensorcall::detail {
 
@@ -41,8 +46,14 @@ class Countdown {
   std::optional<Departure> step();
   /// After `step` has thrown: the node's name, or nothing if none was running.
   std::string failed_node() const;
-  /// Whether every marked node has run.
+  /// Whether every marked node has run, and all that was left for the end.
   bool finished() const;
+
+  /// For a hook of `node`: the countdown that is running it, or null under libtorch's own engine.
+  static Countdown* running(const torch::autograd::Node& node);
+  const std::shared_ptr<Tape>& tape() const;
+  /// Makes `work` a step that follows this worker's last node. A pass that fails first drops it.
+  void at_end(std::function<void()> work);
 
  private:
   struct Graph;

@@ -102,7 +102,9 @@ void Pass::step() try {
         {departure->send.origin, Gradient{departure->send.index, std::move(departure->gradient)}});
   }
 } catch (...) {
-  fail({self_, explained(Failure::thrown(std::current_exception())), countdown_->failed_node()});
+  const std::exception_ptr error = std::current_exception();
+  const std::string node = countdown_->failed_node();
+  fail({self_, node.empty() ? Failure::raised(error) : explained(Failure::thrown(error)), node});
 }
 
 void Pass::report_progress() {

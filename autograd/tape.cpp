@@ -112,6 +112,11 @@ void Tape::accumulate(const at::Tensor& leaf, at::Tensor gradient) {
   total = add_gradients(total, std::move(gradient));
 }
 
+void Tape::replace(const at::Tensor& leaf, at::Tensor gradient) {
+  const std::scoped_lock lock(gradients_mutex_);
+  gradients_[leaf.unsafeGetTensorImpl()] = {leaf, std::move(gradient)};
+}
+
 at::Tensor Tape::gradient(const at::Tensor& leaf) const {
   const std::scoped_lock lock(gradients_mutex_);
   const auto found = gradients_.find(leaf.unsafeGetTensorImpl());
