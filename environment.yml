@@ -13,6 +13,8 @@ dependencies:
   - libboost-headers=1.91.*
   - catch2=3.*
   - cli11=2.*
+  - openmpi=5.*
+  - zlib=1.*
   - clang-format=22.*
   - clang-tools=22.*
   - clang-22  # holds the built-in headers that clang-tidy reads

@@ -16,7 +16,7 @@ if(TENSORCALL_WITH_TENSORPIPE)
     "${PROJECT_SOURCE_DIR}/transport/without_tensorpipe.cpp")
   target_link_libraries(tensorcall_without_tensorpipe PRIVATE
     "$<FILTER:$<TARGET_OBJECTS:tensorcall>,EXCLUDE,unity_tensorpipe>"
-    tensorcall::torch tensorcall::pfr OpenSSL::Crypto)
+    tensorcall::torch tensorcall::pfr OpenSSL::Crypto ${CMAKE_DL_LIBS})
   add_dependencies(tensorcall_without_tensorpipe tensorcall)
   target_compile_features(tensorcall_without_tensorpipe PRIVATE cxx_std_20)
   target_include_directories(tensorcall_without_tensorpipe PRIVATE "${header_root}")
@@ -25,6 +25,12 @@ if(TENSORCALL_WITH_TENSORPIPE)
     OUTPUT_NAME tensorcall SOVERSION ${soversion}
     LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}/without_tensorpipe")
 endif()
+
+# Lets Open MPI run as root and with more ranks than cores, over shared memory alone.
+set(TENSORCALL_MPI_TEST_ENVIRONMENT
+  OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+  PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none
+  OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=^tcp,ofi,uct)
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(suite IN LISTS suites)

@@ -6,6 +6,7 @@ target_sources(tensorcall PRIVATE
   environment.cpp
   log.cpp
   manifest.cpp
+  process_group/collectives.cpp
   process_group/exchange.cpp
   process_group/gloo.cpp
   process_group/peer_channel.cpp
@@ -15,6 +16,8 @@ target_sources(tensorcall PRIVATE
   store.cpp
   store_location.cpp
   time.cpp)
+
+add_subdirectory(collectives)
 
 # See process_group/gloo_declarations.h. These come first, so that no other Gloo's are picked up.
 set(gloo_headers "${PROJECT_BINARY_DIR}/gloo_headers")

@@ -1,23 +1,11 @@
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/distributed/c10d/HashStore.hpp>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <tensorcall/transport/process_group/gloo.h>
+#include <tensorcall/transport/process_group/lent_store.h>
 #include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
-namespace {
-
-/// Gloo keeps its store for life, and needs it only to connect. Taking ours back lets the server
-/// close, which frees its port for the next rendezvous.
-class LentStore final : public c10d::PrefixStore {
- public:
-  using PrefixStore::PrefixStore;
-  void take_back() { store_ = c10::make_intrusive<c10d::HashStore>(); }
-};
-
-}  // namespace
 
 std::chrono::milliseconds gloo_timeout(Duration timeout) {
   return timeout == Duration::zero()
@@ -31,7 +19,8 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo(Rendezvous& rendezvous, Duration 
     throw UsageError(
         "a port range is set, and Gloo cannot keep to one: the system picks its ports");
   }
-  const auto store = c10::make_intrusive<LentStore>(rendezvous.job() + "/gloo", rendezvous.store());
+  const auto store = c10::make_intrusive<LentStore>(rendezvous.job() + "/gloo");
+  store->lend(rendezvous.store());
   const auto take_back = c10::make_scope_exit([&] { store->take_back(); });
   const auto options = c10d::ProcessGroupGloo::Options::create(gloo_timeout(config.timeout));
   options->devices = {c10d::ProcessGroupGloo::createDeviceForHostname(rendezvous.local_address())};

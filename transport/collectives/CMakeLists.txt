@@ -1,0 +1,59 @@
+# The optional sources of collectives. See plugin.h.
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI 3 QUIET COMPONENTS CXX)
+cmake_dependent_option(TENSORCALL_WITH_MPI "Build collectives over MPI" ON MPI_CXX_FOUND OFF)
+
+foreach(name IN ITEMS torch_cuda c10_cuda)
+  find_library(${name}_file ${name} PATHS "${TensorcallTorch_ROOT_DIR}/lib" NO_DEFAULT_PATH NO_CACHE)
+endforeach()
+if(torch_cuda_file AND c10_cuda_file)
+  find_package(CUDAToolkit QUIET)
+  # A wheel keeps its NCCL in a package beside it.
+  find_path(TENSORCALL_NCCL_INCLUDE_DIR nccl.h
+    HINTS "${TensorcallTorch_ROOT_DIR}/include" "${TensorcallTorch_ROOT_DIR}/../nvidia/nccl/include"
+    DOC "The folder that holds nccl.h, of the NCCL that libtorch was built with")
+endif()
+cmake_dependent_option(TENSORCALL_WITH_NCCL "Build collectives over NCCL" ON
+  "torch_cuda_file;CUDAToolkit_FOUND;TENSORCALL_NCCL_INCLUDE_DIR" OFF)
+message(STATUS "tensorcall: MPI ${TENSORCALL_WITH_MPI}, NCCL ${TENSORCALL_WITH_NCCL}")
+
+# Builds the plug-ins that are switched on. A program that may ask for one depends on this.
+add_custom_target(tensorcall_collectives)
+
+foreach(name IN ITEMS mpi nccl)
+  string(TOUPPER ${name} NAME)
+  set(file "")
+  if(TENSORCALL_WITH_${NAME})
+    set(plugin tensorcall_${name})
+    add_library(${plugin} MODULE ${name}.cpp)
+    target_link_libraries(${plugin} PRIVATE tensorcall)
+    set_target_properties(${plugin} PROPERTIES
+      OUTPUT_NAME ${plugin}-${PROJECT_VERSION}
+      LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib"
+      INSTALL_RPATH "$ORIGIN;${TensorcallTorch_ROOT_DIR}/lib"
+      INSTALL_RPATH_USE_LINK_PATH ON)
+    tensorcall_enable_warnings(${plugin})
+    install(TARGETS ${plugin} DESTINATION "${CMAKE_INSTALL_LIBDIR}")
+    add_dependencies(tensorcall_collectives ${plugin})
+    set(file "${CMAKE_SHARED_MODULE_PREFIX}${plugin}-${PROJECT_VERSION}${CMAKE_SHARED_MODULE_SUFFIX}")
+  endif()
+  set(${NAME}_PLUGIN "${file}")
+endforeach()
+
+file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/include/tensorcall_plugins.h" CONTENT [[
+#define TENSORCALL_MPI_PLUGIN "@MPI_PLUGIN@"
+#define TENSORCALL_NCCL_PLUGIN "@NCCL_PLUGIN@"
+]])
+target_link_libraries(tensorcall PRIVATE ${CMAKE_DL_LIBS})
+set_property(TARGET tensorcall APPEND PROPERTY BUILD_RPATH "$ORIGIN")
+set_property(TARGET tensorcall APPEND PROPERTY INSTALL_RPATH "$ORIGIN")
+
+if(TENSORCALL_WITH_MPI)
+  target_link_libraries(tensorcall_mpi PRIVATE MPI::MPI_CXX)
+endif()
+if(TENSORCALL_WITH_NCCL)
+  target_compile_definitions(tensorcall_nccl PRIVATE USE_DISTRIBUTED USE_C10D_NCCL)
+  target_include_directories(tensorcall_nccl SYSTEM PRIVATE "${TENSORCALL_NCCL_INCLUDE_DIR}")
+  target_link_libraries(tensorcall_nccl PRIVATE "${torch_cuda_file}" "${c10_cuda_file}" CUDA::toolkit)
+endif()
