@@ -7,6 +7,7 @@
 #include <tensorcall/launch/launch.h>
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/rpc.h>
+#include <tensorcall/train/data_parallel.h>
 #include <tensorcall/train/optimizer.h>
 #include <tensorcall/train/pipeline.h>
 #include <tensorcall/train/remote_module.h>

@@ -1,0 +1,15 @@
+tensorcall_add_test(data_parallel_test
+  SOURCES context_test.cpp failure_test.cpp mpi_test.cpp training_test.cpp
+  LIBRARIES tensorcall_test_support OWN_MAIN)
+add_dependencies(data_parallel_test tensorcall_collectives)
+
+if(TENSORCALL_WITH_MPI)
+  set(job "${MPIEXEC_EXECUTABLE}" ${MPIEXEC_NUMPROC_FLAG} 3 $<TARGET_FILE:data_parallel_test>)
+  add_test(NAME data_parallel.mpi COMMAND ${job} "[mpi]")
+  # Rank 0 cannot finalize MPI afterwards, so mpirun reports a failure. Its own report decides.
+  add_test(NAME data_parallel.mpi_timeout COMMAND ${job} "[mpi_timeout]" --colour-mode none)
+  set_tests_properties(data_parallel.mpi_timeout PROPERTIES
+    PASS_REGULAR_EXPRESSION "All tests passed \\(4 assertions" FAIL_REGULAR_EXPRESSION "FAILED")
+  set_tests_properties(data_parallel.mpi data_parallel.mpi_timeout PROPERTIES
+    ENVIRONMENT "${TENSORCALL_MPI_TEST_ENVIRONMENT}" LABELS "mpi;DDP-5;DDP-7" TIMEOUT 120)
+endif()

@@ -1,0 +1,325 @@
+// DistributedDataParallel under libtorch's own backward, with no agent.
+
+#include <deque>
+
+#include "data_parallel/replicas.h"
+
+namespace tensorcall::test {
+namespace {
+
+/// Runs the layers that it is told to.
+struct Branches : torch::nn::Module {
+  Branches() {
+    for (int i = 0; i < 4; ++i) {
+      layers.push_back(register_module("layer" + std::to_string(i), torch::nn::Linear(4, 4)));
+    }
+  }
+
+  std::tuple<at::Tensor, int> forward(at::Tensor input, const std::vector<int>& path) {
+    for (const int layer : path) {
+      input = layers[layer](input).tanh();
+    }
+    return {input, 0};
+  }
+
+  std::vector<torch::nn::Linear> layers;
+};
+
+/// Runs a layer again in the backward pass, and a pass of its own through it.
+struct Recomputed : torch::autograd::Function<Recomputed> {
+  static inline thread_local torch::nn::Linear layer{nullptr};
+
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input) {
+    context->save_for_backward({input});
+    return layer(input);
+  }
+
+  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& gradients) {
+    const torch::AutoGradMode record(true);
+    const at::Tensor input = context->get_saved_variables()[0].detach().requires_grad_();
+    layer(input).backward(gradients[0]);
+    return {input.grad()};
+  }
+};
+
+struct Checkpointed : Branches {
+  at::Tensor forward(const at::Tensor& input) {
+    Recomputed::layer = layers[1];
+    return Recomputed::apply(Recomputed::apply(layers[0](input)).tanh());
+  }
+};
+
+struct Assorted : torch::nn::Module {
+  at::Tensor forward(const at::Tensor& input) {
+    const at::Tensor x = input.sum();
+    return (transposed * seeded({3, 2}, 1) * x).sum() + (scalar * x).square() +
+           (brain_float * x.to(at::kBFloat16)).sum() + (complex * x).abs().sum() + frozen.sum() * x;
+  }
+
+  at::Tensor transposed = register_parameter("transposed", at::zeros({2, 3}).t());
+  at::Tensor scalar = register_parameter("scalar", at::zeros({}, at::kDouble));
+  at::Tensor brain_float = register_parameter("brain_float", at::zeros({3}, at::kBFloat16));
+  at::Tensor complex = register_parameter("complex", at::zeros({3}, at::kComplexFloat));
+  at::Tensor frozen = register_parameter("frozen", at::zeros({2}), /*requires_grad=*/false);
+  at::Tensor tied = register_parameter("tied", scalar);
+};
+
+int train_as_rank(const Process::Arguments& arguments) {
+  at::set_num_threads(1);
+  const Group group = join_group(std::stoi(arguments[0]), std::stoi(arguments[1]), arguments[2]);
+  expect_training_like_one_process(group, {});
+  expect_training_like_one_process(group, kTinyBuckets);
+  return 0;
+}
+
+TEST_CASE("After 50 steps, replicas match one process on the joined batch", "[DDP-5]") {
+  const int size = GENERATE(1, 2, 4);
+  const FreePort port;
+  std::deque<Process> ranks;
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.emplace_back(train_as_rank, Process::Arguments{std::to_string(rank), std::to_string(size),
+                                                         port.init_method()});
+  }
+  for (Process& rank : ranks) {
+    CHECK(rank.wait() == 0);
+  }
+}
+
+TEST_CASE("Buffers are rank 0's at the start and after each pass, unless that is off", "[DDP-5]") {
+  const bool broadcast = GENERATE(true, false);
+  const auto make = [](int seed) {
+    auto norm = with_seed(torch::nn::BatchNorm1d(4), seed);
+    norm->running_mean.fill_(seed);
+    norm->num_batches_tracked.fill_(seed);
+    return norm;
+  };
+  CHECK_NOTHROW(on_ranks(2, [&](int rank, const Group& group) {
+    const DistributedDataParallel ddp(make(rank), group, {.broadcast_buffers = broadcast});
+    const int source = broadcast ? 0 : rank;
+    torch::nn::BatchNorm1d alone = make(source);
+    expect_close(ddp->buffers(), alone->buffers(), 0);
+
+    const at::Tensor loss = loss_of(ddp(batch_of(rank)));
+    loss.backward({}, /*retain_graph=*/true);
+    loss.backward();
+    alone(batch_of(source));
+    expect_close(ddp->buffers(), alone->buffers(), 0);
+    if (rank == 1) {  // Evaluating needs no other rank.
+      ddp->eval();
+      ddp(batch_of(0));
+    }
+  }));
+}
+
+TEST_CASE("Parameters of any dtype and layout are averaged, also tied or thawed ones", "[DDP-5]") {
+  CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
+    const DistributedDataParallel ddp(with_seed(std::make_shared<Assorted>(), rank), group);
+    const auto alone = with_seed(std::make_shared<Assorted>(), 0);
+    expect_close(ddp.parameters(), alone->parameters(), 0);
+    for (const bool thawed : {false, true, true}) {
+      for (Assorted* model : {&ddp.module(), alone.get()}) {
+        model->frozen.set_requires_grad(thawed);
+        model->zero_grad();
+      }
+      ddp(at::full({1}, rank + 1.0)).backward();
+      ((alone->forward(at::full({1}, 1.0)) + alone->forward(at::full({1}, 2.0))) / 2).backward();
+      expect_close(gradients_of(ddp.module()), gradients_of(*alone));
+      expect(ddp->transposed.grad().strides() == ddp->transposed.strides(), "other strides");
+    }
+  }));
+}
+
+TEST_CASE("A gradient that is kept does not change in later passes", "[DDP-5]") {
+  const bool set_to_none = GENERATE(true, false);
+  CHECK_NOTHROW(on_ranks(2, [&](int rank, const Group& group) {
+    const DistributedDataParallel ddp(make_network(rank), group);
+    loss_of(ddp(batch_of(rank))).backward();
+    const at::Tensor kept = ddp.parameters()[0].grad();
+    const at::Tensor copy = kept.clone();
+    ddp.parameters()[0].mutable_grad().reset();
+    ddp->zero_grad(set_to_none);
+    loss_of(ddp(batch_of(rank, 1))).backward();
+    expect_close({kept}, {copy}, 0);
+
+    torch::nn::Sequential alone = make_network(0);
+    loss_of(alone->forward(at::cat({batch_of(0, 1), batch_of(1, 1)}))).backward();
+    expect_close(gradients_of(ddp.module()), gradients_of(*alone));
+  }));
+}
+
+TEST_CASE("Buckets are summed while the backward pass is still running") {
+  CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
+    const DistributedDataParallel ddp(make_network(rank), group, kTinyBuckets);
+    loss_of(ddp(batch_of(rank))).backward();
+
+    // Gloo numbers its collectives.
+    const uint64_t before = group->getSequenceNumberForGroup();
+    uint64_t at_first_layer = before;
+    ddp.parameters()[0].register_hook(
+        [&](const at::Tensor&) { at_first_layer = group->getSequenceNumberForGroup(); });
+    loss_of(ddp(batch_of(rank))).backward();
+    expect(at_first_layer >= before + 2, "the later layers' buckets had not left");
+  }));
+}
+
+TEST_CASE("Sparse gradients are averaged and stay sparse", "[DDP-2]") {
+  CHECK_NOTHROW(on_ranks(3, [](int, const Group& group) { expect_sparse_average(group); }));
+}
+
+TEST_CASE("A table's gradient may be sparse on one rank, and dense or absent on another",
+          "[DDP-6]") {
+  const auto loss = [](Lookup& model, int rank, int step) {
+    if (rank == 0) {
+      return loss_of(model.forward(rows_of(step)));
+    }
+    return step == 1 ? loss_of(model.table->weight) : loss_of(model.head->bias);
+  };
+  CHECK_NOTHROW(on_ranks(2, [&](int rank, const Group& group) {
+    const DistributedDataParallel ddp(with_seed(std::make_shared<Lookup>(), rank), group);
+    const auto alone = with_seed(std::make_shared<Lookup>(), 0);
+    for (int step = 0; step < 3; ++step) {
+      ddp->zero_grad();
+      alone->zero_grad();
+      loss(ddp.module(), rank, step).backward();
+      ((loss(*alone, 0, step) + loss(*alone, 1, step)) / 2).backward();
+      expect_close(gradients_of(ddp.module()), gradients_of(*alone));
+    }
+  }));
+}
+
+TEST_CASE("Each rank may use other parameters in each step, or none", "[DDP-6]") {
+  const DataParallelOptions options = GENERATE(DataParallelOptions(), kTinyBuckets);
+  // By step and rank. No one ever uses layer 3.
+  const std::vector<std::vector<std::vector<int>>> paths{
+      {{0}, {0}}, {{0, 1}, {1, 0}}, {{1}, {}}, {{}, {2, 2}}, {{}, {}}, {{2, 1, 0}, {0, 1, 2}}};
+  CHECK_NOTHROW(on_ranks(2, [&](int rank, const Group& group) {
+    const DistributedDataParallel ddp(with_seed(std::make_shared<Branches>(), rank), group,
+                                      options);
+    const auto alone = with_seed(std::make_shared<Branches>(), 0);
+    for (const auto& step : paths) {
+      const auto loss = [&](auto& model, int of) {
+        return loss_of(std::get<0>(model.forward(2 * batch_of(of).requires_grad_(), step[of])));
+      };
+      ddp->zero_grad();
+      alone->zero_grad();
+      loss(ddp, rank).backward();
+      ((loss(*alone, 0) + loss(*alone, 1)) / 2).backward();
+      expect_close(gradients_of(ddp.module()), gradients_of(*alone));
+    }
+  }));
+}
+
+TEST_CASE("Under no_sync gradients add up on their own rank, and the next pass averages all",
+          "[DDP-6]") {
+  CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
+    const DistributedDataParallel ddp(with_seed(std::make_shared<Branches>(), rank), group,
+                                      kTinyBuckets);
+    // The last batch reaches neither of the layers that the others do.
+    const auto add_batch = [](auto& model, int of, int layer, double share) {
+      const at::Tensor output = std::get<0>(model.forward(batch_of(of, layer), std::vector{layer}));
+      (share * loss_of(output)).backward();
+    };
+    for (int step = 0; step < 2; ++step) {
+      const auto own = with_seed(std::make_shared<Branches>(), 0);
+      const auto joined = with_seed(std::make_shared<Branches>(), 0);
+      ddp->zero_grad();
+      for (int layer = 0; layer <= rank; ++layer) {
+        const NoSyncGuard accumulate = ddp.no_sync();
+        add_batch(ddp, rank, layer, 1);
+        add_batch(*own, rank, layer, 1);
+      }
+      expect_close(gradients_of(ddp.module()), gradients_of(*own), 0);
+
+      add_batch(ddp, rank, 2, 1);
+      for (const auto& [of, layer] : {std::pair(0, 0), {1, 0}, {1, 1}, {0, 2}, {1, 2}}) {
+        add_batch(*joined, of, layer, 0.5);
+      }
+      expect_close(gradients_of(ddp.module()), gradients_of(*joined));
+    }
+  }));
+}
+
+TEST_CASE("A layer that is recomputed twice within a pass gets its whole average", "[DDP-6]") {
+  CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
+    const DistributedDataParallel ddp(with_seed(std::make_shared<Checkpointed>(), rank), group,
+                                      kTinyBuckets);
+    const auto alone = with_seed(std::make_shared<Checkpointed>(), 0);
+    loss_of(alone->forward(at::cat({batch_of(0), batch_of(1)}))).backward();
+    for (int step = 0; step < 2; ++step) {
+      ddp->zero_grad();
+      loss_of(ddp(batch_of(rank))).backward();
+      expect_close(gradients_of(ddp.module()), gradients_of(*alone));
+    }
+  }));
+}
+
+TEST_CASE("autograd::grad, and a model whose wrapper has gone, need no other rank") {
+  CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
+    torch::nn::Sequential model = make_network(rank);
+    torch::nn::Sequential alone = make_network(0);
+    loss_of(alone->forward(batch_of(rank))).backward();
+    at::Tensor loss;
+    {
+      const DistributedDataParallel ddp(model, group);
+      expect_close(torch::autograd::grad({loss_of(ddp(batch_of(rank)))}, ddp.parameters()),
+                   gradients_of(*alone), 0);
+      loss = loss_of(ddp(batch_of(rank)));
+    }
+    loss.backward();
+    expect_close(gradients_of(*model), gradients_of(*alone), 0);
+  }));
+}
+
+TEST_CASE("Replicas with uneven batch counts all finish with the same model", "[DDP-4]") {
+  const bool over_training_ranks = GENERATE(false, true);
+  const bool keeps_stepping = GENERATE(false, true);
+  const std::vector<int> counts{2, 5, 0};
+  CHECK_NOTHROW(on_ranks(3, [&](int rank, const Group& group) {
+    const DistributedDataParallel ddp(
+        make_network(rank), group,
+        {.bucket_bytes = 64, .average_over_training_ranks = over_training_ranks});
+    torch::nn::Sequential alone = make_network(0);
+    // Without a step in join(), only an optimizer with no state stays in line.
+    const auto settings = torch::optim::SGDOptions(0.1).momentum(keeps_stepping ? 0.9 : 0);
+    torch::optim::SGD optimizer(ddp.parameters(), settings);
+    torch::optim::SGD own_optimizer(alone->parameters(), settings);
+
+    for (int epoch = 0; epoch < 2; ++epoch) {
+      for (int step = 0; step < counts[rank]; ++step) {
+        optimizer.zero_grad();
+        loss_of(ddp(batch_of(rank, step))).backward();
+        optimizer.step();
+      }
+      keeps_stepping ? ddp.join([&] { optimizer.step(); }) : ddp.join();
+
+      for (int step = 0; step < 5; ++step) {
+        own_optimizer.zero_grad();
+        const int training = step < 2 ? 2 : 1;
+        for (int of = 2 - training; of < 2; ++of) {
+          const at::Tensor loss = loss_of(alone->forward(batch_of(of, step)));
+          (loss / (over_training_ranks ? training : 3)).backward();
+        }
+        own_optimizer.step();
+      }
+      expect_close(ddp.parameters(), alone->parameters());
+    }
+  }));
+}
+
+TEST_CASE("Buffers come from a replica that is still training", "[DDP-4]") {
+  CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
+    const DistributedDataParallel ddp(torch::nn::BatchNorm1d(4), group);
+    for (int step = 0; step < 1 + 2 * rank; ++step) {
+      loss_of(ddp(batch_of(rank, step))).backward();
+    }
+    ddp.join();
+    torch::nn::BatchNorm1d alone(4);
+    for (const at::Tensor& batch : {batch_of(0, 0), batch_of(1, 1), batch_of(1, 2)}) {
+      alone(batch);
+    }
+    expect_close(ddp->buffers(), alone->buffers(), 0);
+  }));
+}
+
+}  // namespace
+}  // namespace tensorcall::test

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <exception>
+#include <string>
+#include <vector>
+
+#include <c10/util/FunctionRef.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+namespace tensorcall::detail {
+
+/// The collectives that replicas need, made of the three that every c10d backend has: `allreduce`,
+/// `broadcast` and `allgather`. Their failures become the library's errors. After the first, the
+/// group is abandoned, and every call throws that error again.
+///
+/// One thread at a time may use it, with gradients off.
+class ReplicaGroup {
+ public:
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+  /// Messages of its own making are put on `device`.
+  ReplicaGroup(c10::intrusive_ptr<c10d::Backend> backend, c10::Device device);
+
+  int rank() const { return backend_->getRank(); }
+  int size() const { return backend_->getSize(); }
+  c10::Device device() const { return device_; }
+
+  /// Starts to sum `tensor` over the ranks, in place.
+  WorkPtr start_sum(const at::Tensor& tensor);
+  void wait(const WorkPtr& work);
+
+  /// Overwrites dense tensors of any dtypes with those of `root`.
+  void broadcast(const std::vector<at::Tensor>& tensors, int root);
+  /// Every rank's tensor, by rank. Their first dimensions may differ.
+  std::vector<at::Tensor> gather_rows(const at::Tensor& rows);
+  std::vector<std::string> gather_text(const std::string& text);
+  /// The sum of sparse gradients of `parameter`. Some ranks, but not all, may give an undefined
+  /// one.
+  at::Tensor sum_sparse(const at::Tensor& gradient, const at::Tensor& parameter);
+
+ private:
+  /// Every rank's tensor, all of one shape.
+  std::vector<at::Tensor> gather(const at::Tensor& tensor);
+  std::vector<at::Tensor> gather_rows(const at::Tensor& rows, const std::vector<int64_t>& counts);
+  void broadcast_together(at::TensorList tensors, int root);
+  void attempt(c10::function_ref<void()> operation);
+  std::exception_ptr abandon(const std::string& cause);
+
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  c10::Device device_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace tensorcall::detail
