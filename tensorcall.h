@@ -3,6 +3,7 @@
 
 #include <torch/optim.h>
 
+#include <tensorcall/agent/batcher.h>
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/launch/launch.h>
 #include <tensorcall/rpc/process_group.h>

@@ -1,5 +1,6 @@
 target_sources(tensorcall PRIVATE
   agent.cpp
+  batcher.cpp
   call.cpp
   callee.cpp
   caller.cpp

@@ -12,6 +12,9 @@
 #include <tensorcall/agent/function.h>
 
 namespace tensorcall {
+
+struct BatchOptions;
+
 namespace detail {
 
 /// What a handler returned: a value, or a future of one.
@@ -56,6 +59,9 @@ template <class M>
 struct ModuleEntry;
 template <class O>
 struct OptimizerEntry;
+// Defined in batcher.h, which only its users need compile.
+template <auto F>
+struct BatchedEntry;
 
 }  // namespace detail
 
@@ -80,6 +86,14 @@ class Registry {
                     return run_body<typename Signature::Result>(*body, in,
                                                                 typename Signature::Parameters{});
                   });
+  }
+
+  /// Adds a function whose concurrent calls are stacked, run once and split, as by a Batcher. A
+  /// named Function is also given its body. Needs <tensorcall/agent/batcher.h>.
+  template <auto F, class... Body>
+  Registry& add_batched(const BatchOptions& options, Body... body) {
+    detail::BatchedEntry<F>::add(*this, options, std::move(body)...);
+    return *this;
   }
 
   /// Lets peers call `remote<T>(worker, args...)`. Integers, floats and text match by their kind,
