@@ -127,10 +127,14 @@ int launch(const LaunchOptions& options, const std::vector<std::string>& command
 }
 
 std::optional<int> spawn_workers(int world_size, char** argv) {
+  return spawn_workers({.nproc_per_node = world_size}, argv);
+}
+
+std::optional<int> spawn_workers(const LaunchOptions& options, char** argv) {
   if (rank_from_environment()) {
     return std::nullopt;
   }
-  require_range("the world size", world_size, 1);
+  require_range("the world size", options.nproc_per_node, 1);
   if (argv == nullptr || argv[0] == nullptr) {
     throw UsageError("spawn_workers needs main's argv");
   }
@@ -138,7 +142,7 @@ std::optional<int> spawn_workers(int world_size, char** argv) {
   for (char** argument = argv + 1; *argument != nullptr; ++argument) {
     command.emplace_back(*argument);
   }
-  return launch({.nproc_per_node = world_size}, command);
+  return launch(options, command);
 }
 
 }  // namespace tensorcall

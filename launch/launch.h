@@ -28,6 +28,9 @@ struct LaunchOptions {
   bool prefix_output = false;
   /// How long workers that were asked to stop have before they are killed.
   std::chrono::milliseconds grace_period = std::chrono::seconds(5);
+  /// For a dynamic group that rank 0 leads: the job ends with rank 0, and with its exit code. Any
+  /// other worker that fails is named, and the rest run on.
+  bool elastic = false;
 };
 
 /// Runs `command` once for each of this host's ranks, and waits. When a worker fails, names it on
@@ -45,5 +48,7 @@ int launch(const LaunchOptions& options, const std::vector<std::string>& command
 /// In a process that a launcher has given a rank, returns nothing. In any other, launches this
 /// program `world_size` times and returns the job's exit code.
 std::optional<int> spawn_workers(int world_size, char** argv);
+/// The same, with all of the launcher's options.
+std::optional<int> spawn_workers(const LaunchOptions& options, char** argv);
 
 }  // namespace tensorcall

@@ -49,11 +49,19 @@ class Supervisor {
         print(exited.child, to_stderr, std::exchange(unfinished, {}));
       }
     }
-    if (exited.code != 0 && exit_code_ == 0) {
+    if (exit_code_ != 0) {
+      return;
+    }
+    const bool is_expendable = options_.elastic && (options_.node_rank != 0 || exited.child != 0);
+    if (exited.code != 0) {
       std::cerr << "tensorcall: rank " + rank_of(exited.child) + " " + exited.cause +
-                       (running_ > 0 ? "; stopping the other workers\n" : "\n");
+                       (running_ > 0 && !is_expendable ? "; stopping the other workers\n" : "\n");
+    }
+    if (exited.code != 0 && !is_expendable) {
       children_.ask_to_stop();
       begin_stopping(exited.code);
+    } else if (options_.elastic && !is_expendable) {
+      begin_stopping(0);  // The others have the grace period to end by themselves.
     }
   }
 

@@ -37,6 +37,7 @@ int run_launcher(int argc, char** argv) {
   app.add_option("--grace-period,--grace_period", grace_seconds,
                  "Seconds between asking workers to stop and killing them (5)")
       ->check(CLI::Range(0.0, 86400.0));
+  app.add_flag("--elastic", options.elastic, "End with rank 0, and outlive the other ranks");
   app.add_flag("--standalone,--no-python,--no_python", "Accepted for torchrun's sake; no effect");
   try {
     app.parse(argc, argv);

@@ -120,6 +120,21 @@ TEST_CASE("Arguments after the program are the program's", "[launch]") {
         Lines{"a --nnodes 2 -- --help"});
 }
 
+TEST_CASE("An elastic job outlives every rank but 0, and ends with that one", "[launch]") {
+  auto job = launch_script("--nproc-per-node 3 --elastic --grace-period 0",
+                           "[ $RANK = 1 ] && exit 7; [ $RANK = 2 ] && exec sleep 100; "
+                           "trap \"exit 0\" USR1; echo $$; while :; do sleep 0.01; done");
+  Lines lines{job.next_line(), job.next_line()};
+  std::ranges::sort(lines);
+  CHECK(lines[1] == "tensorcall: rank 1 exited with code 7");
+  REQUIRE(::kill(std::stoi(lines[0]), SIGUSR1) == 0);
+  CHECK(job.finish(0) == Lines{"tensorcall: killing the workers that did not stop in time",
+                               "tensorcall: rank 2 was killed by signal 9 (Killed)"});
+  CHECK(launch_script("--nproc-per-node 2 --elastic", "[ $RANK = 0 ] && exit 7; exec sleep 100")
+            .finish(7) ==
+        Lines{"tensorcall: rank 0 exited with code 7; stopping the other workers"});
+}
+
 TEST_CASE("The first failure is named, stops the rest and gives the exit code", "[launch]") {
   CHECK(launch_script("--nproc-per-node 3", "[ $RANK = 1 ] && exit 7; exec sleep 100").finish(7) ==
         Lines{"tensorcall: rank 1 exited with code 7; stopping the other workers"});
