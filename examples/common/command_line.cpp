@@ -159,6 +159,10 @@ void CommandLine::add_switch(const std::string& name, bool& value, const std::st
   parser_->app.add_flag(with_both_spellings(name), value, help);
 }
 
+void CommandLine::forbid_together(const std::string& name, const std::string& other) {
+  parser_->app.get_option(name)->excludes(other);
+}
+
 void CommandLine::add_input(const std::string& name, std::optional<fs::path>& path,
                             const std::string& help) {
   add_file(parser_->app, name, help, [&path](const std::string& text) { path = text; });

@@ -42,6 +42,8 @@ class CommandLine {
                   const std::string& help);
 
   void add_switch(const std::string& name, bool& value, const std::string& help);
+  /// Makes it a mistake to give both of these flags, which have been added.
+  void forbid_together(const std::string& name, const std::string& other);
 
   /// A file that the example opens itself, on the rank that needs it.
   void add_input(const std::string& name, std::optional<std::filesystem::path>& path,

@@ -13,6 +13,10 @@ examples::CommandLine command_line(Flags& flags) {
                   "Give up after this many episodes");
   line.add_switch("--split-policy", flags.split_policy,
                   "Put the policy's two layers on different workers");
+  line.add_switch("--graph-per-step", flags.graph_per_step,
+                  "Record a graph while acting, and learn through it");
+  line.add_switch("--batch", flags.batch, "Choose all observers' actions in one forward pass");
+  line.forbid_together("--graph-per-step", "--split-policy");
   line.add_output("--save", flags.save, "Write the policy's weights, for torch.load");
   line.add_outputs("--curve", flags.curves, {".svg", ".csv"},
                    "Write the reward curve as .svg or .csv; may be repeated");

@@ -13,6 +13,8 @@ struct Flags : examples::CommonFlags {
   int log_interval = 10;
   int max_episodes = 1000;
   bool split_policy = false;
+  bool graph_per_step = false;
+  bool batch = false;
   std::optional<std::filesystem::path> save;
   std::vector<std::filesystem::path> curves;
 

@@ -16,6 +16,10 @@ namespace {
 class LocalPolicy final : public Policy {
  public:
   at::Tensor logits(const at::Tensor& states) override {
+    if (states.dim() == 1) {  // For one state, Linear's reshaping would cost more than its sums.
+      const at::Tensor hidden = at::addmv(hidden_->bias, hidden_->weight, scaled(states)).relu_();
+      return at::addmv(output_->bias, output_->weight, hidden);
+    }
     return output_(hidden_(scaled(states)).relu());
   }
 

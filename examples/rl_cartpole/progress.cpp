@@ -24,6 +24,7 @@ Progress::Progress(Flags flags) : flags_(std::move(flags)) {
 void Progress::record(const Episode& episode) {
   curve_.add(episode);
   steps_ += episode.steps;
+  batches_ += episode.batches;
   elapsed_ = std::chrono::steady_clock::now() - started_;
   if (curve_.points().size() % flags_.log_interval == 0) {
     console_.print(log_line());
@@ -42,6 +43,9 @@ void Progress::report() {
                  fixed(curve_.running_reward(), 1));
   console_.print(counted(steps_, "step") + " in " + fixed(elapsed_.count(), 1) +
                  " s: " + grouped(steps_per_second()) + " steps a second");
+  if (flags_.batch) {
+    console_.print("The actions came from " + grouped(batches_) + " batched forward passes");
+  }
   for (const std::filesystem::path& path : flags_.curves) {
     examples::write_atomically(path, path.extension() == ".svg" ? to_svg(curve_) : to_csv(curve_));
   }

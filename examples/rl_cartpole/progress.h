@@ -36,6 +36,7 @@ class Progress {
   examples::Console console_;
   Curve curve_;
   std::uint64_t steps_ = 0;
+  std::uint64_t batches_ = 0;
   std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   std::chrono::duration<double> elapsed_{0};
 };

@@ -4,9 +4,8 @@
 #include <numeric>
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
-#include <c10/core/GradMode.h>
 
 #include "rl_cartpole/environment.h"
 
@@ -27,14 +26,23 @@ double perfect_return(double gamma) {
   return value;
 }
 
+// Unlike at::stack, this makes no view of each row.
+at::Tensor matrix_of(const std::vector<at::Tensor>& rows) {
+  return at::cat(rows).view({std::ssize(rows), -1});
+}
+
 }  // namespace
 
-std::int64_t sample_action(Policy& policy, const at::Tensor& state, std::mt19937& random) {
-  const c10::NoGradGuard no_graph;
-  const at::Tensor logits = policy.logits(state);
+std::int64_t Player::act(const at::Tensor& state, const at::Tensor& logits) {
   const auto logit = logits.accessor<float, 1>();
   const double chance_of_right = 1 / (1 + std::exp(double{logit[0] - logit[1]}));
-  return std::bernoulli_distribution(chance_of_right)(random) ? 1 : 0;
+  const std::int64_t action = std::bernoulli_distribution(chance_of_right)(random) ? 1 : 0;
+  trajectory.states.push_back(state);
+  trajectory.actions.push_back(action);
+  if (logits.requires_grad()) {
+    trajectory.logits.push_back(logits);
+  }
+  return action;
 }
 
 std::vector<double> discounted_returns(const std::vector<Trajectory>& trajectories, double gamma) {
@@ -53,10 +61,12 @@ std::vector<double> discounted_returns(const std::vector<Trajectory>& trajectori
 
 Episode Reinforce::learn(Policy& policy, const std::vector<Trajectory>& trajectories) {
   std::vector<at::Tensor> states;
+  std::vector<at::Tensor> logits;
   std::vector<std::int64_t> actions;
   double reward = 0;
   for (const Trajectory& trajectory : trajectories) {
     states.insert(states.end(), trajectory.states.begin(), trajectory.states.end());
+    logits.insert(logits.end(), trajectory.logits.begin(), trajectory.logits.end());
     actions.insert(actions.end(), trajectory.actions.begin(), trajectory.actions.end());
     reward += sum(trajectory.rewards);
   }
@@ -69,7 +79,8 @@ Episode Reinforce::learn(Policy& policy, const std::vector<Trajectory>& trajecto
   const at::Tensor advantages = (at::tensor(returns) - baseline).to(at::kFloat);
 
   policy.minimize([&] {
-    const at::Tensor log_chances = policy.logits(at::stack(states)).log_softmax(1);
+    const at::Tensor log_chances =
+        (logits.empty() ? policy.logits(matrix_of(states)) : matrix_of(logits)).log_softmax(1);
     const at::Tensor chosen = log_chances.gather(1, at::tensor(actions).unsqueeze(1)).squeeze(1);
     return -(chosen * advantages).sum();
   });

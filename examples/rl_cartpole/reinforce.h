@@ -18,10 +18,21 @@ struct Trajectory {
   std::vector<std::int64_t> actions;
   std::vector<double> rewards;
   bool truncated = false;  ///< It ended because time ran out.
+  /// What the actions were drawn from, if that has a graph to learn through.
+  std::vector<at::Tensor> logits = {};
 };
 
-/// Draws an action from the policy. Records no graph.
-std::int64_t sample_action(Policy& policy, const at::Tensor& state, std::mt19937& random);
+/// What the agent keeps for one observer.
+struct Player {
+  explicit Player(const std::mt19937& stream) : random(stream) {}
+
+  /// Draws an action from the policy's logits for a state, and adds the step to the trajectory.
+  std::int64_t act(const at::Tensor& state, const at::Tensor& logits);
+
+  std::mt19937 random;
+  Trajectory trajectory;
+  bool playing = true;  ///< Its episode has not ended.
+};
 
 /// Each step's discounted return, trajectory after trajectory. No reward counts towards another
 /// trajectory's returns.
@@ -35,7 +46,8 @@ class Reinforce {
  public:
   explicit Reinforce(double gamma) : gamma_(gamma) {}
 
-  /// Improves the policy from all steps of an episode, in one forward and one backward pass.
+  /// Improves the policy from all steps of an episode, in one backward pass. Unless the steps have
+  /// their graphs, one forward pass over all of them comes first.
   Episode learn(Policy& policy, const std::vector<Trajectory>& trajectories);
 
  private:

@@ -76,6 +76,35 @@ TEST_CASE("rl_cartpole solves CartPole with its layers on different workers", "[
         3 * number_in(run.output, R"(([\d,]+) steps in)"));
 }
 
+TEST_CASE("rl_cartpole solves CartPole with its observers' steps in batches", "[examples][batch]") {
+  const Finished run = run_cartpole({"--batch", "--world-size", "3"});
+  INFO(run.output);
+  REQUIRE(run.exit_code == 0);
+  const std::uint64_t steps = number_in(run.output, R"(([\d,]+) steps in)");
+  const std::uint64_t batches = number_in(run.output, R"(([\d,]+) batched forward passes)");
+  CHECK(batches < steps);
+  CHECK(2 * batches >= steps);
+  CHECK_FALSE(run.left_processes);
+}
+
+TEST_CASE("Batches and a graph for each step teach rl_cartpole the same policy",
+          "[examples][batch]") {
+  const ScratchFolder folder;
+  const auto logits_after = [&](const std::string& episodes, Strings flags) {
+    flags.insert(flags.end(),
+                 {"--world-size", "3", "--max-episodes", episodes, "--save", folder / "policy.pt"});
+    REQUIRE_THAT(run_cartpole(flags).output, ContainsSubstring("Not solved in " + episodes));
+    return SavedPolicy(folder / "policy.pt").logits(at::eye(4));
+  };
+  const at::Tensor plain = logits_after("6", {});
+  const auto one_update = plain.dist(logits_after("5", {})).item<double>();
+  for (const Strings& flags :
+       {Strings{"--batch"}, Strings{"--graph-per-step"}, Strings{"--batch", "--graph-per-step"}}) {
+    CAPTURE(flags);
+    CHECK(plain.dist(logits_after("6", flags)).item<double>() < 0.01 * one_update);
+  }
+}
+
 #if TENSORCALL_WITH_TENSORPIPE
 TEST_CASE("rl_cartpole solves CartPole with every call on TensorPipe", "[examples]") {
   const Finished run = run_cartpole({"--traffic"}, {"TENSORCALL_PIPE_EVERYTHING=1"});
@@ -151,6 +180,7 @@ TEST_CASE("rl_cartpole names a bad flag and does not train", "[examples]") {
       {{"--max-episodes", "99999999999"}, "--max-episodes must be"},
       {{"--episodes", "3"}, "--episodes"},
       {{"--save"}, "--save"},
+      {{"--graph-per-step", "--split-policy"}, "excludes"},
       {{"--save", "absent/policy.pt"}, R"(cannot write "absent/policy.pt": No such file)"},
       {{"--curve", "absent/curve.svg"}, R"(cannot write "absent/curve.svg": No such file)"},
       {{"--curve", "curve.png"}, "--curve must end in .svg or .csv"},
