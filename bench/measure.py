@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -25,18 +26,31 @@ class BenchmarkError(Exception):
     pass
 
 
-def worker_environment(contender: Contender, rank: int) -> dict[str, str]:
+def environment_of(contender: Contender) -> dict[str, str]:
     # A setting left in the user's shell must not pass for a default.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TENSORCALL_", "TP_"))}
+    ignored = ("TENSORCALL_", "TP_", "RANK", "WORLD_SIZE", "MASTER_")
     return {
-        **inherited,
+        **{name: value for name, value in os.environ.items() if not name.startswith(ignored)},
         **contender.environment,
-        "RANK": str(rank),
-        "WORLD_SIZE": str(WORLD_SIZE),
         "OMP_NUM_THREADS": "1",
         "TP_SOCKET_IFNAME": "lo",
         "GLOO_SOCKET_IFNAME": "lo",
     }
+
+
+def worker_environment(
+    contender: Contender, rank: int, world_size: int = WORLD_SIZE
+) -> dict[str, str]:
+    return {**environment_of(contender), "RANK": str(rank), "WORLD_SIZE": str(world_size)}
+
+
+def program_of(library: Library, bin_dir: Path) -> list[str]:
+    return {
+        Library.TENSORCALL: [str(bin_dir / "bench_worker")],
+        Library.PYTORCH: [sys.executable, str(HERE / "torch_worker.py")],
+        Library.GRPC: [str(bin_dir / "bench_grpc")],
+        Library.FLOOR: [str(bin_dir / "bench_floors")],
+    }[library]
 
 
 def wait_for_all(workers: Sequence[subprocess.Popen[bytes]], seconds: float) -> str | None:
@@ -54,17 +68,25 @@ def wait_for_all(workers: Sequence[subprocess.Popen[bytes]], seconds: float) -> 
 
 
 def run_job(
-    contender: Contender, workloads: Sequence[Workload], bin_dir: Path, seconds: float
+    contender: Contender,
+    workloads: Sequence[Workload],
+    bin_dir: Path,
+    seconds: float,
+    flags: Sequence[str] = (),
+    world_size: int = WORLD_SIZE,
 ) -> dict[Workload, Samples]:
     """Starts fresh workers, and has them run each workload once."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorcall-bench-")))
-        program = {
-            Library.TENSORCALL: [str(bin_dir / "bench_worker")],
-            Library.PYTORCH: [sys.executable, str(HERE / "torch_worker.py")],
-        }[contender.library]
+        command = [*program_of(contender.library, bin_dir), *contender.flags, *flags]
         # A file, because PyTorch's TCP store listens on every interface.
-        command = [*program, *contender.flags, "--init-method", f"file://{folder}/store"]
+        command += ["--init-method", f"file://{folder}/store"]
+        processes = WORLD_SIZE
+        if contender.library in (Library.GRPC, Library.FLOOR):
+            processes = 1  # It forks its server.
+        elif world_size > WORLD_SIZE:
+            processes = 1  # Loading libtorch once saves most of a large job's time and memory.
+            command += ["--fork", str(world_size)]
         command += ["--seconds", str(seconds), "--min-samples", str(MIN_SAMPLES)]
         for workload in workloads:
             command += ["--task", workload.kind, str(workload.size)]
@@ -72,8 +94,8 @@ def run_job(
         output = stack.enter_context((folder / "output").open("wb"))
         log = stack.enter_context((folder / "log").open("wb"))
         workers = []
-        for rank in range(WORLD_SIZE):
-            environment = worker_environment(contender, rank)
+        for rank in range(processes):
+            environment = worker_environment(contender, rank, world_size)
             worker = subprocess.Popen(command, env=environment, stdout=output, stderr=log)
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
@@ -82,6 +104,27 @@ def run_job(
             raise BenchmarkError(f"{contender.name}: {problem}\n{(folder / 'log').read_text()}")
         lines = (folder / "output").read_text().splitlines()
         return dict(zip(workloads, map(json.loads, lines), strict=True))
+
+
+def run_cartpole(contender: Contender, workload: Workload, bin_dir: Path, policy: Path) -> Samples:
+    """One sample: the seconds a step over a whole run of the example, which saves its policy."""
+    command = [str(bin_dir / "rl_cartpole"), "--save", str(policy)]
+    command += ["--graph-per-step"] if workload.size else []
+    try:
+        result = subprocess.run(
+            command,
+            env=environment_of(contender),
+            capture_output=True,
+            text=True,
+            timeout=GRACE_SECONDS,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BenchmarkError(f"rl_cartpole: {error}") from error
+    rate = re.search(r"([\d,]+) steps a second", result.stdout)
+    if result.returncode != 0 or not rate:
+        raise BenchmarkError(f"rl_cartpole failed\n{result.stdout}{result.stderr}")
+    return [1 / int(rate[1].replace(",", ""))]
 
 
 def time_compilation(build_dir: Path) -> float:

@@ -24,6 +24,8 @@ class Workload:
 class Library(Enum):
     TENSORCALL = auto()
     PYTORCH = auto()
+    GRPC = auto()
+    FLOOR = auto()
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,18 @@ class Setup:
     name: str
     title: str
     ours: tuple[Contender, ...]
-    peer: Contender
+    peer: Contender | None
+    # These take turns with the others, on BYTE_WORKLOADS alone.
+    references: tuple[Contender, ...] = ()
 
     @property
     def contenders(self) -> tuple[Contender, ...]:
-        return (*self.ours, self.peer)
+        return (*self.ours, self.peer) if self.peer else self.ours
+
+    @property
+    def rivals(self) -> tuple[Contender, ...]:
+        """The default backend, and the peer."""
+        return (self.ours[0], self.peer) if self.peer else self.ours[:1]
 
 
 def echo(count: int, unit: str) -> Workload:
@@ -73,6 +82,46 @@ WORKLOADS = (
     Workload("idle", "idle CPU of a worker", "idle", 1000, Unit.SHARE_OF_A_CORE),
 )
 
+BYTE_WORKLOADS = (echo(16, "B"), echo(1, "MiB"), echo(64, "MiB"))
+
+CARTPOLE = (
+    Workload("cartpole", "`rl_cartpole`, acting without a graph", "cartpole", 0),
+    Workload("cartpole-graphs", "`rl_cartpole`, a graph for each step", "cartpole", 1),
+)
+
+FAN_IN = tuple(Workload(f"fan-in-{n}", f"{n} workers", "fan_in", n) for n in (2, 8, 32))
+# Of the first one's throughput, and over PyTorch's.
+FAN_IN_TARGETS = (0.5, 10)
+
+
+def peak(title: str) -> Workload:
+    return Workload("peak", title, "peak_memory", 0, Unit.BYTES)
+
+
+TRANSFER = Workload("transfer", "16 B round trips during 1 GiB", "during_transfer", 2**30)
+# One job, in this order, since a peak never falls.
+GROWING = (
+    peak("after start-up"),
+    Workload("burst", "", "burst", 256),
+    peak("after bursts of small calls"),
+    echo(64, "MiB"),
+    peak("after round trips of 64 MiB"),
+    TRANSFER,
+    peak("after a call with 1 GiB"),
+)
+
+# The least ratios that are wanted, by workload and set-up.
+TARGETS = {
+    "echo-16B": {"host": 30, "tcp": 15},
+    "burst": {"host": 30, "tcp": 30},
+    "echo-1MiB": {"host": 3, "tcp": 1.5},
+    "echo-64MiB": {"host": 4, "tcp": 2},
+    "remote": {"host": 10, "tcp": 10},
+    "backward-1": {"host": 8, "tcp": 8},
+    "cartpole": {"host": 30},
+    "cartpole-graphs": {"host": None},
+}
+
 # For tensorcall alone, in a table of its own.
 MEMORY = Workload("memory", "Resident memory after", "context_memory", 100_000, Unit.BYTES)
 
@@ -81,7 +130,9 @@ PROCESS_GROUP = Contender(
     "ProcessGroup", Library.TENSORCALL, environment={"TENSORCALL_BACKEND": "process_group"}
 )
 ON_TCP = (
-    Contender("tensorcall", Library.TENSORCALL, environment={"TENSORCALL_SAME_HOST_SHORTCUTS": "0"}),
+    Contender(
+        "tensorcall", Library.TENSORCALL, environment={"TENSORCALL_SAME_HOST_SHORTCUTS": "0"}
+    ),
 )
 
 
@@ -89,9 +140,19 @@ def pytorch(*flags: str) -> Contender:
     return Contender("PyTorch", Library.PYTORCH, flags)
 
 
+def floor(name: str, variant: str) -> Contender:
+    return Contender(name, Library.FLOOR, ("--variant", variant))
+
+
+GRPC = Contender("gRPC C++", Library.GRPC)
+SOCKETS = (
+    floor("socket, spinning", "spinning-socket"),
+    floor("socket, blocking", "blocking-socket"),
+)
+
 SETUPS = (
-    Setup("host", "One host, default options", ON_HOST, pytorch()),
-    Setup("tcp", "TCP only", (*ON_TCP, PROCESS_GROUP), pytorch("--tcp-only")),
+    Setup("host", "One host, default options", ON_HOST, pytorch(), (floor("memcpy", "memcpy"),)),
+    Setup("tcp", "TCP only", (*ON_TCP, PROCESS_GROUP), pytorch("--tcp-only"), (GRPC, *SOCKETS)),
     Setup("host-script", "One host, TorchScript", ON_HOST, pytorch("--torchscript")),
     Setup("tcp-script", "TCP only, TorchScript", ON_TCP, pytorch("--tcp-only", "--torchscript")),
 )

@@ -5,12 +5,13 @@ import os
 import platform
 from collections.abc import Sequence
 from importlib.metadata import version
-from itertools import batched
+from itertools import batched, chain
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from measure import Samples
-from plan import Contender, Setup, Unit, Workload
+from plan import FAN_IN, FAN_IN_TARGETS, GRPC, TARGETS, TRANSFER, Contender, Setup, Unit, Workload
 
 # The samples of each round.
 Results = dict[tuple[Contender, Workload], list[Samples]]
@@ -58,16 +59,142 @@ def comparison(setup: Setup, workloads: Sequence[Workload], results: Results) ->
     header = [setup.title]
     for contender in setup.contenders:
         header += [contender.name, "p99"]
-    header += ["ratio"] if len(setup.ours) == 1 else [f"ratio, {c.name}" for c in setup.ours]
+    compared = setup.ours if setup.peer else ()
+    header += ["ratio"] if len(compared) == 1 else [f"ratio, {c.name}" for c in compared]
 
     rows = [header]
     for workload in workloads:
         row = [workload.title]
         for contender in setup.contenders:
             row += cells(results[contender, workload], workload.unit)
-        for contender in setup.ours:
+        for contender in compared:
             ours, peer = (typical(results[c, workload]) for c in (contender, setup.peer))
             row.append(three_digits(peer / ours) if workload.unit is Unit.SECONDS else "")
+        rows.append(row)
+    return table(rows)
+
+
+class Score(NamedTuple):
+    """A cell of the targets' table."""
+
+    title: str
+    setup: Setup
+    ours: float
+    theirs: float
+    target: float | None
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+
+def scores(measured: Sequence[tuple[Setup, Results]]) -> list[Score]:
+    found = []
+    for name, targets in TARGETS.items():
+        for setup, results in measured:
+            workload = next((workload for _, workload in results if workload.name == name), None)
+            if workload is None or setup.peer is None or setup.name not in targets:
+                continue
+            ours, theirs = (typical(results[c, workload]) for c in setup.rivals)
+            found.append(Score(workload.title, setup, ours, theirs, targets[setup.name]))
+            if name == "echo-16B" and (GRPC, workload) in results:
+                title = f"{workload.title}, beside {GRPC.name}"
+                found.append(Score(title, setup, ours, typical(results[GRPC, workload]), 1))
+    return found
+
+
+def verdict(value: float, target: float | None) -> str:
+    return "" if target is None else f"{target:g}, {'met' if value >= target else 'MISSED'}"
+
+
+def targets(all_scores: Sequence[Score]) -> str:
+    setups = {score.setup.title: None for score in all_scores}
+    header = ["Between two processes"]
+    for title in setups:
+        header += [title, "peer", "ratio", "target"]
+    rows = {score.title: dict.fromkeys(setups, [""] * 4) for score in all_scores}
+    for score in all_scores:
+        rows[score.title][score.setup.title] = [
+            duration(score.ours),
+            duration(score.theirs),
+            three_digits(score.ratio),
+            verdict(score.ratio, score.target),
+        ]
+    return table([header, *([title, *chain(*row.values())] for title, row in rows.items())])
+
+
+def floors(measured: Sequence[tuple[Setup, Results]], workloads: Sequence[Workload]) -> str:
+    rows = [["Round trip", *chain(*((w.title.partition(", ")[2], "p99") for w in workloads))]]
+    for setup, results in measured:
+        for contender in (*setup.references, *setup.rivals):
+            row = chain(*(cells(results[contender, w], w.unit) for w in workloads))
+            rows.append([f"{setup.title}: {contender.name}", *row])
+    return table(rows)
+
+
+def whole(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.0f}"
+
+
+def cartpole(setup: Setup, workloads: Sequence[Workload], results: Results) -> str:
+    rows = [["Steps a second, 1 observer", *(contender.name for contender in setup.rivals)]]
+    for workload in workloads:
+        rates = (1 / typical(results[contender, workload]) for contender in setup.rivals)
+        rows.append([workload.title, *map(whole, rates)])
+    return table(rows)
+
+
+def headline(rounds: list[Samples]) -> tuple[float, list[Samples]]:
+    """Takes apart rounds that start with a figure of the whole round."""
+    return median(samples[0] for samples in rounds), [samples[1:] for samples in rounds]
+
+
+def transfer(measured: Sequence[tuple[Setup, Results]]) -> str:
+    rows = [[TRANSFER.title, "the transfer", "calls made", "median", "p99", "slowest"]]
+    for setup, results in measured:
+        for contender in setup.rivals:
+            seconds, rounds = headline(results[contender, TRANSFER])
+            row = [f"{setup.title}: {contender.name}", duration(seconds)]
+            row += [whole(median(map(len, rounds))), *cells(rounds, Unit.SECONDS)]
+            rows.append([*row, duration(max(map(max, rounds)))])
+    return table(rows)
+
+
+def peaks(measured: Sequence[tuple[Setup, Results]], workloads: Sequence[Workload]) -> str:
+    rows = [["Peak MiB, caller / server", *(workload.title for workload in workloads)]]
+    for setup, results in measured:
+        for contender in setup.rivals:
+            row = [f"{setup.title}: {contender.name}"]
+            for workload in workloads:
+                sides = zip(*results[contender, workload], strict=True)
+                row.append(" / ".join(f"{median(side) / 2**20:,.0f}" for side in sides))
+            rows.append(row)
+    return table(rows)
+
+
+def fan_in(setup: Setup, workloads: Sequence[Workload], results: Results) -> str:
+    header = [f"{setup.title}: calls a second"]
+    for contender in setup.rivals:
+        header += [contender.name, "median", "p99"]
+    header += [f"share of {FAN_IN[0].title}'", "target"] if FAN_IN[0] in workloads else []
+    header += ["ratio", "target"] if setup.peer else []
+
+    rows = [header]
+    for workload in workloads:
+        row, rates = [workload.title], []
+        for contender in setup.rivals:
+            rate, rounds = headline(results[contender, workload])
+            rates.append(rate)
+            row += [whole(rate), *cells(rounds, Unit.SECONDS)]
+        base = headline(results[setup.ours[0], FAN_IN[0]])[0] if FAN_IN[0] in workloads else None
+        divisors = (base, rates[1] if setup.peer else None)
+        for divisor, target in zip(divisors, FAN_IN_TARGETS, strict=True):
+            if divisor is not None:
+                value = rates[0] / divisor
+                row += [
+                    three_digits(value),
+                    "" if workload == FAN_IN[0] else verdict(value, target),
+                ]
         rows.append(row)
     return table(rows)
 

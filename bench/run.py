@@ -4,16 +4,31 @@ import argparse
 import math
 import signal
 import sys
+import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import chart
+import plan
 import report
-from measure import BenchmarkError, run_job, time_compilation
-from plan import DEFAULT_SETUPS, MEMORY, ON_HOST, SETUPS, WORKLOADS, Setup, Workload
+from measure import BenchmarkError, Samples, run_cartpole, run_job, time_compilation
+from page import Page, show_status
+from plan import DEFAULT_SETUPS, MEMORY, ON_HOST, SETUPS, WORKLOADS, Contender, Setup, Workload
 
 COMPILE = "compile"
+PEAK = "peak"
+NAMES = [
+    *(workload.name for workload in (*WORKLOADS, *plan.CARTPOLE, *plan.FAN_IN, plan.TRANSFER)),
+    PEAK,
+    MEMORY.name,
+    COMPILE,
+]
+# A window of many callers, or a few episodes, needs more time than a small call does.
+LONGER = 3
 
 
 def selection(names: Sequence[str]) -> Callable[[str], list[str]]:
@@ -40,7 +55,7 @@ def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--bin", type=Path, required=True, help="the folder with bench_worker")
     for flag, names, default in (
-        ("--workloads", [*(workload.name for workload in WORKLOADS), MEMORY.name, COMPILE], "*"),
+        ("--workloads", NAMES, "*"),
         ("--setups", [setup.name for setup in SETUPS], ",".join(DEFAULT_SETUPS)),
     ):
         parser.add_argument(
@@ -54,57 +69,152 @@ def parse_flags() -> argparse.Namespace:
         "--rounds", type=positive(int), default=3, help="runs of each library (default: 3)"
     )
     parser.add_argument(
-        "--seconds", type=positive(float), default=0.4, help="per workload and run (default: 0.4)"
+        "--seconds", type=positive(float), default=0.3, help="per workload and run (default: 0.3)"
+    )
+    parser.add_argument("--ours", action="store_true", help="time tensorcall alone, for tuning")
+    parser.add_argument(
+        "--update-docs",
+        action="store_true",
+        help="measure nothing, and put the last comparison's tables and chart into docs/",
     )
     flags = parser.parse_args()
+    flags.bin = flags.bin.resolve()
     if not (flags.bin / "bench_worker").is_file():
         parser.error(f"{flags.bin} has no bench_worker; build the target 'bench'")
     return flags
 
 
-def compare(setup: Setup, workloads: Sequence[Workload], flags: argparse.Namespace) -> str:
+def chosen(workloads: Sequence[Workload], flags: argparse.Namespace) -> list[Workload]:
+    return [workload for workload in workloads if workload.name in flags.workloads]
+
+
+def chosen_setups(flags: argparse.Namespace) -> list[Setup]:
+    setups = [setup for setup in SETUPS if setup.name in flags.setups]
+    if flags.ours:
+        return [replace(setup, ours=setup.ours[:1], peer=None, references=()) for setup in setups]
+    if (flags.bin / "bench_grpc").is_file():
+        return setups
+    print("bench: leaving gRPC out, since bench_grpc is not built", file=sys.stderr)
+    return [replace(s, references=tuple(c for c in s.references if c != plan.GRPC)) for s in setups]
+
+
+def take_turns(
+    what: str,
+    contenders: Sequence[Contender],
+    rounds: int,
+    run: Callable[[Contender], dict[Workload, Samples]],
+) -> report.Results:
     results: report.Results = defaultdict(list)
-    for round_number in range(1, flags.rounds + 1):
+    for round_number in range(1, rounds + 1):
         # One library at a time: idle PyTorch workers spin, and would slow the other down.
-        for contender in setup.contenders:
-            show_status(f"{setup.title}: {contender.name}, round {round_number} of {flags.rounds}")
-            job = run_job(contender, workloads, flags.bin.resolve(), flags.seconds)
-            for workload, samples in job.items():
+        for contender in contenders:
+            show_status(f"{what}: {contender.name}, round {round_number} of {rounds}")
+            for workload, samples in run(contender).items():
                 results[contender, workload].append(samples)
-    return report.comparison(setup, workloads, results)
+    return dict(results)
 
 
-def show_status(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+def time_pairs(setup: Setup, flags: argparse.Namespace) -> report.Results:
+    def run(contender: Contender) -> dict[Workload, Samples]:
+        workloads = chosen(
+            plan.BYTE_WORKLOADS if contender in setup.references else WORKLOADS, flags
+        )
+        return run_job(contender, workloads, flags.bin, flags.seconds) if workloads else {}
+
+    return take_turns(setup.title, (*setup.contenders, *setup.references), flags.rounds, run)
 
 
-def show(paragraph: str) -> None:
-    show_status("")
-    print(paragraph, end="\n\n", flush=True)
+def time_cartpole(setup: Setup, flags: argparse.Namespace) -> report.Results:
+    workloads = chosen(plan.CARTPOLE, flags)
+    with tempfile.TemporaryDirectory(prefix="tensorcall-bench-") as folder:
+        policy = Path(folder) / "policy.pt"
+
+        def run(contender: Contender) -> dict[Workload, Samples]:
+            if contender != setup.peer:
+                return {w: run_cartpole(contender, w, flags.bin, policy) for w in workloads}
+            # Learning would take it a minute. Our trained policy gives it the longest episodes, and
+            # so the fewest updates.
+            seconds = LONGER * flags.seconds
+            return run_job(contender, workloads, flags.bin, seconds, ("--policy", str(policy)))
+
+        return take_turns("CartPole", setup.rivals, flags.rounds, run)
+
+
+def compare_pairs(setups: Sequence[Setup], flags: argparse.Namespace, page: Page) -> None:
+    measured = []
+    for setup in setups:
+        results = time_pairs(setup, flags)
+        if workloads := chosen(WORKLOADS, flags):
+            page.add(setup.name, report.comparison(setup, workloads, results))
+        if setup.name == "host" and (workloads := chosen(plan.CARTPOLE, flags)):
+            results |= time_cartpole(setup, flags)
+            page.add("cartpole", report.cartpole(setup, workloads, results))
+        measured.append((setup, results))
+    with_floors = [(setup, results) for setup, results in measured if setup.references]
+    if with_floors and (workloads := chosen(plan.BYTE_WORKLOADS, flags)):
+        page.add("floors", report.floors(with_floors, workloads))
+    if scores := report.scores(measured):
+        page.add("targets", report.targets(scores))
+        page.add_chart(chart.ratios(scores))
+
+
+def compare_fan_in(setup: Setup, flags: argparse.Namespace, page: Page) -> None:
+    workloads = chosen(plan.FAN_IN, flags)
+
+    def run(contender: Contender) -> dict[Workload, Samples]:
+        seconds = LONGER * flags.seconds
+        return {
+            w: run_job(contender, [w], flags.bin, seconds, world_size=w.size + 1)[w]
+            for w in workloads
+        }
+
+    results = take_turns(f"{setup.title}, many callers", setup.rivals, flags.rounds, run)
+    page.add(f"fan-in-{setup.name}", report.fan_in(setup, workloads, results))
+
+
+def compare_large(setups: Sequence[Setup], flags: argparse.Namespace, page: Page) -> None:
+    tasks = plan.GROWING if PEAK in flags.workloads else [plan.TRANSFER]
+
+    def run(contender: Contender) -> dict[Workload, Samples]:
+        return run_job(contender, tasks, flags.bin, flags.seconds)
+
+    measured = [(s, take_turns(f"{s.title}, 1 GiB", s.rivals, flags.rounds, run)) for s in setups]
+    if plan.TRANSFER.name in flags.workloads:
+        page.add("transfer", report.transfer(measured))
+    if PEAK in flags.workloads:
+        page.add(PEAK, report.peaks(measured, [task for task in tasks if task.name == PEAK]))
 
 
 def main() -> None:
     flags = parse_flags()
-    workloads = [workload for workload in WORKLOADS if workload.name in flags.workloads]
-    show(report.machine())
-    if workloads:
-        tables = []
-        for setup in (setup for setup in SETUPS if setup.name in flags.setups):
-            tables.append(compare(setup, workloads, flags))
-            show(tables[-1])
-        notes = ["Times are medians. A ratio is PyTorch's time, Python included, over ours."]
-        if any("*" in table for table in tables):
-            notes.append(report.FEW_SAMPLES_NOTE)
-        show("\n".join(notes))
+    folder = flags.bin.parent / "bench-report"
+    if flags.update_docs:
+        Page.update_docs(folder)
+        return
+
+    started = time.monotonic()
+    setups = chosen_setups(flags)
+    page = Page(None if flags.ours else folder)
+    page.add("machine", report.machine())
+    compare_pairs(setups, flags, page)
+    if chosen(plan.FAN_IN, flags):
+        for setup in setups:
+            compare_fan_in(setup, flags, page)
+    if {plan.TRANSFER.name, PEAK} & set(flags.workloads):
+        compare_large(setups, flags, page)
     if MEMORY.name in flags.workloads:
         show_status("Opening contexts")
-        job = run_job(ON_HOST[0], [MEMORY], flags.bin.resolve(), flags.seconds)
-        show(report.memory(MEMORY, job[MEMORY]))
+        job = run_job(ON_HOST[0], [MEMORY], flags.bin, flags.seconds)
+        page.add(MEMORY.name, report.memory(MEMORY, job[MEMORY]))
     if COMPILE in flags.workloads:
         show_status("Compiling")
-        build_dir = flags.bin.resolve().parent
-        show(report.compilation([time_compilation(build_dir) for _ in range(flags.rounds)]))
+        times = [time_compilation(flags.bin.parent) for _ in range(flags.rounds)]
+        page.add(COMPILE, report.compilation(times))
+
+    if not flags.ours:
+        print("Times are medians. A ratio is the peer's time over ours. PyTorch's includes Python.")
+        print(report.FEW_SAMPLES_NOTE)
+        print(f"The run took {time.monotonic() - started:.0f} s. Its report is in {folder}.")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,23 @@
 """One rank of the benchmark on torch.distributed.rpc. It mirrors worker.cpp, task for task."""
 
 import argparse
+import ctypes
 import json
+import multiprocessing
 import os
+import signal
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch_cartpole
 from torch.distributed import autograd, rpc
 
 SERVER = 1
+PR_SET_PDEATHSIG = 1
 
 
 def echo(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,6 +30,15 @@ def increment(number: int) -> int:
 
 def negate(tensor: torch.Tensor) -> torch.Tensor:
     return -tensor
+
+
+def count_elements(tensor: torch.Tensor) -> int:
+    return tensor.numel()
+
+
+def peak_bytes() -> int:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(status["VmHWM"].removesuffix("kB"))
 
 
 def cpu_seconds() -> float:
@@ -108,24 +124,71 @@ def idle(milliseconds: int, _budget: Budget) -> list[float]:
     return [(after - before) / 2 / (time.perf_counter() - start)]
 
 
-KINDS = {kind.__name__: kind for kind in (round_trip, remote_then_fetch, burst, backward, idle)}
+def peak_memory(_size: int, _budget: Budget) -> list[float]:
+    return [peak_bytes(), rpc.rpc_sync(SERVER, peak_bytes)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--init-method", required=True)
-    parser.add_argument("--seconds", type=float, required=True)
-    parser.add_argument("--min-samples", type=int, required=True)
-    parser.add_argument("--task", nargs=2, action="append", default=[], metavar=("KIND", "SIZE"))
-    parser.add_argument("--tcp-only", action="store_true")
-    parser.add_argument("--torchscript", action="store_true")
-    args = parser.parse_args()
+def during_transfer(size: int, _budget: Budget) -> list[float]:
+    small = tensor_of(16)
+    large = torch.ones(size // torch.float32.itemsize)
+    rpc.rpc_sync(SERVER, echo, (tensor_of(2**20),))
 
-    if args.torchscript:
-        compile_handlers()
+    samples: list[float] = []
+    began = time.perf_counter()
+    transfer = rpc.rpc_async(SERVER, count_elements, (large,))
+    while not samples or not transfer.done():
+        start = time.perf_counter()
+        rpc.rpc_sync(SERVER, echo, (small,))
+        samples.append(time.perf_counter() - start)
+    whole = time.perf_counter() - began
+    if transfer.wait() != large.numel():
+        raise RuntimeError("the large call gave the wrong result")
+    return [whole, *samples]
+
+
+def call_between(opens: float, closes: float) -> list[float] | None:
+    tensor = tensor_of(16)
+    if not rpc.rpc_sync(SERVER, echo, (tensor,)).equal(tensor):
+        raise RuntimeError("a call gave the wrong result")
+    start = time.monotonic()
+    if start >= opens:
+        return None
+    samples = []
+    while start < closes:
+        rpc.rpc_sync(SERVER, echo, (tensor,))
+        end = time.monotonic()
+        if opens <= end < closes:
+            samples.append(end - start)
+        start = end
+    return samples
+
+
+def fan_in(callers: int, budget: Budget) -> list[float]:
+    def window(opens: float, closes: float) -> list[list[float] | None]:
+        ranks = (rank for rank in range(callers + 1) if rank != SERVER)
+        futures = [rpc.rpc_async(rank, call_between, (opens, closes)) for rank in ranks]
+        return torch.futures.wait_all(futures)
+
+    window(0, 0)
+    patience = 1
+    while True:
+        opens = time.monotonic() + patience * budget.seconds / 4
+        parts = window(opens, opens + budget.seconds)
+        if None not in parts:
+            times = [sample for part in parts for sample in part]
+            return [len(times) / budget.seconds, *times]
+        patience *= 2
+
+
+def work(args: argparse.Namespace, rank: int) -> None:
+    def cartpole(graph_per_step: int, budget: Budget) -> list[float]:
+        return torch_cartpole.time_steps(args.policy, bool(graph_per_step), budget.seconds)
+
+    timed = (round_trip, remote_then_fetch, burst, backward, during_transfer, fan_in, cartpole)
+    kinds = {kind.__name__: kind for kind in (*timed, idle, peak_memory)}
+
     torch.set_num_threads(1)
     routes = {"_transports": ["uv"], "_channels": ["basic"]} if args.tcp_only else {}
-    rank = int(os.environ["RANK"])
     rpc.init_rpc(
         f"worker{rank}",
         rank=rank,
@@ -135,8 +198,42 @@ def main() -> None:
     if rank == 0:
         budget = Budget(args.seconds, args.min_samples)
         for kind, size in args.task:
-            print(json.dumps(KINDS[kind](int(size), budget)), flush=True)
+            print(json.dumps(kinds[kind](int(size), budget)), flush=True)
     rpc.shutdown()
+
+
+def work_while_parent_lives(args: argparse.Namespace, rank: int, parent: int) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() == parent:
+        work(args, rank)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--init-method", required=True)
+    parser.add_argument("--seconds", type=float, required=True)
+    parser.add_argument("--min-samples", type=int, required=True)
+    parser.add_argument("--task", nargs=2, action="append", default=[], metavar=("KIND", "SIZE"))
+    parser.add_argument("--fork", type=int, default=0, help="be rank 0 of this many")
+    parser.add_argument("--policy", type=Path, help="CartPole's first weights")
+    parser.add_argument("--tcp-only", action="store_true")
+    parser.add_argument("--torchscript", action="store_true")
+    args = parser.parse_args()
+
+    if args.torchscript:
+        compile_handlers()
+    forking = multiprocessing.get_context("fork")
+    others = [
+        forking.Process(target=work_while_parent_lives, args=(args, rank, os.getpid()), daemon=True)
+        for rank in range(1, args.fork)
+    ]
+    for other in others:
+        other.start()
+    work(args, int(os.environ["RANK"]))
+    for other in others:
+        other.join()
+        if other.exitcode:
+            sys.exit(f"a forked process ended with status {other.exitcode}")
 
 
 if __name__ == "__main__":

@@ -3,36 +3,30 @@
 //
 // Rank 0 runs each task against rank 1, and prints a line of JSON with its raw samples.
 
-#include <chrono>
+#include <algorithm>
 #include <cstdint>
 #include <ctime>
-#include <exception>
+#include <deque>
 #include <fstream>
-#include <functional>
-#include <iostream>
-#include <map>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <thread>
-#include <unistd.h>
-#include <utility>
 #include <vector>
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/rand.h>
-#include <CLI/CLI.hpp>
 
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/rpc/rpc.h>
 #include <tensorcall/transport/environment.h>
 
+#include "harness.h"
+
 namespace rpc = tensorcall;
 
 namespace bench {
-
-using Clock = std::chrono::steady_clock;
-using Seconds = std::chrono::duration<double>;
-using Samples = std::vector<double>;
 
 constexpr int kServer = 1;
 
@@ -48,47 +42,32 @@ at::Tensor negate(at::Tensor tensor) {
   return tensor.neg();
 }
 
-double resident_bytes() {
-  double all_pages = 0;
-  double resident_pages = 0;
-  if (std::ifstream sizes("/proc/self/statm"); !(sizes >> all_pages >> resident_pages)) {
-    throw std::runtime_error("cannot read /proc/self/statm");
+std::int64_t count_elements(at::Tensor tensor) {
+  return tensor.numel();
+}
+
+/// A size that the system reports of this process, in bytes.
+double memory_figure(const std::string& name) {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(name)) {
+      return 1024 * std::stod(line.substr(name.size()));
+    }
   }
-  return resident_pages * static_cast<double>(::sysconf(_SC_PAGESIZE));
+  throw std::runtime_error("/proc/self/status has no " + name);
+}
+
+double resident_bytes() {
+  return memory_figure("VmRSS:");
+}
+
+double peak_bytes() {
+  return memory_figure("VmHWM:");
 }
 
 /// The processor time that all threads of this process have used.
 double cpu_seconds() {
   return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
-}
-
-/// How long a task runs.
-struct Budget {
-  double seconds = 0;
-  std::size_t min_samples = 0;
-};
-
-/// Times `operation` over and over. The clock stops before its result is freed.
-template <typename Operation>
-Samples repeat(Budget budget, const Operation& operation) {
-  Samples samples;
-  const auto deadline = Clock::now() + Seconds(budget.seconds);
-  while (samples.size() < budget.min_samples || Clock::now() < deadline) {
-    const auto start = Clock::now();
-    [[maybe_unused]] const auto result = operation();
-    samples.push_back(Seconds(Clock::now() - start).count());
-  }
-  return samples;
-}
-
-/// Checks a result and warms up, and then measures.
-template <typename Operation, typename Check>
-Samples measure(Budget budget, const Operation& operation, const Check& is_right) {
-  if (!is_right(operation())) {
-    throw std::runtime_error("a call gave the wrong result");
-  }
-  repeat({.seconds = budget.seconds / 4, .min_samples = 2}, operation);
-  return repeat(budget, operation);
 }
 
 at::Tensor tensor_of(std::int64_t bytes) {
@@ -165,54 +144,121 @@ Samples idle(std::int64_t milliseconds, Budget /*budget*/) {
   return {(after - before) / 2 / Seconds(Clock::now() - start).count()};
 }
 
-using Kinds = std::map<std::string, std::function<Samples(std::int64_t size, Budget)>>;
-
-void print(const Samples& samples) {
-  const char* separator = "";
-  std::cout << '[';
-  for (const double sample : samples) {
-    std::cout << std::exchange(separator, ",") << sample;
-  }
-  std::cout << "]\n" << std::flush;
+/// The most that the caller and the server have had resident.
+Samples peak_memory(std::int64_t /*size*/, Budget /*budget*/) {
+  return {peak_bytes(), rpc::rpc_sync<&peak_bytes>(kServer)};
 }
 
-int run(int argc, char** argv) {
-  const Kinds kinds{
-      {"round_trip", round_trip}, {"remote_then_fetch", remote_then_fetch}, {"burst", burst},
-      {"backward", backward},     {"context_memory", context_memory},       {"idle", idle}};
-  rpc::Options options;
-  Budget budget;
-  std::vector<std::pair<std::string, std::int64_t>> tasks;
+/// The time of one large call, and then of each small one that was made meanwhile.
+Samples during_transfer(std::int64_t bytes, Budget /*budget*/) {
+  const at::Tensor small = tensor_of(16);
+  const at::Tensor large = at::ones({bytes / std::int64_t{sizeof(float)}});
+  rpc::rpc_sync<&echo>(kServer, tensor_of(1 << 20));  // Connects.
 
-  CLI::App app("One rank of the benchmark. ./dev bench starts it.");
-  app.add_option("--init-method", options.init_method, "Where the ranks meet")->required();
-  app.add_option("--seconds", budget.seconds, "How long to time each task")->required();
-  app.add_option("--min-samples", budget.min_samples, "The fewest samples of a task")->required();
-  app.add_option("--task", tasks, "A kind of work and its size")
-      ->check(CLI::Validator(CLI::IsMember(kinds)).application_index(0));
-  CLI11_PARSE(app, argc, argv);
+  Samples samples{0};
+  const auto began = Clock::now();
+  const auto transfer = rpc::rpc_async<&count_elements>(kServer, large);
+  do {
+    const auto start = Clock::now();
+    rpc::rpc_sync<&echo>(kServer, small);
+    samples.push_back(Seconds(Clock::now() - start).count());
+  } while (!transfer.done());
+  samples.front() = Seconds(Clock::now() - began).count();
+  if (transfer.get() != large.numel()) {
+    throw std::runtime_error("the large call gave the wrong result");
+  }
+  return samples;
+}
 
-  at::set_num_threads(1);
-  rpc::Registry registry;
-  registry.add<&echo, &increment, &negate, &resident_bytes, &cpu_seconds>();
-  const int rank = rpc::rank_from_environment().value_or(0);
-  rpc::Agent agent = rpc::init_rpc("worker" + std::to_string(rank), registry, options);
-  if (rank == 0) {
-    for (const auto& [kind, size] : tasks) {
-      print(kinds.at(kind)(size, budget));
+/// The same in every process of a host.
+double host_time() {
+  return Seconds(Clock::now().time_since_epoch()).count();
+}
+
+/// Calls the server until `closes`, and returns the times of the calls that ended since `opens`.
+/// Returns nothing if its first call ended too late to take part in all of that window.
+std::optional<Samples> call_between(double opens, double closes) {
+  const at::Tensor tensor = tensor_of(16);
+  if (!rpc::rpc_sync<&echo>(kServer, tensor).equal(tensor)) {
+    throw std::runtime_error("a call gave the wrong result");
+  }
+  double start = host_time();
+  if (start >= opens) {
+    return std::nullopt;
+  }
+  Samples samples;
+  while (start < closes) {
+    rpc::rpc_sync<&echo>(kServer, tensor);
+    const double end = host_time();
+    if (opens <= end && end < closes) {
+      samples.push_back(end - start);
+    }
+    start = end;
+  }
+  return samples;
+}
+
+/// Every rank but the server calls it in a loop. The calls a second, and then their times.
+Samples fan_in(std::int64_t callers, Budget budget) {
+  const auto window = [&](double opens, double closes) {
+    std::vector<rpc::Future<std::optional<Samples>>> futures;
+    for (int rank = 0; rank <= callers; ++rank) {
+      if (rank != kServer) {
+        futures.push_back(rpc::rpc_async<&call_between>(rank, opens, closes));
+      }
+    }
+    return rpc::wait_all(futures);
+  };
+  window(0, 0);  // Connects.
+  for (int patience = 1;; patience *= 2) {
+    const double opens = host_time() + patience * budget.seconds / 4;
+    const auto parts = window(opens, opens + budget.seconds);
+    if (std::ranges::count(parts, std::optional<Samples>()) == 0) {
+      Samples times;
+      for (const std::optional<Samples>& part : parts) {
+        times.insert(times.end(), part->begin(), part->end());
+      }
+      Samples samples = thinned(times);
+      samples.insert(samples.begin(), static_cast<double>(times.size()) / budget.seconds);
+      return samples;
     }
   }
+}
+
+void work(const Job& job, int rank) {
+  at::set_num_threads(1);
+  rpc::Registry registry;
+  registry.add<&echo, &increment, &negate, &count_elements, &call_between>();
+  registry.add<&resident_bytes, &peak_bytes, &cpu_seconds>();
+  rpc::Options options;
+  options.rank = rank;
+  options.init_method = job.init_method;
+  rpc::Agent agent = rpc::init_rpc("worker" + std::to_string(rank), registry, options);
+  if (rank == 0) {
+    job.run({{"round_trip", round_trip},
+             {"remote_then_fetch", remote_then_fetch},
+             {"burst", burst},
+             {"backward", backward},
+             {"context_memory", context_memory},
+             {"idle", idle},
+             {"peak_memory", peak_memory},
+             {"during_transfer", during_transfer},
+             {"fan_in", fan_in}});
+  }
   agent.shutdown();
-  return 0;
 }
 
 }  // namespace bench
 
 int main(int argc, char** argv) {
-  try {
-    return bench::run(argc, argv);
-  } catch (const std::exception& error) {
-    std::cerr << "bench_worker: " << error.what() << '\n';
-    return 1;
-  }
+  return bench::run_program(argc, argv, [](const bench::Job& job) {
+    std::deque<bench::Fork> others;
+    for (int rank = 1; rank < job.forked_world_size; ++rank) {
+      others.emplace_back([&] { bench::work(job, rank); });
+    }
+    bench::work(job, rpc::rank_from_environment().value_or(0));
+    for (bench::Fork& other : others) {
+      other.join();
+    }
+  });
 }

@@ -17,7 +17,7 @@ sync_conda_environment() {
     action=(install --yes)
     [[ $conda_tool != */conda ]] || action=(env update)
   fi
-  "$conda_tool" "${action[@]}" --quiet --prefix "$prefix" --file "$file" >&2
+  "$conda_tool" "${action[@]}" --quiet --prefix "$prefix" --file "$file" >&2 || return
   cp "$file" "$prefix/environment.yml"
 }
 
@@ -117,4 +117,15 @@ build() {
   configure
   cmake --build "$root/build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" \
     --target "${@:-all}" >&2
+}
+
+# Builds build/bin/bench_grpc, with conda-forge's gRPC or else the system's.
+build_grpc_peer() {
+  local tree=$root/build/grpc
+  [[ ! $conda_tool ]] || sync_conda_environment "$deps/grpc" "$root/bench/grpc/environment.yml" || return
+  [[ -f $tree/build.ninja ]] ||
+    cmake -S "$root/bench/grpc" -B "$tree" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+      "-DCMAKE_CXX_COMPILER_LAUNCHER=$(type -P ccache || true)" "-DCMAKE_PREFIX_PATH=$deps/grpc" \
+      "-DCMAKE_RUNTIME_OUTPUT_DIRECTORY=$root/build/bin" >&2 || return
+  cmake --build "$tree" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" >&2
 }
