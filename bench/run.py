@@ -169,7 +169,7 @@ def compare_fan_in(setup: Setup, flags: argparse.Namespace, page: Page) -> None:
         }
 
     results = take_turns(f"{setup.title}, many callers", setup.rivals, flags.rounds, run)
-    page.add(f"fan-in-{setup.name}", report.fan_in(setup, workloads, results))
+    page.add("fan-in", report.fan_in(setup, workloads, results))
 
 
 def compare_large(setups: Sequence[Setup], flags: argparse.Namespace, page: Page) -> None:
@@ -198,8 +198,7 @@ def main() -> None:
     page.add("machine", report.machine())
     compare_pairs(setups, flags, page)
     if chosen(plan.FAN_IN, flags):
-        for setup in setups:
-            compare_fan_in(setup, flags, page)
+        compare_fan_in(setups[0], flags, page)
     if {plan.TRANSFER.name, PEAK} & set(flags.workloads):
         compare_large(setups, flags, page)
     if MEMORY.name in flags.workloads:
