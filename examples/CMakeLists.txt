@@ -15,6 +15,9 @@ set_source_files_properties(common/command_line.cpp PROPERTIES
   COMPILE_OPTIONS $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
 
 tensorcall_add_program(hello SOURCES hello.cpp)
+add_subdirectory(apex_dqn)
+add_subdirectory(dist_mnist)
+add_subdirectory(hybrid_parallel)
 add_subdirectory(parameter_server)
 add_subdirectory(pipeline_parallel)
 add_subdirectory(rl_cartpole)

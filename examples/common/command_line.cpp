@@ -131,6 +131,7 @@ struct CommandLine::Parser {
   CommonFlags& common;
   Range<int> world_sizes;
   std::vector<fs::path> outputs;
+  std::vector<std::pair<std::function<bool()>, std::string>> rules;
 };
 
 CommandLine::CommandLine(const std::string& program, const std::string& description,
@@ -163,6 +164,25 @@ void CommandLine::forbid_together(const std::string& name, const std::string& ot
   parser_->app.get_option(name)->excludes(other);
 }
 
+void CommandLine::add_text(const std::string& name, std::string& value,
+                           const std::vector<std::string>& choices, const std::string& help) {
+  const std::string listed = CLI::detail::join(choices, "|");
+  const auto store = [name, &value, choices, listed](const std::string& text) {
+    if (!choices.empty() && std::ranges::find(choices, text) == choices.end()) {
+      throw std::invalid_argument(name + " must be one of " + listed + ", not \"" + text + "\"");
+    }
+    value = text;
+  };
+  parser_->app.add_option_function<std::string>(with_both_spellings(name), store, help)
+      ->option_text((choices.empty() ? "TEXT" : listed) + " [" + value + "]");
+}
+
+void CommandLine::add_folder(const std::string& name, std::optional<fs::path>& path,
+                             const std::string& help) {
+  add_file(parser_->app, name, help, [&path](const std::string& text) { path = text; });
+  parser_->app.get_option(name)->type_name("DIR")->option_text("DIR");
+}
+
 void CommandLine::add_input(const std::string& name, std::optional<fs::path>& path,
                             const std::string& help) {
   add_file(parser_->app, name, help, [&path](const std::string& text) { path = text; });
@@ -192,10 +212,19 @@ void CommandLine::add_outputs(const std::string& name, std::vector<fs::path>& pa
       ->option_text("FILE");
 }
 
+void CommandLine::add_rule(std::function<bool()> broken, const std::string& complaint) {
+  parser_->rules.emplace_back(std::move(broken), complaint);
+}
+
 std::optional<int> CommandLine::parse(int argc, char** argv) {
   try {
     parser_->app.parse(argc, argv);
     parser_->adopt_launchers_world_size();
+    for (const auto& [broken, complaint] : parser_->rules) {
+      if (broken()) {
+        throw std::invalid_argument(complaint);
+      }
+    }
     parser_->check_outputs();
     return std::nullopt;
   } catch (const CLI::Success& help) {

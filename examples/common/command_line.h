@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -45,6 +46,14 @@ class CommandLine {
   /// Makes it a mistake to give both of these flags, which have been added.
   void forbid_together(const std::string& name, const std::string& other);
 
+  /// Text, which must be one of `choices` if there are any.
+  void add_text(const std::string& name, std::string& value,
+                const std::vector<std::string>& choices, const std::string& help);
+
+  /// A folder that the example reads itself.
+  void add_folder(const std::string& name, std::optional<std::filesystem::path>& path,
+                  const std::string& help);
+
   /// A file that the example opens itself, on the rank that needs it.
   void add_input(const std::string& name, std::optional<std::filesystem::path>& path,
                  const std::string& help);
@@ -55,6 +64,9 @@ class CommandLine {
   /// The same for a flag that may be repeated, with files whose extension selects their format.
   void add_outputs(const std::string& name, std::vector<std::filesystem::path>& paths,
                    const std::vector<std::string>& extensions, const std::string& help);
+
+  /// A rule for several flags together. `broken` is asked once they have their values.
+  void add_rule(std::function<bool()> broken, const std::string& complaint);
 
   /// Fills in the variables. A launcher's world size takes the place of the default one.
   /// Returns an exit code if the program should end here, having printed the help or the mistake.

@@ -19,3 +19,16 @@ target_compile_definitions(training_examples_test PRIVATE
   RNN_PROGRAM="$<TARGET_FILE:rnn_model_parallel>"
   SERVER_PROGRAM="$<TARGET_FILE:parameter_server>")
 add_dependencies(training_examples_test parameter_server pipeline_parallel rnn_model_parallel)
+
+tensorcall_add_test(data_parallel_examples_test
+  SOURCES data_parallel_test.cpp program.cpp LIBRARIES apex mnist_data TIMEOUT 300)
+target_compile_definitions(data_parallel_examples_test PRIVATE
+  APEX_PROGRAM="$<TARGET_FILE:apex_dqn>"
+  HYBRID_PROGRAM="$<TARGET_FILE:hybrid_parallel>"
+  MNIST_PROGRAM="$<TARGET_FILE:dist_mnist>")
+add_dependencies(data_parallel_examples_test apex_dqn dist_mnist hybrid_parallel)
+if(TENSORCALL_WITH_MPI)
+  list(JOIN TENSORCALL_MPI_TEST_ENVIRONMENT "\",\"" mpi_settings)
+  target_compile_definitions(data_parallel_examples_test PRIVATE
+    MPIEXEC_PROGRAM="${MPIEXEC_EXECUTABLE}" MPI_SETTINGS="${mpi_settings}")
+endif()

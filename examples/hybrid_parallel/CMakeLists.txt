@@ -1,0 +1,1 @@
+tensorcall_add_program(hybrid_parallel SOURCES main.cpp LIBRARIES examples_common TORCH_PCH)
