@@ -7,6 +7,8 @@ target_compile_options(bench_harness PRIVATE -O0)
 tensorcall_enable_warnings(bench_harness)
 
 tensorcall_add_program(bench_worker SOURCES worker.cpp LIBRARIES bench_harness)
+tensorcall_add_program(bench_data_parallel
+  SOURCES data_parallel_worker.cpp LIBRARIES bench_harness TORCH_PCH)
 
 add_executable(bench_floors floors.cpp)
 target_link_libraries(bench_floors PRIVATE bench_harness)
@@ -20,7 +22,7 @@ set_target_properties(bench_one_call PROPERTIES EXPORT_COMPILE_COMMANDS ON)
 tensorcall_enable_warnings(bench_one_call)
 
 add_custom_target(bench)
-add_dependencies(bench bench_worker bench_floors bench_one_call)
+add_dependencies(bench bench_worker bench_data_parallel bench_floors bench_one_call)
 if(TARGET rl_cartpole)
   add_dependencies(bench rl_cartpole)
 endif()

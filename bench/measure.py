@@ -50,6 +50,8 @@ def program_of(library: Library, bin_dir: Path) -> list[str]:
         Library.PYTORCH: [sys.executable, str(HERE / "torch_worker.py")],
         Library.GRPC: [str(bin_dir / "bench_grpc")],
         Library.FLOOR: [str(bin_dir / "bench_floors")],
+        Library.TENSORCALL_DDP: [str(bin_dir / "bench_data_parallel")],
+        Library.PYTORCH_DDP: [sys.executable, str(HERE / "torch_data_parallel.py")],
     }[library]
 
 

@@ -26,6 +26,8 @@ class Library(Enum):
     PYTORCH = auto()
     GRPC = auto()
     FLOOR = auto()
+    TENSORCALL_DDP = auto()
+    PYTORCH_DDP = auto()
 
 
 @dataclass(frozen=True)

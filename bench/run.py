@@ -13,6 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import chart
+import data_parallel
 import plan
 import report
 from measure import BenchmarkError, Samples, run_cartpole, run_job, time_compilation
@@ -23,6 +24,7 @@ COMPILE = "compile"
 PEAK = "peak"
 NAMES = [
     *(workload.name for workload in (*WORKLOADS, *plan.CARTPOLE, *plan.FAN_IN, plan.TRANSFER)),
+    *(workload.name for workload in data_parallel.WORKLOADS),
     PEAK,
     MEMORY.name,
     COMPILE,
@@ -185,6 +187,17 @@ def compare_large(setups: Sequence[Setup], flags: argparse.Namespace, page: Page
         page.add(PEAK, report.peaks(measured, [task for task in tasks if task.name == PEAK]))
 
 
+def compare_training(flags: argparse.Namespace, page: Page) -> None:
+    models = chosen(data_parallel.WORKLOADS, flags)
+    setup = replace(data_parallel.SETUP, peer=None) if flags.ours else data_parallel.SETUP
+
+    def run(contender: Contender) -> dict[Workload, Samples]:
+        return run_job(contender, models, flags.bin, LONGER * flags.seconds)
+
+    results = take_turns(setup.title, setup.contenders, flags.rounds, run)
+    page.add(setup.name, report.comparison(setup, models, results))
+
+
 def main() -> None:
     flags = parse_flags()
     folder = flags.bin.parent / "bench-report"
@@ -201,6 +214,8 @@ def main() -> None:
         compare_fan_in(setups[0], flags, page)
     if {plan.TRANSFER.name, PEAK} & set(flags.workloads):
         compare_large(setups, flags, page)
+    if chosen(data_parallel.WORKLOADS, flags):
+        compare_training(flags, page)
     if MEMORY.name in flags.workloads:
         show_status("Opening contexts")
         job = run_job(ON_HOST[0], [MEMORY], flags.bin, flags.seconds)
