@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <list>
 
+#include <ATen/ScalarOps.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mul.h>
 
@@ -32,7 +33,8 @@ void Bucket::store(size_t member, const at::Tensor& gradient, double scale) {
   } else if (gradient.is_sparse()) {
     place.zero_().add_(gradient, scale);
   } else {
-    at::mul_out(place, gradient, scale);
+    // The overload that takes a number would go through a temporary.
+    at::mul_out(place, gradient, at::native::wrapped_scalar_tensor(scale));
   }
 }
 

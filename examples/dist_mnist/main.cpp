@@ -142,8 +142,7 @@ int main(int argc, char** argv) {
   line.add_text("--init-method", flags.init_method, {},
                 "Where Gloo's ranks meet: env://, tcp://HOST:PORT or file:///PATH");
   line.add_number("--epochs", flags.epochs, {.min = 1}, "Passes over the training images");
-  line.add_rule([&] { return flags.data && flags.generated; },
-                "give --data or --generated, not both");
+  line.forbid_together("--data", "--generated");
   line.add_rule([&] { return flags.traffic; },
                 "--traffic counts calls, and this example makes none");
   return examples::start(std::move(line), argc, argv,
