@@ -4,10 +4,14 @@ target_sources(tensorcall PRIVATE
   call.cpp
   callee.cpp
   caller.cpp
+  cancellation.cpp
+  dynamic_group.cpp
   function.cpp
   future_state.cpp
   gatherer.cpp
   graceful_stop.cpp
+  live_agents.cpp
+  member_events.cpp
   membership.cpp
   notices.cpp
   registry.cpp
@@ -16,4 +20,5 @@ target_sources(tensorcall PRIVATE
   spinner.cpp
   thread_pool.cpp
   timers.cpp
-  waiting.cpp)
+  waiting.cpp
+  windows.cpp)

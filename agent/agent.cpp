@@ -3,10 +3,14 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/callee.h>
 #include <tensorcall/agent/caller.h>
+#include <tensorcall/agent/cancellation.h>
+#include <tensorcall/agent/dynamic_group.h>
 #include <tensorcall/agent/gatherer.h>
 #include <tensorcall/agent/graceful_stop.h>
+#include <tensorcall/agent/live_agents.h>
 #include <tensorcall/agent/notices.h>
 #include <tensorcall/agent/waiting.h>
+#include <tensorcall/agent/windows.h>
 #include <tensorcall/transport/log.h>
 #include <tensorcall/wire/pack.h>
 
@@ -31,7 +35,9 @@ NoUserCode::~NoUserCode() {
 }
 
 AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Transport> transport)
-    : members_(std::move(config.workers), config.rank),
+    : members_(config.rank, config.self, config.workers.empty()),
+      events_(*this, std::move(config.callbacks)),
+      mark_(std::move(config.mark)),
       registry_(std::move(registry)),
       limits_(config.limits),
       buffers_(std::move(config.buffers)),
@@ -41,11 +47,19 @@ AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Tran
       pool_spinner_(*transport_),
       pool_(config.num_worker_threads, config.max_threads,
             [this](c10::function_ref<bool()> ready) { pool_spinner_.spin_until(ready); }) {
+  for (const WorkerInfo& worker : config.workers) {
+    if (worker.rank != rank()) {
+      members_.introduce(worker.rank, worker);
+      members_.admit(worker.rank);
+    }
+  }
   install<Caller>();
   install<Callee>();
   install<Notices>();
   install<GracefulStop>();
   install<Gatherer>();
+  install<Windows>();
+  install<Cancellations>();
 }
 
 AgentCore::~AgentCore() = default;
@@ -69,7 +83,16 @@ Service& AgentCore::service(ServiceId id) const {
 
 void AgentCore::start() {
   transport_->start(*this);
+  try {
+    if (members_.dynamic()) {
+      service<DynamicGroup>().join();
+    }
+  } catch (...) {
+    stop_now();
+    throw;
+  }
   add_live_agent(shared_from_this());
+  events_.start();
 }
 
 void AgentCore::check_may_stop() const {
@@ -91,17 +114,24 @@ void AgentCore::shutdown(Duration timeout) {
 
 void AgentCore::stop_now() {
   check_may_stop();
-  std::unique_lock lock(teardown_);
+  if (halt()) {
+    for_each_service([](Service& service) { service.release(); });
+    events_.release();
+  }
+}
+
+bool AgentCore::halt() {
+  const std::scoped_lock lock(teardown_);
   if (stopped_.exchange(true)) {
-    return;
+    return false;
   }
   remove_live_agent(*this);
+  mark_ = Descriptor();
   transport_->close();
   timers_.stop();
   for_each_service([](Service& service) { service.on_stop(); });
   pool_.stop();
-  lock.unlock();  // A destructor that runs now may stop the agent again.
-  for_each_service([](Service& service) { service.release(); });
+  return true;
 }
 
 void AgentCore::check_running() const {
@@ -174,7 +204,7 @@ void AgentCore::on_message(Rank from, Message message) {
   const NoUserCode receiving;
   try {
     Service& receiver = service(message.header.service);
-    Inbound inbound{from, Reader(std::move(message), limits_)};
+    Inbound inbound{from, Windows::charge_of(message), Reader(std::move(message), limits_)};
     open_attachments(inbound);
     receiver.on_message(std::move(inbound));
   } catch (const std::exception& error) {
@@ -192,10 +222,34 @@ void AgentCore::open_attachments(Inbound& message) const {
   }
 }
 
+void AgentCore::check_member(int64_t rank) {
+  if (members_.contains(rank)) {
+    return;
+  }
+  if (!members_.dynamic() || rank < 0 || rank >= kMaxRanks) {
+    Reader::fail("it names a worker that does not exist");
+  }
+  transport_->drop_peer(static_cast<Rank>(rank), "the two could not reach each other");
+}
+
+void AgentCore::note_leaving(Rank peer) {
+  const bool was_present = members_.standing(peer) == Membership::Standing::Present;
+  if (members_.takes_calls(peer)) {
+    members_.mark_leaving(peer);
+  }
+  if (was_present) {
+    events_.post_loss({members_.info(peer), members_.describe_loss(peer), true});
+  }
+}
+
 void AgentCore::on_peer_lost(Rank peer, const std::string& cause) {
   const NoUserCode receiving;
+  const bool was_present = members_.standing(peer) == Membership::Standing::Present;
   members_.mark_lost(peer, cause);
   for_each_service([&](Service& service) { service.on_peer_lost(peer); });
+  if (was_present && !service<GracefulStop>().is_over()) {
+    events_.post_loss({members_.info(peer), members_.describe_loss(peer)});
+  }
 }
 
 }  // namespace tensorcall::detail

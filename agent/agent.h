@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 
+#include <tensorcall/agent/member_events.h>
 #include <tensorcall/agent/membership.h>
 #include <tensorcall/agent/registry.h>
 #include <tensorcall/agent/service.h>
@@ -12,13 +13,19 @@
 #include <tensorcall/agent/thread_pool.h>
 #include <tensorcall/agent/timers.h>
 #include <tensorcall/transport/buffer_pool.h>
+#include <tensorcall/transport/socket.h>
 #include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {
 
 struct AgentConfig {
-  std::vector<WorkerInfo> workers;
   Rank rank = 0;
+  WorkerInfo self = {};
+  /// All of a fixed group, by rank. Empty for a dynamic one.
+  std::vector<WorkerInfo> workers = {};
+  MemberCallbacks callbacks = {};
+  /// Kept open until the agent stops.
+  Descriptor mark = {};
   int num_worker_threads = 0;
   int max_threads = 0;
   Duration rpc_timeout = {};
@@ -36,9 +43,10 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Transport> transport);
   ~AgentCore() override;
 
-  template <class S>
-  void install() {
-    services_[static_cast<size_t>(S::kService)] = std::make_unique<S>(*this);
+  template <class S, class... Args>
+  void install(Args&&... arguments) {
+    services_[static_cast<size_t>(S::kService)] =
+        std::make_unique<S>(*this, std::forward<Args>(arguments)...);
   }
   template <class S>
   S& service() const {
@@ -47,18 +55,30 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   /// For an id that came over the wire: throws a ProtocolError if there is no such service.
   Service& service(ServiceId id) const;
 
+  /// Starts receiving, and joins the group if that is dynamic.
   void start();
-  /// Serves until every worker has asked to stop and no work remains, then stops. It stops even if
-  /// it throws.
+  /// Serves until the group can do without this worker, then stops. It stops even if it throws.
   void shutdown(Duration timeout);
   /// Stops without waiting for any peer. Harmless when repeated.
   void stop_now();
+  /// The first half of that: ends the threads, and destroys none of the values that it owns.
+  /// Returns false if it had been done.
+  bool halt();
   bool stopped() const { return stopped_; }
   /// Throws a UsageError if the agent has stopped.
   void check_running() const;
 
   const Membership& members() const { return members_; }
-  Rank rank() const { return members_.self().rank; }
+  Membership& members() { return members_; }
+  MemberEvents& events() { return events_; }
+  Rank rank() const { return members_.own_rank(); }
+  /// While receiving, and with no lock held: checks a rank that came in a message. In a dynamic
+  /// group one that is unknown could not reach this worker when it joined, and so counts as lost.
+  void check_member(int64_t rank);
+  /// While receiving: the peer has announced that it is leaving.
+  void note_leaving(Rank peer);
+
+  Transport& transport() { return *transport_; }
   const Registry& registry() const { return registry_; }
   const Limits& limits() const { return limits_; }
   ThreadPool& pool() { return pool_; }
@@ -90,6 +110,8 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   void for_each_service(F visit) const;
 
   Membership members_;
+  MemberEvents events_;
+  Descriptor mark_;
   const Registry registry_;
   const Limits limits_;
   const std::shared_ptr<BufferPool> buffers_;

@@ -1,31 +1,51 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/call.h>
 #include <tensorcall/agent/caller.h>
+#include <tensorcall/agent/cancellation.h>
 #include <tensorcall/agent/request.h>
+#include <tensorcall/agent/waiting.h>
+#include <tensorcall/agent/windows.h>
+#include <tensorcall/wire/frame.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
+namespace {
 
-Call::Call(std::shared_ptr<AgentCore> agent, const Target& target, const Header& header,
+Duration time_until(Deadline deadline) {
+  return deadline == kNoDeadline
+             ? Duration::zero()
+             : std::max(std::chrono::ceil<Duration>(deadline - Clock::now()), Duration{1});
+}
+
+}  // namespace
+
+Call::Call(const std::shared_ptr<AgentCore>& agent, const Target& target, const Header& header,
            const FunctionInfo& operation, CallStyle style)
-    : scope_(scope_for(std::move(agent))),
+    : Call(agent, Destination{agent->members().find(target), target.timeout}, header, operation,
+           style) {}
+
+Call::Call(const std::shared_ptr<AgentCore>& agent, Destination to, const Header& header,
+           const FunctionInfo& operation, CallStyle style)
+    : scope_(scope_for(agent)),
       operation_(operation),
-      to_(scope_.agent->members().find(target).rank),
-      timeout_(target.timeout.value_or(scope_.agent->rpc_timeout())),
+      to_(to.rank),
+      timeout_(to.timeout.value_or(agent->rpc_timeout())),
       deadline_(deadline_after(timeout_)),
-      out_(scope_.agent->limits()) {
-  scope_.agent->check_running();
-  if (style == CallStyle::Blocking && !target.timeout && scope_.deadline != kNoDeadline) {
+      is_nested_(style == CallStyle::Blocking && scope_.cancellation != nullptr),
+      inherits_cancellation_(is_nested_ && !to.timeout),
+      out_(agent->limits()) {
+  agent->check_running();
+  if (style == CallStyle::Blocking && !to.timeout && scope_.deadline != kNoDeadline) {
     deadline_ = scope_.deadline;
-    timeout_ = std::max(std::chrono::ceil<Duration>(deadline_ - Clock::now()), Duration{1});
+    timeout_ = time_until(deadline_);
   }
   out_.message().header = header;
   write_scope(out_, scope_, deadline_ == kNoDeadline ? Duration::zero() : timeout_);
 }
 
-Call Call::function(std::shared_ptr<AgentCore> agent, const Target& target,
+Call Call::function(const std::shared_ptr<AgentCore>& agent, const Target& target,
                     const FunctionInfo& function, CallStyle style) {
-  Call call(std::move(agent), target, make_header(ServiceId::Callee, 0), function, style);
+  Call call(agent, target, make_header(ServiceId::Callee, 0), function, style);
   call.name_handler(function);
   return call;
 }
@@ -35,12 +55,47 @@ void Call::name_handler(const FunctionInfo& function) {
   out_.write(function.signature_hash);
 }
 
+std::exception_ptr Call::wait_for_room(Window window) {
+  AgentCore& agent = *scope_.agent;
+  const auto refusal = [&](const Failure& failure) {
+    return failure.to_exception(operation_.name, agent.members().name(to_));
+  };
+  if (inherits_cancellation_ && scope_.cancellation->happened()) {
+    return refusal({ErrorKind::Cancelled, "the call that it is part of was cancelled"});
+  }
+  // What fills the window may be waiting for a handler's call, or for a barrier. There are no more
+  // of those than there are threads.
+  auto& windows = agent.service<Windows>();
+  if (windows.has_room(to_, window) || is_nested_ ||
+      out_.message().header.service == ServiceId::Gather) {
+    return nullptr;
+  }
+  if (const Waiting waiting; !windows.wait_for_room(to_, window, deadline_)) {
+    return refusal({ErrorKind::Overloaded,
+                    "for " + to_text(timeout_) + ", the calls that it has yet to finish filled " +
+                        "limits.max_queued_bytes (" +
+                        std::to_string(agent.limits().max_queued_bytes) + ")"});
+  }
+  rewrite_timeout(out_, time_until(deadline_));
+  return nullptr;
+}
+
 FuturePtr Call::send(Decoder decode, std::shared_ptr<const void> held) && {
   AgentCore& agent = *scope_.agent;
-  Message message = agent.seal(std::move(out_), to_, scope_);
+  out_.check_size();
   auto future = std::make_shared<FutureState>(scope_.agent);
+  const Window window = fits_frame(out_.message()) ? Window::SmallCalls : Window::LargeCalls;
+  if (auto error = wait_for_room(window)) {
+    future->set_error(std::move(error));
+    return future;
+  }
+  Message message = agent.seal(std::move(out_), to_, scope_);
+  agent.service<Windows>().charge(to_, window, message);
   agent.service<Caller>().start({future, decode, &operation_, to_, timeout_, std::move(held)},
                                 deadline_, std::move(message));
+  if (inherits_cancellation_) {
+    scope_.cancellation->pass_on_to(future);
+  }
   return future;
 }
 

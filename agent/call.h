@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <memory>
 
 #include <tensorcall/agent/function.h>
@@ -7,19 +8,27 @@
 
 namespace tensorcall::detail {
 
-/// How the caller waits. Only a blocking call inherits its handler's deadline.
+/// How the caller waits. Only a blocking call inherits its handler's deadline and cancellation.
 enum class CallStyle : uint8_t { Blocking, Async };
+
+/// A Target that has been looked up.
+struct Destination {
+  Rank rank;
+  std::optional<Duration> timeout;
+};
 
 /// A request while it is being written.
 class Call {
  public:
   /// A request to a service, which opens it as a `Request`. `operation` names it in errors and
   /// must live for ever. Throws a UsageError if the agent has stopped or the target does not exist.
-  Call(std::shared_ptr<AgentCore> agent, const Target& target, const Header& header,
+  Call(const std::shared_ptr<AgentCore>& agent, const Target& target, const Header& header,
+       const FunctionInfo& operation, CallStyle style);
+  Call(const std::shared_ptr<AgentCore>& agent, Destination to, const Header& header,
        const FunctionInfo& operation, CallStyle style);
 
   /// A call of a registered function.
-  static Call function(std::shared_ptr<AgentCore> agent, const Target& target,
+  static Call function(const std::shared_ptr<AgentCore>& agent, const Target& target,
                        const FunctionInfo& function, CallStyle style);
 
   Rank callee() const { return to_; }
@@ -27,22 +36,27 @@ class Call {
   /// Writes what `Request::find_handler` reads.
   void name_handler(const FunctionInfo& function);
 
-  /// `held` is kept alive until the call is over.
+  /// Waits while the callee has too much queued. `held` is kept alive until the call is over.
   FuturePtr send(Decoder decode, std::shared_ptr<const void> held = nullptr) &&;
 
  private:
+  /// Returns why, if the call must not be sent.
+  std::exception_ptr wait_for_room(Window window);
+
   CallScope scope_;
   const FunctionInfo& operation_;
   Rank to_;
   Duration timeout_;
   Deadline deadline_;
+  bool is_nested_;
+  bool inherits_cancellation_;
   Writer out_;
 };
 
 template <auto F, class... Args>
-FuturePtr call_function(std::shared_ptr<AgentCore> agent, const Target& target, CallStyle style,
-                        Args&&... arguments) {
-  Call call = Call::function(std::move(agent), target, function_info<F>(), style);
+FuturePtr call_function(const std::shared_ptr<AgentCore>& agent, const Target& target,
+                        CallStyle style, Args&&... arguments) {
+  Call call = Call::function(agent, target, function_info<F>(), style);
   SignatureFor<F>::write_arguments(call.arguments(), std::forward<Args>(arguments)...);
   return std::move(call).send(result_decoder<F>());
 }

@@ -1,5 +1,7 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/caller.h>
+#include <tensorcall/agent/cancellation.h>
+#include <tensorcall/agent/windows.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -8,24 +10,48 @@ void Caller::start(Pending call, Deadline deadline, Message request) {
   ++unfinished_;
   const uint64_t id = ++started_;
   const Rank peer = call.peer;
+  call.future->set_call(id);
+  call.is_large = request.header.window == Window::LargeCalls;
   std::unique_lock lock(mutex_);
   // Both flags are set before the table is swept, so a call is either refused here or swept.
-  if (agent_.stopped() || agent_.members().is_lost(peer)) {
+  if (agent_.stopped() || !agent_.members().takes_calls(peer)) {
     lock.unlock();
     fail(std::move(call), agent_.stopped() ? stop() : loss_of(peer));
     return;
   }
-  call.timer = agent_.timers().schedule(deadline, [this, id, peer] { expire(id, peer); });
+  call.timer = agent_.timers().schedule(deadline, [this, id] { expire(id); });
   pending_.emplace(id, std::move(call));
   lock.unlock();
   request.header.id = id;
   agent_.send(peer, std::move(request));
 }
 
+bool Caller::cancel(uint64_t id) {
+  auto call = take(id, std::nullopt);
+  if (!call) {
+    return false;
+  }
+  agent_.service<Cancellations>().send(call->peer, id, call->is_large);
+  fail(std::move(*call), {ErrorKind::Cancelled, "it was cancelled"});
+  return true;
+}
+
+std::vector<FuturePtr> Caller::pending_calls(std::optional<Rank> peer) const {
+  std::vector<FuturePtr> futures;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, call] : pending_) {
+    if (peer.value_or(call.peer) == call.peer) {
+      futures.push_back(call.future);
+    }
+  }
+  return futures;
+}
+
 void Caller::on_message(Inbound message) {
+  agent_.service<Windows>().give_back(message.from, message.charge);
   auto call = take(message.in.header().id, message.from);
   if (!call) {
-    return;  // It timed out.
+    return;  // It timed out, or was cancelled.
   }
   if (static_cast<ReplyKind>(message.in.header().kind) == ReplyKind::Value) {
     call->future->set_encoded({std::move(message.in), call->decode, &call->operation->name,
@@ -43,9 +69,9 @@ void Caller::on_message(Inbound message) {
   fail(std::move(*call), failure);
 }
 
-void Caller::expire(uint64_t id, Rank peer) {
+void Caller::expire(uint64_t id) {
   const NoUserCode timing;
-  if (auto call = take(id, peer)) {
+  if (auto call = take(id, std::nullopt)) {
     const Failure failure{ErrorKind::Timeout, "timed out after " + to_text(call->timeout)};
     fail(std::move(*call), failure);
   }
@@ -68,10 +94,10 @@ void Caller::add_stats(Stats& stats) const {
   stats.pending_calls = pending_.size();
 }
 
-std::optional<Caller::Pending> Caller::take(uint64_t id, Rank peer) {
+std::optional<Caller::Pending> Caller::take(uint64_t id, std::optional<Rank> peer) {
   const std::scoped_lock lock(mutex_);
   const auto found = pending_.find(id);
-  if (found == pending_.end() || found->second.peer != peer) {
+  if (found == pending_.end() || (peer && found->second.peer != *peer)) {
     return std::nullopt;
   }
   agent_.timers().cancel(found->second.timer);

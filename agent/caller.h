@@ -14,8 +14,8 @@ namespace tensorcall::detail {
 
 enum class ReplyKind : uint8_t { Value, Failure };
 
-/// The calls that this worker waits on. Each ends exactly once: by its reply, its deadline, the
-/// loss of its peer or the stop, whichever takes it out of the table first.
+/// The calls that this worker waits on. Each ends exactly once: by its reply, its deadline,
+/// its cancellation, the loss of its peer or the stop, whichever takes it out of the table first.
 class Caller final : public Service {
  public:
   static constexpr ServiceId kService = ServiceId::Caller;
@@ -28,11 +28,16 @@ class Caller final : public Service {
     Duration timeout;
     std::shared_ptr<const void> held;
     Timers::Id timer = {};
+    bool is_large = false;
   };
 
   explicit Caller(AgentCore& agent) : agent_(agent) {}
 
   void start(Pending call, Deadline deadline, Message request);
+  /// Returns whether the call was still pending.
+  bool cancel(uint64_t id);
+  /// The futures of those to one peer, or to all.
+  std::vector<FuturePtr> pending_calls(std::optional<Rank> peer) const;
   /// Calls started so far.
   uint64_t started() const { return started_; }
 
@@ -43,10 +48,10 @@ class Caller final : public Service {
   void add_stats(Stats& stats) const override;
 
  private:
-  std::optional<Pending> take(uint64_t id, Rank peer);
+  std::optional<Pending> take(uint64_t id, std::optional<Rank> peer);
   /// Those to one peer, or to all.
   std::vector<Pending> take_all(std::optional<Rank> peer);
-  void expire(uint64_t id, Rank peer);
+  void expire(uint64_t id);
   void fail(Pending call, const Failure& failure);
   Failure loss_of(Rank peer) const;
   Failure stop() const;

@@ -69,8 +69,8 @@ struct ByKind<A> {
 
 template <class T, class... Args>
 const FunctionInfo& constructor_info() {
-  static const FunctionInfo info("new " + cpp_name<T>(),
-                                 "(" + join({ByKind<std::decay_t<Args>>::name()...}) + ")");
+  static const auto& info = *new FunctionInfo(
+      "new " + cpp_name<T>(), "(" + join({ByKind<std::decay_t<Args>>::name()...}) + ")");
   return info;
 }
 

@@ -35,7 +35,8 @@ struct Function {
 
 namespace detail {
 
-/// How workers know a function.
+/// How workers know a function. Those that calls point to are never destroyed, because a program
+/// may exit with calls in flight.
 struct FunctionInfo {
   explicit FunctionInfo(std::string function_name, std::string function_signature = {});
 
@@ -135,11 +136,11 @@ template <auto F>
 const FunctionInfo& function_info() {
   static_assert(std::is_void_v<typename SignatureFor<F>::Class>,
                 "tensorcall: call a method through an RRef to its object");
-  static const FunctionInfo info = [] {
+  static const FunctionInfo& info = *[] {
     if constexpr (std::is_class_v<decltype(F)>) {
-      return FunctionInfo(std::string(F.name), SignatureFor<F>::describe());
+      return new FunctionInfo(std::string(F.name), SignatureFor<F>::describe());
     } else {
-      return FunctionInfo(parse_qualified_name(pretty_name<F>()), SignatureFor<F>::describe());
+      return new FunctionInfo(parse_qualified_name(pretty_name<F>()), SignatureFor<F>::describe());
     }
   }();
   return info;
@@ -150,8 +151,8 @@ template <class T, auto F>
 const FunctionInfo& method_info() {
   static_assert(std::is_base_of_v<typename SignatureFor<F>::Class, T>,
                 "tensorcall: this is not a method of the object's class");
-  static const FunctionInfo info(cpp_name<T>() + "::" + parse_member_name(pretty_name<F>()),
-                                 SignatureFor<F>::describe());
+  static const auto& info = *new FunctionInfo(
+      cpp_name<T>() + "::" + parse_member_name(pretty_name<F>()), SignatureFor<F>::describe());
   return info;
 }
 

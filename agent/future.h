@@ -82,6 +82,11 @@ class Future {
     return time > Duration::zero() ? state()->wait_until(detail::deadline_after(time)) : done();
   }
 
+  /// Fails the future of a call with a CancelledError, and tells the callee: a handler that is
+  /// still queued never starts, and a running one can ask `this_call::cancelled()`. Returns false,
+  /// and does nothing, if it is done already or is not itself a call's, like that of `then`.
+  bool cancel() const { return state()->cancel(); }
+
   /// Calls `continuation(done_future)` once, on success or failure, and returns a future of what it
   /// returns or throws. If it returns a future, that one's outcome is passed on. It runs on a pool
   /// thread; with no agent in play, on the thread that completes this future.

@@ -1,4 +1,5 @@
 #include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/caller.h>
 #include <tensorcall/agent/future_state.h>
 #include <tensorcall/agent/waiting.h>
 #include <tensorcall/wire/error.h>
@@ -36,6 +37,10 @@ bool FutureState::set_encoded(EncodedValue reply) {
 
 bool FutureState::set_error(std::exception_ptr error) {
   return complete([&] { error_ = std::move(error); });
+}
+
+bool FutureState::cancel() {
+  return call_ != 0 && agent_->service<Caller>().cancel(call_);
 }
 
 bool FutureState::wait_until(Deadline deadline) {
@@ -114,7 +119,9 @@ void FutureState::continue_with(CallScope scope, Task continuation) {
   });
 }
 
-FuturePtr when_all(const std::vector<FuturePtr>& states) {
+namespace {
+
+FuturePtr count_down(const std::vector<FuturePtr>& states, bool fails_with_the_first) {
   struct Countdown {
     FuturePtr all;
     std::atomic<size_t> remaining;
@@ -122,8 +129,8 @@ FuturePtr when_all(const std::vector<FuturePtr>& states) {
   auto all = std::make_shared<FutureState>(states.empty() ? nullptr : states.back()->agent());
   const std::shared_ptr<Countdown> countdown(new Countdown{all, states.size()});
   for (const FuturePtr& state : states) {
-    state->on_done([countdown, state] {
-      if (auto error = state->error()) {
+    state->on_done([countdown, state, fails_with_the_first] {
+      if (auto error = state->error(); error && fails_with_the_first) {
         countdown->all->set_error(std::move(error));
       } else if (--countdown->remaining == 0) {
         countdown->all->set_value({});
@@ -134,6 +141,16 @@ FuturePtr when_all(const std::vector<FuturePtr>& states) {
     all->set_value({});
   }
   return all;
+}
+
+}  // namespace
+
+FuturePtr when_all(const std::vector<FuturePtr>& states) {
+  return count_down(states, true);
+}
+
+FuturePtr when_all_end(const std::vector<FuturePtr>& states) {
+  return count_down(states, false);
 }
 
 void forward(const FuturePtr& source, FuturePtr target) {

@@ -36,6 +36,11 @@ class FutureState {
   bool set_encoded(EncodedValue reply);
   bool set_error(std::exception_ptr error);
 
+  /// Makes it the future of a call of its agent. Only before another thread can see it.
+  void set_call(uint64_t call) { call_ = call; }
+  /// Returns whether it was a call's, and that has now ended as cancelled.
+  bool cancel();
+
   const std::shared_ptr<AgentCore>& agent() const { return agent_; }
   bool done() const { return done_.load(std::memory_order_acquire); }
   /// Returns whether it is done. On a pool thread whose agent stops, throws a CancelledError.
@@ -57,6 +62,7 @@ class FutureState {
   void decode();
 
   const std::shared_ptr<AgentCore> agent_;
+  uint64_t call_ = 0;
   std::atomic<bool> done_ = false;
   std::mutex mutex_;
   std::condition_variable completed_;
@@ -73,6 +79,9 @@ using FuturePtr = std::shared_ptr<FutureState>;
 
 /// Done when all are, or as soon as one fails, with its error.
 FuturePtr when_all(const std::vector<FuturePtr>& states);
+
+/// Done when all are, in whatever way.
+FuturePtr when_all_end(const std::vector<FuturePtr>& states);
 
 /// Gives `target` the outcome of `source`, when it has one.
 void forward(const FuturePtr& source, FuturePtr target);

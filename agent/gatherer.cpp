@@ -1,4 +1,4 @@
-#include <set>
+#include <algorithm>
 
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/call.h>
@@ -27,16 +27,16 @@ Value Gatherer::all_gather(const GatherOptions& options, const Value& mine,
   const Bytes round = join_round(ranks, options.tag);
   if (agent_.rank() != ranks.front()) {
     const FuturePtr all = ask({ranks.front(), options.timeout}, round, type.all, type.decode_all);
-    post(round, mine, 1);
+    post(round, mine, std::span(ranks).first(1));
     return all->value();
   }
 
-  const size_t others = ranks.size() - 1;
+  const auto others = std::span(ranks).subspan(1);
   std::vector<Value> values{mine};
   try {
     std::vector<FuturePtr> parts;
-    for (size_t i = 1; i <= others; ++i) {
-      parts.push_back(ask({ranks[i], options.timeout}, round, *mine.type, type.decode_one));
+    for (const Rank other : others) {
+      parts.push_back(ask({other, options.timeout}, round, *mine.type, type.decode_one));
     }
     when_all(parts)->value();
     for (const FuturePtr& part : parts) {
@@ -53,17 +53,16 @@ Value Gatherer::all_gather(const GatherOptions& options, const Value& mine,
 
 std::vector<Rank> Gatherer::ranks_of(const GatherOptions& options) const {
   const Membership& members = agent_.members();
-  std::set<Rank> ranks;
+  std::vector<Rank> ranks = options.members.empty() ? members.visible() : std::vector<Rank>();
   for (const Target& member : options.members) {
-    ranks.insert(members.find(member).rank);
+    ranks.push_back(members.find(member));
   }
-  for (Rank rank = 0; options.members.empty() && rank < members.size(); ++rank) {
-    ranks.insert(rank);
-  }
-  if (!ranks.contains(agent_.rank())) {
+  std::ranges::sort(ranks, {}, [&](Rank rank) { return members.info(rank).rank; });
+  ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
+  if (std::ranges::find(ranks, agent_.rank()) == ranks.end()) {
     throw UsageError(members.self().name + " is not among the members that it wants to meet");
   }
-  return {ranks.begin(), ranks.end()};
+  return ranks;
 }
 
 Bytes Gatherer::join_round(const std::vector<Rank>& ranks, const std::string& tag) {
@@ -77,23 +76,28 @@ Bytes Gatherer::join_round(const std::vector<Rank>& ranks, const std::string& ta
   return round;
 }
 
-FuturePtr Gatherer::ask(const Target& target, const Bytes& round, const ValueType& type,
+FuturePtr Gatherer::ask(Destination member, const Bytes& round, const ValueType& type,
                         Decoder decode) {
   static const auto& operation = *new FunctionInfo("barrier");
-  Call call(agent_.shared_from_this(), target, {.service = kService, .lane = kGatherLane},
+  Call call(agent_.shared_from_this(), member, {.service = kService, .lane = kGatherLane},
             operation, CallStyle::Async);
   call.arguments().write(round);
   call.arguments().write(type.wire_name());
   return std::move(call).send(decode);
 }
 
-void Gatherer::post(const Bytes& round, const Result& content, size_t readers) {
+void Gatherer::post(const Bytes& round, const Result& content, std::span<const Rank> readers) {
   std::unique_lock lock(mutex_);
   Mailbox& mailbox = mailboxes_[round];
   const auto waiting = std::move(mailbox.waiting);
   mailbox.content = content;
-  mailbox.readers += static_cast<int64_t>(readers);
-  if (mailbox.readers <= 0) {
+  for (const Rank reader : readers) {
+    if (!agent_.members().is_lost(reader) &&
+        std::ranges::find(waiting, reader, &Request::from) == waiting.end()) {
+      mailbox.readers.insert(reader);
+    }
+  }
+  if (mailbox.readers.empty()) {
     mailboxes_.erase(round);
   }
   lock.unlock();
@@ -108,13 +112,13 @@ void Gatherer::on_message(Inbound message) {
   std::unique_lock lock(mutex_);
   Mailbox& mailbox = mailboxes_[round];
   const bool refused = refusing_ && !mailbox.joined;
-  --mailbox.readers;
+  mailbox.readers.erase(request->from());
   if (!refused && !mailbox.content) {
     mailbox.waiting.push_back(std::move(request));
     return;
   }
   Result content = mailbox.content.value_or(refusal());
-  if (mailbox.readers <= 0) {
+  if (mailbox.readers.empty()) {
     mailboxes_.erase(round);
   }
   lock.unlock();
@@ -134,6 +138,25 @@ void Gatherer::answer(const RequestPtr& request, Result content) {
     }
     request->reply(std::move(content), kGatherLane);
   });
+}
+
+void Gatherer::on_peer_lost(Rank peer) {
+  std::vector<Mailbox> finished;  // They can hold a user's values.
+  std::unique_lock lock(mutex_);
+  for (auto next = mailboxes_.begin(); next != mailboxes_.end();) {
+    const auto entry = next++;
+    Mailbox& mailbox = entry->second;
+    mailbox.readers.erase(peer);
+    const auto is_theirs = [&](const RequestPtr& request) { return request->from() == peer; };
+    if (mailbox.content ? mailbox.readers.empty()
+                        : !mailbox.joined && std::ranges::all_of(mailbox.waiting, is_theirs)) {
+      finished.push_back(std::move(mailboxes_.extract(entry).mapped()));
+    }
+  }
+  lock.unlock();
+  if (!finished.empty()) {
+    agent_.run_user_code([finished = std::move(finished)] {});
+  }
 }
 
 void Gatherer::refuse_new_rounds() {

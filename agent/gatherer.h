@@ -3,8 +3,11 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
+#include <span>
 #include <unordered_map>
 
+#include <tensorcall/agent/call.h>
 #include <tensorcall/agent/gather.h>
 #include <tensorcall/agent/request.h>
 
@@ -28,6 +31,7 @@ class Gatherer final : public Service {
   void refuse_new_rounds();
 
   void on_message(Inbound message) override;
+  void on_peer_lost(Rank peer) override;
   void release() override;
 
  private:
@@ -35,14 +39,14 @@ class Gatherer final : public Service {
     bool joined = false;
     std::optional<Result> content;
     std::vector<RequestPtr> waiting;
-    /// Those expected, less those who have asked.
-    int64_t readers = 0;
+    /// Once there is content: those who have yet to ask for it, and still live.
+    std::set<Rank> readers;
   };
 
   std::vector<Rank> ranks_of(const GatherOptions& options) const;
   Bytes join_round(const std::vector<Rank>& ranks, const std::string& tag);
-  FuturePtr ask(const Target& target, const Bytes& round, const ValueType& type, Decoder decode);
-  void post(const Bytes& round, const Result& content, size_t readers);
+  FuturePtr ask(Destination member, const Bytes& round, const ValueType& type, Decoder decode);
+  void post(const Bytes& round, const Result& content, std::span<const Rank> readers);
   void answer(const RequestPtr& request, Result content);
   Failure refusal() const;
 

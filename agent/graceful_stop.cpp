@@ -1,6 +1,8 @@
 #include <thread>
 
 #include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/caller.h>
+#include <tensorcall/agent/dynamic_group.h>
 #include <tensorcall/agent/graceful_stop.h>
 #include <tensorcall/agent/waiting.h>
 #include <tensorcall/wire/pack.h>
@@ -9,6 +11,10 @@ namespace tensorcall::detail {
 
 void GracefulStop::run(Deadline deadline) {
   deadline_ = deadline;
+  if (agent_.members().dynamic()) {
+    leave();
+    return;
+  }
   const auto verdict = [this] {
     const Lock lock(mutex_);
     return verdict_;
@@ -26,7 +32,28 @@ void GracefulStop::run(Deadline deadline) {
     for (const Casualty& casualty : *casualties) {
       text += "; " + casualty.description;
     }
-    throw PeerLostError(text, agent_.members().find(casualties->front().rank).name);
+    throw PeerLostError(text, agent_.members().name(casualties->front().rank));
+  }
+}
+
+bool GracefulStop::is_over() {
+  const Lock lock(mutex_);
+  return verdict_.has_value();
+}
+
+void GracefulStop::leave() {
+  // These come first, because they may call back.
+  wait_for(*when_all_end(agent_.service<Caller>().pending_calls(std::nullopt)),
+           "its own calls to finish");
+  for (const auto& [member, answer] : agent_.service<DynamicGroup>().announce_leaving()) {
+    wait_for(*answer, "the calls of " + agent_.members().name(member) + " to finish");
+  }
+  wait_until_idle();
+}
+
+void GracefulStop::wait_for(FutureState& future, const std::string& awaited) const {
+  if (!future.wait_until(deadline_) || agent_.stopped()) {
+    check_time(awaited);
   }
 }
 
@@ -40,7 +67,7 @@ void GracefulStop::lead() {
   }
   std::vector<Casualty> casualties;
   const Membership& members = agent_.members();
-  for (Rank rank = 0; rank < members.size(); ++rank) {
+  for (const Rank rank : members.visible()) {
     if (members.is_lost(rank)) {
       casualties.push_back({rank, members.describe_loss(rank)});
     }
@@ -59,7 +86,7 @@ GracefulStop::Epochs GracefulStop::run_wave() {
 
 GracefulStop::Epochs GracefulStop::ask_all(Kind question, const Bytes& body) {
   const Membership& members = agent_.members();
-  for (Rank rank = 0; rank < members.size(); ++rank) {
+  for (const Rank rank : members.visible()) {
     if (rank != agent_.rank()) {
       send(rank, question, body);
     }
@@ -67,7 +94,7 @@ GracefulStop::Epochs GracefulStop::ask_all(Kind question, const Bytes& body) {
   Lock lock(mutex_);
   while (true) {
     std::vector<std::string> silent;
-    for (Rank rank = 0; rank < members.size(); ++rank) {
+    for (const Rank rank : members.visible()) {
       if (rank != agent_.rank() && !answers_.contains(rank) && !members.is_lost(rank)) {
         silent.push_back(members.name(rank));
       }
@@ -94,6 +121,11 @@ void GracefulStop::follow(Rank leader) {
       sleep_on(changed_, lock, deadline_);
     }
   }
+  // The leader closes once all have heard. To close sooner would look like a death to the rest.
+  const Deadline enough = std::min(deadline_, Clock::now() + std::chrono::seconds(1));
+  while (!agent_.members().is_lost(leader) && !agent_.stopped() && Clock::now() < enough) {
+    sleep_on(changed_, lock, enough);
+  }
 }
 
 uint64_t GracefulStop::wait_until_idle() {
@@ -110,9 +142,6 @@ uint64_t GracefulStop::wait_until_idle() {
 
 void GracefulStop::on_message(Inbound message) {
   const auto kind = static_cast<Kind>(message.in.header().kind);
-  if (kind == Kind::Done) {
-    send(message.from, Kind::Goodbye);
-  }
   const Lock lock(mutex_);
   switch (kind) {
     case Kind::Hello:
@@ -125,6 +154,7 @@ void GracefulStop::on_message(Inbound message) {
       break;
     case Kind::Done:
       verdict_ = unpack<std::vector<Casualty>>(message.in);
+      send(message.from, Kind::Goodbye);
       break;
     case Kind::Goodbye:
       answers_[message.from] = 0;

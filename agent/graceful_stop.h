@@ -16,6 +16,9 @@ namespace tensorcall::detail {
 /// stop and is idle, with a count of the work that it has ever started. If two waves in a row give
 /// the same counts, then between them all were idle at once, and nothing could wake them again.
 ///
+/// A member of a dynamic group waits for nobody to stop. It finishes its own calls, has the others
+/// finish theirs to it, and goes once it is idle.
+///
 /// One thread calls `run`. Messages only fill in the state under `mutex_` and wake it.
 class GracefulStop final : public Service {
  public:
@@ -23,8 +26,11 @@ class GracefulStop final : public Service {
 
   explicit GracefulStop(AgentCore& agent) : agent_(agent) {}
 
-  /// Throws a TimeoutError, or a PeerLostError after the survivors have come to rest.
+  /// Throws a TimeoutError, or in a fixed group a PeerLostError after the survivors have come to
+  /// rest.
   void run(Deadline deadline);
+  /// Whether the group has agreed to stop, so that a peer's end is no loss.
+  bool is_over();
 
   void on_message(Inbound message) override;
   void on_peer_lost(Rank /*peer*/) override { wake(); }
@@ -40,6 +46,8 @@ class GracefulStop final : public Service {
     std::string description;
   };
 
+  void leave();
+  void wait_for(FutureState& future, const std::string& awaited) const;
   void lead();
   Epochs run_wave();
   void follow(Rank leader);

@@ -9,12 +9,14 @@ namespace {
 
 enum class NoticeKind : uint8_t { Notice, Acknowledgement };
 
+constexpr std::chrono::milliseconds kBatchDelay{2};
+constexpr size_t kFullBatchBytes = 2048;
 // Acknowledgements wait a little, so that one message serves many notices.
 constexpr std::chrono::milliseconds kAcknowledgementDelay{5};
 constexpr std::chrono::milliseconds kFirstResendDelay{100};
 constexpr std::chrono::milliseconds kLongestResendDelay{2000};
 // Keeps what a slow peer is sent again from adding much to its load.
-constexpr size_t kMostResentAtOnce = 1024;
+constexpr size_t kMostResentAtOnce = 256;
 
 Message notice_message(uint64_t serial, Bytes body) {
   return {make_header(ServiceId::Notices, NoticeKind::Notice, serial), std::move(body)};
@@ -22,15 +24,31 @@ Message notice_message(uint64_t serial, Bytes body) {
 
 }  // namespace
 
-Notices::Notices(AgentCore& agent) : agent_(agent), peers_(agent.members().size()) {}
-
-void Notices::post(Rank to, ServiceId service, const Bytes& content) {
-  Bytes body = static_cast<char>(service) + content;
+void Notices::post(Rank to, ServiceId service, const Bytes& content, Urgency urgency) {
+  const Bytes notice = pack(std::pair(service, content));
   std::unique_lock lock(mutex_);
   if (agent_.stopped() || agent_.members().is_lost(to)) {
     return;
   }
   Peer& peer = peers_[to];
+  peer.batch += notice;
+  if (urgency == Urgency::Now || peer.batch.size() >= kFullBatchBytes) {
+    flush(to, lock);
+  } else if (!std::exchange(peer.flush_scheduled, true)) {
+    agent_.timers().schedule(Clock::now() + kBatchDelay, [this, to] {
+      std::unique_lock relock(mutex_);
+      peers_[to].flush_scheduled = false;
+      flush(to, relock);
+    });
+  }
+}
+
+void Notices::flush(Rank to, std::unique_lock<std::mutex>& lock) {
+  Peer& peer = peers_[to];
+  if (peer.batch.empty()) {
+    return;
+  }
+  Bytes body = std::exchange(peer.batch, {});
   const uint64_t serial = ++peer.posted;
   peer.unacknowledged.emplace(serial, body);
   if (!peer.resend_scheduled) {
@@ -81,7 +99,11 @@ void Notices::on_message(Inbound message) {
       peer.unacknowledged.erase(serial);
     }
   } else if (record_arrival(message.from, in.header().id)) {
-    agent_.service(in.read<ServiceId>()).on_notice(message.from, in);
+    while (in.remaining() != 0) {
+      auto [service, content] = in.read<std::pair<ServiceId, Bytes>>();
+      Reader notice(Message{{}, std::move(content)});
+      agent_.service(service).on_notice(message.from, notice);
+    }
   }
 }
 
@@ -105,12 +127,17 @@ void Notices::acknowledge(Rank to) {
 
 void Notices::on_peer_lost(Rank peer) {
   const std::scoped_lock lock(mutex_);
+  peers_[peer].batch.clear();
   peers_[peer].unacknowledged.clear();
 }
 
 bool Notices::idle() const {
   const std::scoped_lock lock(mutex_);
-  return std::ranges::all_of(peers_, [](const Peer& peer) { return peer.unacknowledged.empty(); });
+  bool idle = true;
+  peers_.for_each([&](Rank, const Peer& peer) {
+    idle = idle && peer.batch.empty() && peer.unacknowledged.empty();
+  });
+  return idle;
 }
 
 }  // namespace tensorcall::detail

@@ -6,6 +6,7 @@
 
 #include <tensorcall/agent/serial_set.h>
 #include <tensorcall/agent/service.h>
+#include <tensorcall/transport/peer_table.h>
 
 namespace tensorcall::detail {
 
@@ -16,10 +17,17 @@ class Notices final : public Service {
  public:
   static constexpr ServiceId kService = ServiceId::Notices;
 
-  explicit Notices(AgentCore& agent);
+  enum class Urgency : uint8_t {
+    /// Something waits for it.
+    Now,
+    /// It only frees something, and so goes along with the others of the next moment.
+    Soon
+  };
+
+  explicit Notices(AgentCore& agent) : agent_(agent) {}
 
   /// The service of that id on the peer gets `content` in `on_notice`.
-  void post(Rank to, ServiceId service, const Bytes& content);
+  void post(Rank to, ServiceId service, const Bytes& content, Urgency urgency);
 
   void on_message(Inbound message) override;
   void on_peer_lost(Rank peer) override;
@@ -27,6 +35,9 @@ class Notices final : public Service {
 
  private:
   struct Peer {
+    /// Notices that are yet to be sent, as one message.
+    Bytes batch;
+    bool flush_scheduled = false;
     uint64_t posted = 0;
     std::map<uint64_t, Bytes> unacknowledged;
     bool resend_scheduled = false;
@@ -36,6 +47,8 @@ class Notices final : public Service {
     std::vector<uint64_t> to_acknowledge;
   };
 
+  /// Sends the batch, and releases the lock.
+  void flush(Rank to, std::unique_lock<std::mutex>& lock);
   void schedule_resend(Rank to, Duration delay);
   void resend(Rank to, uint64_t up_to, Duration delay);
   bool record_arrival(Rank from, uint64_t serial);
@@ -43,7 +56,7 @@ class Notices final : public Service {
 
   AgentCore& agent_;
   mutable std::mutex mutex_;
-  std::vector<Peer> peers_;
+  PeerTable<Peer> peers_;
 };
 
 }  // namespace tensorcall::detail

@@ -1,6 +1,8 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/caller.h>
+#include <tensorcall/agent/cancellation.h>
 #include <tensorcall/agent/request.h>
+#include <tensorcall/agent/windows.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -8,7 +10,7 @@ namespace {
 
 CallScope read_scope(Reader& in) {
   CallScope scope;
-  scope.deadline = deadline_after(Duration(in.read_size() & (UINT64_MAX >> 1U)));
+  scope.deadline = deadline_after(Duration(in.read<uint64_t>() & (UINT64_MAX >> 1U)));
   scope.grad_enabled = in.read<bool>();
   scope.context = in.read_size();
   scope.chain.resize(in.read_count(sizeof(uint64_t)));
@@ -19,11 +21,16 @@ CallScope read_scope(Reader& in) {
 }  // namespace
 
 void write_scope(Writer& out, const CallScope& scope, Duration timeout) {
-  out.write_size(static_cast<uint64_t>(timeout.count()));
+  out.write(static_cast<uint64_t>(timeout.count()));
   out.write(scope.grad_enabled);
   out.write_size(scope.context);
   out.write_size(scope.chain.size());
   out.write_bytes(scope.chain.data(), scope.chain.size() * sizeof(uint64_t));
+}
+
+void rewrite_timeout(Writer& out, Duration timeout) {
+  const auto count = static_cast<uint64_t>(timeout.count());
+  std::memcpy(out.message().body.data(), &count, sizeof count);
 }
 
 Result result_of(FutureState& future) {
@@ -37,6 +44,17 @@ Result result_of(FutureState& future) {
 Request::Request(AgentCore& agent, Inbound message)
     : agent_(agent), message_(std::move(message)), scope_(read_scope(message_.in)) {
   scope_.agent = agent.shared_from_this();
+  scope_.cancellation = agent.service<Cancellations>().enter(from(), message_.in.header().id);
+}
+
+Request::~Request() {
+  agent_.service<Cancellations>().leave(from(), message_.in.header().id);
+  agent_.service<Windows>().give_back(from(), message_.charge);
+}
+
+void Request::outlive_caller() {
+  scope_.deadline = kNoDeadline;
+  agent_.service<Cancellations>().leave(from(), message_.in.header().id);
 }
 
 std::optional<Failure> Request::find_handler() {
@@ -52,6 +70,9 @@ std::optional<Failure> Request::find_handler() {
 std::optional<Failure> Request::obstacle() const {
   if (agent_.stopped()) {
     return Failure{ErrorKind::Cancelled, "it stopped before the call could start"};
+  }
+  if (scope_.cancellation->happened()) {
+    return Failure{ErrorKind::Cancelled, "it was cancelled before it could start"};
   }
   if (scope_.deadline != kNoDeadline && Clock::now() >= scope_.deadline) {
     return Failure{ErrorKind::Timeout, "timed out before it could start"};
@@ -122,6 +143,13 @@ void Request::reply(Result result, uint64_t lane) {
     failure->message.resize(
         std::min(failure->message.size(), agent_.limits().max_message_bytes / 2));
     message = {make_header(ServiceId::Caller, ReplyKind::Failure, id), pack(*failure)};
+  } else if (from() != agent_.rank()) {
+    // The thread keeps its place in the pool, or more handlers would make more replies.
+    auto& windows = agent_.service<Windows>();
+    if (!windows.has_room(from(), Window::Replies)) {
+      windows.wait_for_room(from(), Window::Replies, kNoDeadline);
+    }
+    windows.charge(from(), Window::Replies, message);
   }
   message.header.lane = lane;
   agent_.send(from(), std::move(message));

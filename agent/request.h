@@ -17,11 +17,17 @@ Result result_of(FutureState& future);
 
 /// Starts a request's body with the part of the caller's scope that travels.
 void write_scope(Writer& out, const CallScope& scope, Duration timeout);
+/// Replaces the timeout that `write_scope` wrote.
+void rewrite_timeout(Writer& out, Duration timeout);
 
 /// What a `Call` sent, on the callee. It passes from thread to thread, but only one uses it.
+/// It counts against its caller's window for as long as it lives.
 class Request {
  public:
   Request(AgentCore& agent, Inbound message);
+  Request(const Request&) = delete;
+  Request& operator=(const Request&) = delete;
+  ~Request();
 
   Rank from() const { return message_.from; }
   Reader& arguments() { return message_.in; }
@@ -33,6 +39,8 @@ class Request {
   std::optional<Failure> find_handler();
   const Handler& handler() const { return *handler_; }
 
+  /// For work that others may come to need: it has no deadline, and survives its caller.
+  void outlive_caller();
   /// Why the work must not start any more, if that is so.
   std::optional<Failure> obstacle() const;
 
@@ -40,7 +48,8 @@ class Request {
   /// gets the result: before this returns, or when a deferred handler's future is done.
   void run(const Value& object, std::function<void(Result)> finish);
 
-  /// Sends a snapshot of the result. Unless it is a failure, this runs a user's codec.
+  /// Sends a snapshot of the result. Unless it is a failure, this runs a user's codec, and waits
+  /// while the caller is behind in taking its replies.
   void reply(Result result, uint64_t lane = 0);
   /// Replies with nothing. Unlike the rest, this may be called while another thread runs the
   /// handler.

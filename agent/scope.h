@@ -9,6 +9,7 @@
 namespace tensorcall::detail {
 
 class AgentCore;
+class Cancellation;
 
 /// Tokens of the method calls that caused this work, oldest first.
 using CallChain = std::vector<uint64_t>;
@@ -21,6 +22,8 @@ struct CallScope {
   uint64_t context = 0;
   bool grad_enabled = true;
   Deadline deadline = kNoDeadline;
+  /// Null outside the work for a request.
+  std::shared_ptr<Cancellation> cancellation;
   CallChain chain;
 };
 
@@ -46,7 +49,5 @@ CallScope scope_for(std::shared_ptr<AgentCore> agent);
 
 /// The scope's agent, or else the oldest live one. Throws a UsageError if there is neither.
 std::shared_ptr<AgentCore> scope_agent();
-void add_live_agent(std::shared_ptr<AgentCore> agent);
-void remove_live_agent(const AgentCore& agent);
 
 }  // namespace tensorcall::detail

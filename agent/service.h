@@ -9,9 +9,17 @@
 
 namespace tensorcall::detail {
 
+/// What a message took of its sender's window, and must be given back. See windows.h.
+struct Charge {
+  Window window = Window::None;
+  uint64_t bytes = 0;
+  uint64_t bytes_per_credit = 0;
+};
+
 /// A message that has arrived, with its attachments opened.
 struct Inbound {
   Rank from;
+  Charge charge;
   Reader in;
   /// If not null, a handler must not see the message before this is done.
   FuturePtr gate = nullptr;

@@ -22,7 +22,7 @@ struct ValueType {
 
 template <class T>
 const std::string& cached_wire_name() {
-  static const std::string name = wire_name<T>();
+  static const auto& name = *new std::string(wire_name<T>());
   return name;
 }
 

@@ -20,6 +20,15 @@ struct WorkerInfo {
   friend auto operator<=>(const WorkerInfo&, const WorkerInfo&) = default;
 };
 
+/// The end of a member, as another sees it.
+struct Loss {
+  WorkerInfo worker;
+  /// Such as "worker1 was lost: it closed the connection".
+  std::string cause;
+  /// It left a dynamic group by `shutdown`.
+  bool graceful = false;
+};
+
 /// Whom to call: a name, a rank or a WorkerInfo, and optionally a timeout, as in
 /// `{"worker1", 100ms}`. A timeout of zero is unlimited.
 struct Target {

@@ -32,8 +32,7 @@ struct ReceivedSends final : Attachment {
 
 }  // namespace
 
-Contexts::Contexts(AgentCore& agent)
-    : agent_(agent), roster_(agent.rank(), agent.members().size()) {}
+Contexts::Contexts(AgentCore& agent) : agent_(agent), roster_(agent.rank()) {}
 
 template <class Change>
 void Contexts::update(Change change) {
@@ -49,7 +48,7 @@ void Contexts::update(Change change) {
   lock.unlock();
 
   for (const auto& [to, notice] : effects.notices) {
-    agent_.service<Notices>().post(to, kService, pack(notice));
+    agent_.service<Notices>().post(to, kService, pack(notice), Notices::Urgency::Soon);
   }
   for (const auto& entry : closed) {
     for (const auto& [id, runner] : entry.mapped().passes) {
@@ -110,8 +109,8 @@ void Contexts::forget(const PassAddress& address) {
 
 void Contexts::on_message(Inbound message) {
   const auto address = message.in.read<PassAddress>();
-  check_creator(address.context);
-  check_creator(address.pass);
+  agent_.check_member(creator_of(address.context));
+  agent_.check_member(creator_of(address.pass));
   const Rank initiator = creator_of(address.pass);
   std::unique_lock lock(mutex_);
   const auto found = contexts_.find(address.context);
@@ -161,7 +160,7 @@ Bytes Contexts::attach(Writer& out, Rank to, const CallScope& scope) {
 
 void Contexts::detach(Reader& section, Inbound& message) {
   const auto content = unpack<ContextSection>(section);
-  check_creator(content.context);
+  agent_.check_member(creator_of(content.context));
   std::weak_ptr<Tape> tape;
   update([&] {
     if (roster_.note_received(content.context, message.from)) {
@@ -206,12 +205,6 @@ void Contexts::check_open(uint64_t context) const {
     throw UsageError("autograd context " + std::to_string(context) + " is not open on " + self +
                          ": it has closed, or no call made in it has come here",
                      self);
-  }
-}
-
-void Contexts::check_creator(uint64_t id) const {
-  if (!agent_.members().contains(creator_of(id))) {
-    Reader::fail("it names a worker that does not exist");
   }
 }
 

@@ -59,7 +59,6 @@ class Contexts final : public Service {
   void update(Change change);
   /// Needs the lock. Throws a UsageError unless the context is open here.
   void check_open(uint64_t context) const;
-  void check_creator(uint64_t id) const;
   std::vector<std::shared_ptr<PassRunner>> all_passes() const;
   PassFailure closure_of(uint64_t context) const;
 

@@ -5,8 +5,6 @@
 namespace tensorcall::detail {
 namespace {
 
-constexpr unsigned kRankBits = 20;
-
 bool shows_closed(const Roster::Census& census, uint64_t context) {
   return context <= census.newest && !std::ranges::binary_search(census.open, context);
 }
@@ -24,8 +22,6 @@ Rank creator_of(uint64_t id) {
 uint64_t make_group_id(Rank creator, uint64_t number) {
   return number << kRankBits | static_cast<uint64_t>(creator);
 }
-
-Roster::Roster(Rank self, Rank world_size) : self_(self), openers_(world_size) {}
 
 uint64_t Roster::open() {
   const uint64_t context = make_group_id(self_, ++opened_);
@@ -53,7 +49,7 @@ bool Roster::note_received(uint64_t context, Rank from) {
   if (rank == self_) {
     return own_.contains(context);
   }
-  Opener& opener = openers_.at(rank);
+  Opener& opener = openers_[rank];
   if (shows_closed(opener.census, context)) {
     return false;
   }
@@ -80,7 +76,7 @@ void Roster::handle(Rank from, Joined joined) {
 }
 
 void Roster::handle(Rank from, Census census) {
-  Opener& opener = openers_.at(from);
+  Opener& opener = openers_[from];
   if (!is_later(census, opener.census)) {
     return;
   }

@@ -43,7 +43,7 @@ class Roster {
     std::vector<uint64_t> closed;
   };
 
-  Roster(Rank self, Rank world_size);
+  explicit Roster(Rank self) : self_(self) {}
 
   uint64_t open();
   /// For a context that was opened here.
@@ -73,7 +73,7 @@ class Roster {
   uint64_t opened_ = 0;
   /// The contexts opened here, each with the other workers that it has reached.
   std::map<uint64_t, std::set<Rank>> own_;
-  std::vector<Opener> openers_;
+  std::map<Rank, Opener> openers_;
   Effects effects_;
 };
 

@@ -7,9 +7,10 @@
 
 set(_tensorcall_oldest_torch 2.10)
 
+# A libtorch that the project names comes first, then the one that an installed tensorcall was built
+# with, and only then one that happens to be on the PATH or in the system.
 find_path(Torch_DIR TorchConfig.cmake
-  HINTS ${Torch_ROOT} ENV Torch_ROOT ENV Torch_DIR
-  PATHS "${TENSORCALL_BUILT_WITH_TORCH}"
+  HINTS ${Torch_ROOT} ENV Torch_ROOT ENV Torch_DIR "${TENSORCALL_BUILT_WITH_TORCH}"
   PATH_SUFFIXES share/cmake/Torch Torch
   DOC "The folder that holds libtorch's TorchConfig.cmake")
 if(NOT EXISTS "${Torch_DIR}/TorchConfig.cmake")

@@ -16,11 +16,15 @@ WorkerInfo AgentView::get_worker_info() const {
 }
 
 WorkerInfo AgentView::get_worker_info(const Target& worker) const {
-  return core()->members().find(worker);
+  return core()->members().info(core()->members().find(worker));
 }
 
 std::vector<WorkerInfo> AgentView::get_workers() const {
-  return core()->members().workers();
+  std::vector<WorkerInfo> workers;
+  for (const detail::Rank rank : core()->members().visible()) {
+    workers.push_back(core()->members().info(rank));
+  }
+  return workers;
 }
 
 Duration AgentView::get_rpc_timeout() const {

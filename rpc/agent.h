@@ -77,7 +77,7 @@ class AgentView {
   /// This worker.
   WorkerInfo get_worker_info() const;
   WorkerInfo get_worker_info(const Target& worker) const;
-  /// Every member, by rank.
+  /// Every member of a fixed group, or the live ones of a dynamic group, by rank.
   std::vector<WorkerInfo> get_workers() const;
 
   /// The timeout of calls that have none of their own. Zero is unlimited.
@@ -108,6 +108,7 @@ class [[nodiscard]] Agent : public AgentView {
 
   /// Keeps serving until every worker has asked to stop and no work remains anywhere, then stops.
   /// If that times out or a worker was lost, it stops too, and throws. Zero is unlimited.
+  /// A member of a dynamic group only finishes the calls to and from it, and leaves.
   void shutdown(Duration timeout = Duration::zero());
 
   /// Stops without waiting for any peer. Queued handlers are cancelled, and running ones have their

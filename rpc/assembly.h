@@ -15,9 +15,10 @@ namespace tensorcall::detail {
 /// Runs a step of start-up, and turns what c10d or the system throws into an Error that says where.
 void explain_start_up(const std::string& where, c10::function_ref<void()> step);
 
-/// Joins the layers over a connected transport, and starts serving.
+/// Joins the layers of a fixed group's member over a connected transport, and starts serving.
+/// `mark` is kept open until the agent stops.
 Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
                      const Options& options, std::shared_ptr<BufferPool> buffers,
-                     std::unique_ptr<Transport> transport);
+                     std::unique_ptr<Transport> transport, Descriptor mark = {});
 
 }  // namespace tensorcall::detail

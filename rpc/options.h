@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
+#include <tensorcall/agent/worker.h>
 #include <tensorcall/transport/backend.h>
 #include <tensorcall/transport/time.h>
 #include <tensorcall/wire/limits.h>
@@ -22,7 +24,8 @@ struct Options {
   std::string init_method = "env://";
   /// How long to wait for the others. Zero is unlimited.
   Duration startup_timeout = std::chrono::minutes(5);
-  /// Members join and leave, and no world size is given. Not supported: true is a UsageError.
+  /// Members join and leave, and no world size is given. The rank may be left unset too. Needs the
+  /// TensorPipe backend.
   bool dynamic = false;
 
   /// TENSORCALL_BACKEND: auto (the default), tensorpipe or process_group.
@@ -55,6 +58,15 @@ struct Options {
   /// Bytes of receive buffers that are kept for reuse while no tensor needs them.
   size_t buffer_pool_bytes = size_t{512} << 20U;
   Limits limits = {};
+
+  /// TENSORCALL_HEARTBEAT_TIMEOUT, in seconds, default 10: how long a peer may be silent before it
+  /// is lost for good. At least 100 ms, or zero to wait for ever, as under a debugger.
+  std::optional<Duration> heartbeat_timeout = {};
+  /// In a dynamic group, is called once for each other member, those already there included. The
+  /// two callbacks run on the pool, in order and one at a time, possibly before `init_rpc` returns.
+  std::function<void(const WorkerInfo&)> on_join = {};
+  /// Is called once for each member that dies, cannot be reached, or leaves a dynamic group.
+  std::function<void(const Loss&)> on_loss = {};
 };
 
 }  // namespace tensorcall

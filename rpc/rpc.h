@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <tensorcall/agent/registry.h>
+#include <tensorcall/agent/this_call.h>
 #include <tensorcall/rpc/agent.h>
 #include <tensorcall/rpc/options.h>
 #include <tensorcall/transport/environment.h>
@@ -14,8 +15,8 @@
 
 namespace tensorcall {
 
-/// Joins the group under `name`, and returns once all its members have. From then on peers can run
-/// what the registry holds.
+/// Joins the group under `name`, and returns once all its members have, or in a dynamic group once
+/// those present know of it. From then on peers can run what the registry holds.
 Agent init_rpc(const std::string& name, const Registry& registry, const Options& options = {});
 
 /// The agent that the functions below use: in a handler or continuation its own, and elsewhere the

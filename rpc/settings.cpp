@@ -1,5 +1,8 @@
+#include <sstream>
+
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/transport/environment.h>
+#include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
 #include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
@@ -66,7 +69,6 @@ Addressing resolve_addressing(const Options& options) {
 }
 
 void check_ranges(const Options& options) {
-  require(!options.dynamic, "options.dynamic is not supported: give a fixed world size");
   require(options.num_worker_threads >= 1, "options.num_worker_threads must be at least 1");
   require(options.max_threads >= options.num_worker_threads,
           "options.max_threads must be at least options.num_worker_threads");
@@ -77,12 +79,43 @@ void check_ranges(const Options& options) {
   require(options.limits.max_depth >= 8, "options.limits.max_depth must be at least 8");
   require(options.limits.max_message_bytes >= 4096,
           "options.limits.max_message_bytes must be at least 4096");
+  require(options.limits.max_queued_bytes >= 65536,
+          "options.limits.max_queued_bytes must be at least 65536");
+  require(options.limits.max_unauthenticated_connections >= 1,
+          "options.limits.max_unauthenticated_connections must be at least 1");
+}
+
+Duration resolve_heartbeat_timeout(const Options& options) {
+  Duration timeout = options.heartbeat_timeout.value_or(std::chrono::seconds(10));
+  if (const auto text = env_string("TENSORCALL_HEARTBEAT_TIMEOUT");
+      text && !options.heartbeat_timeout) {
+    std::istringstream in(*text);
+    in.imbue(std::locale::classic());
+    double seconds = 0;
+    require(in >> seconds && in.eof() && seconds >= 0 && seconds < 1e9,
+            "TENSORCALL_HEARTBEAT_TIMEOUT must be a number of seconds, not '" + *text + "'");
+    timeout = std::chrono::ceil<Duration>(std::chrono::duration<double>(seconds));
+  }
+  require(timeout == Duration::zero() || timeout >= std::chrono::milliseconds(100),
+          "the heartbeat timeout must be zero or at least 100 ms, not " + to_text(timeout));
+  return timeout;
+}
+
+/// What a fixed and a dynamic group have in common.
+void resolve_meeting(const Options& options, GroupConfig& group) {
+  group.store = StoreLocation::parse(options.init_method);
+  group.timeout = options.startup_timeout;
+  group.token = options.token ? *options.token : token_from_environment().value_or("");
+  group.allow_unauthenticated =
+      flag(options.allow_unauthenticated, "TENSORCALL_ALLOW_UNAUTHENTICATED", false);
+  group.addressing = resolve_addressing(options);
 }
 
 }  // namespace
 
 GroupConfig resolve_group(const Options& options) {
   check_ranges(options);
+  require(!options.dynamic, "a process group has a fixed size, so options.dynamic must be off");
   GroupConfig group;
   group.rank = required(options.rank ? options.rank : rank_from_environment(), "rank", "RANK");
   group.world_size =
@@ -93,12 +126,28 @@ GroupConfig resolve_group(const Options& options) {
   require(group.rank >= 0 && group.rank < group.world_size, "rank " + std::to_string(group.rank) +
                                                                 " is outside a world of size " +
                                                                 std::to_string(group.world_size));
-  group.store = StoreLocation::parse(options.init_method);
-  group.timeout = options.startup_timeout;
-  group.token = options.token ? *options.token : env_string("TENSORCALL_TOKEN").value_or("");
-  group.allow_unauthenticated =
-      flag(options.allow_unauthenticated, "TENSORCALL_ALLOW_UNAUTHENTICATED", false);
-  group.addressing = resolve_addressing(options);
+  require(group.world_size <= kMaxRanks,
+          "the world size must be at most " + std::to_string(kMaxRanks));
+  resolve_meeting(options, group);
+  return group;
+}
+
+GroupConfig resolve_dynamic_group(const Options& options) {
+  require(!options.world_size,
+          "a dynamic group has no world size, so leave options.world_size unset");
+  require(resolve_transport(options).backend != Backend::ProcessGroup,
+          "a dynamic group needs the tensorpipe backend, and process_group was asked for");
+  if (const auto obstacle = tensorpipe_obstacle()) {
+    throw UsageError("a dynamic group needs TensorPipe, and this worker cannot use it: " +
+                     *obstacle);
+  }
+  GroupConfig group;
+  group.dynamic = true;
+  const auto rank = options.rank ? options.rank : rank_from_environment();
+  require(rank.value_or(0) >= 0 && rank.value_or(0) < kMaxRanks,
+          "the rank must be from 0 to " + std::to_string(kMaxRanks - 1));
+  group.rank = rank.value_or(GroupConfig::kAnyRank);
+  resolve_meeting(options, group);
   return group;
 }
 
@@ -106,8 +155,10 @@ TransportConfig resolve_transport(const Options& options) {
   check_ranges(options);
   return {options.backend ? *options.backend : backend_from_environment(),
           flag(options.same_host_shortcuts, "TENSORCALL_SAME_HOST_SHORTCUTS", true),
-          flag(options.pipe_everything, "TENSORCALL_PIPE_EVERYTHING", false), options.limits,
-          std::make_shared<BufferPool>(options.buffer_pool_bytes)};
+          flag(options.pipe_everything, "TENSORCALL_PIPE_EVERYTHING", false),
+          options.limits,
+          std::make_shared<BufferPool>(options.buffer_pool_bytes),
+          resolve_heartbeat_timeout(options)};
 }
 
 }  // namespace tensorcall::detail

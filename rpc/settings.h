@@ -10,6 +10,7 @@ namespace tensorcall::detail {
 
 /// All but the worker's name.
 GroupConfig resolve_group(const Options& options);
+GroupConfig resolve_dynamic_group(const Options& options);
 TransportConfig resolve_transport(const Options& options);
 
 }  // namespace tensorcall::detail

@@ -2,6 +2,7 @@
 #include <mutex>
 
 #include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/dynamic_group.h>
 #include <tensorcall/autograd/contexts.h>
 #include <tensorcall/rpc/assembly.h>
 #include <tensorcall/rpc/settings.h>
@@ -58,6 +59,39 @@ class Seat {
   std::weak_ptr<AgentCore> agent_;
 };
 
+/// `config` comes with the members filled in.
+std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registry,
+                                     const Options& options, std::shared_ptr<BufferPool> buffers,
+                                     std::unique_ptr<Transport> transport) {
+  config.callbacks = {options.on_join, options.on_loss};
+  config.num_worker_threads = options.num_worker_threads;
+  config.max_threads = options.max_threads;
+  config.rpc_timeout = options.rpc_timeout;
+  config.limits = options.limits;
+  config.buffers = std::move(buffers);
+  auto core = std::make_shared<AgentCore>(std::move(config), with_training_functions(registry),
+                                          std::move(transport));
+  core->install<References>();
+  core->install<Contexts>();
+  return core;
+}
+
+Agent join_dynamic_group(const std::string& name, const Registry& registry, const Options& options,
+                         const TransportWrapper& wrap) {
+  GroupConfig group = resolve_dynamic_group(options);
+  group.name = name;
+  const TransportConfig config = resolve_transport(options);
+  std::shared_ptr<AgentCore> core;
+  explain_start_up("at " + group.store.to_string(), [&] {
+    auto directory = std::make_unique<Directory>(group);
+    core = make_core({.rank = directory->self().id, .self = {name, directory->self().rank}},
+                     registry, options, config.buffers, wrap(connect(*directory, config)));
+    core->install<DynamicGroup>(std::move(directory));
+    core->start();
+  });
+  return Agent(core);
+}
+
 }  // namespace
 
 void explain_start_up(const std::string& where, c10::function_ref<void()> step) {
@@ -73,21 +107,16 @@ void explain_start_up(const std::string& where, c10::function_ref<void()> step) 
 
 Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
                      const Options& options, std::shared_ptr<BufferPool> buffers,
-                     std::unique_ptr<Transport> transport) {
-  AgentConfig config{.workers = {},
-                     .rank = rank,
-                     .num_worker_threads = options.num_worker_threads,
-                     .max_threads = options.max_threads,
-                     .rpc_timeout = options.rpc_timeout,
-                     .limits = options.limits,
-                     .buffers = std::move(buffers)};
+                     std::unique_ptr<Transport> transport, Descriptor mark) {
+  if (options.dynamic) {
+    throw UsageError("a process group has a fixed size, so options.dynamic must be off");
+  }
+  AgentConfig config{.rank = rank, .self = {members[rank].name, rank}, .mark = std::move(mark)};
   for (const Member& member : members) {
     config.workers.push_back({member.name, member.rank});
   }
-  const auto core = std::make_shared<AgentCore>(
-      std::move(config), with_training_functions(registry), std::move(transport));
-  core->install<References>();
-  core->install<Contexts>();
+  const auto core =
+      make_core(std::move(config), registry, options, std::move(buffers), std::move(transport));
   core->start();
   return Agent(core);
 }
@@ -95,19 +124,25 @@ Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Regist
 Agent start_agent(const std::string& name, const Registry& registry, const Options& options,
                   const TransportWrapper& wrap) {
   check_worker_name(name);
+  if (options.dynamic) {
+    return join_dynamic_group(name, registry, options, wrap);
+  }
   GroupConfig group = resolve_group(options);
   group.name = name;
+  group.is_of_agents = true;
   const TransportConfig config = resolve_transport(options);
   Seat seat(group);
   std::vector<Member> members;
+  Descriptor mark;
   std::unique_ptr<Transport> transport;
   explain_start_up("at " + group.store.to_string(), [&] {
     Rendezvous rendezvous(group);
     members = rendezvous.members();
+    mark = rendezvous.take_mark();
     transport = connect(rendezvous, config);
   });
   Agent agent = assemble_agent(members, group.rank, registry, options, config.buffers,
-                               wrap(std::move(transport)));
+                               wrap(std::move(transport)), std::move(mark));
   seat.fill(agent.core());
   return agent;
 }

@@ -22,7 +22,7 @@ Call begin_request(const RefTarget& ref, RefRequest kind, const FunctionInfo& op
   const RefId& id = handle.claim().ref;
   Header header = make_header(ServiceId::RRef, kind);
   header.lane = lane_of(id);
-  return {handle.agent(), {id.owner, ref.timeout}, header, operation, style};
+  return {handle.agent(), Destination{id.owner, ref.timeout}, header, operation, style};
 }
 
 OwnedObject& owned_object(const RefHandlePtr& handle) {
@@ -69,7 +69,7 @@ RefHandlePtr make_local_ref(AgentCore& agent, Value value) {
 }
 
 const WorkerInfo& owner_of(const RefHandlePtr& handle) {
-  return checked(handle).agent()->members().workers()[handle->claim().ref.owner];
+  return checked(handle).agent()->members().info(handle->claim().ref.owner);
 }
 
 bool is_owned_here(const RefHandlePtr& handle) {
@@ -187,15 +187,19 @@ Creation::~Creation() {
 
 RefHandlePtr Creation::send() && {
   const FuturePtr acknowledged = std::move(call_).send(&decode_value<void>, object_);
-  acknowledged->on_done(
-      [acknowledged, confirmed = result_->confirmed(), owner = owner_of(result_).name] {
-        if (const auto error = acknowledged->error()) {
-          // Whoever meets this error is using the reference, and may not know where it came from.
-          confirmed->set_error(Failure::raised(error).to_exception(kCreation, owner));
-        } else {
-          confirmed->set_value({});
-        }
-      });
+  acknowledged->on_done([acknowledged, confirmed = result_->confirmed(),
+                         local = std::weak_ptr(result_->object()), owner = owner_of(result_).name] {
+    if (const auto error = acknowledged->error()) {
+      // Whoever meets this error is using the reference, and may not know where it came from.
+      const Failure failure = Failure::raised(error);
+      if (const auto object = local.lock()) {
+        object->finish_creation(failure, kCreation);
+      }
+      confirmed->set_error(failure.to_exception(kCreation, owner));
+    } else {
+      confirmed->set_value({});
+    }
+  });
   return std::move(result_);
 }
 

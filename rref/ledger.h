@@ -100,6 +100,8 @@ class Ledger {
   void lose(Rank peer);
 
   Effects take_effects() { return std::exchange(effects_, {}); }
+  /// Whether a claim made here is yet to be confirmed by its owner.
+  bool stands_in_for_others() const { return !unconfirmed_children_.empty(); }
   size_t owned() const { return owned_.size(); }
   size_t held() const { return held_.size(); }
 

@@ -50,7 +50,10 @@ void References::update(Change change) {
   lock.unlock();
 
   for (const auto& [to, notice] : effects.notices) {
-    agent_.service<Notices>().post(to, kService, pack(notice));
+    const bool only_frees =
+        notice.kind == RefNotice::Kind::Release || notice.kind == RefNotice::Kind::Accept;
+    agent_.service<Notices>().post(to, kService, pack(notice),
+                                   only_frees ? Notices::Urgency::Soon : Notices::Urgency::Now);
   }
   for (const FuturePtr& confirmation : settled) {
     confirmation->set_value({});
@@ -73,9 +76,6 @@ void References::update(Change change) {
 }
 
 std::shared_ptr<OwnedObject> References::object_of(const RefId& ref) {
-  if (!agent_.members().contains(ref.creator)) {
-    Reader::fail("a reference names a worker that does not exist");
-  }
   if (const auto found = objects_.find(ref); found != objects_.end()) {
     return found->second;
   }
@@ -93,6 +93,7 @@ std::shared_ptr<OwnedObject> References::object_of(const RefId& ref) {
 }
 
 std::shared_ptr<OwnedObject> References::find_object(const RefId& ref) {
+  agent_.check_member(ref.creator);
   const std::scoped_lock lock(mutex_);
   return object_of(ref);
 }
@@ -146,6 +147,7 @@ void References::on_message(Inbound message) {
 void References::create(const RequestPtr& request, RefRequest kind) {
   Reader& in = request->arguments();
   const auto ref = in.read<RefId>();
+  agent_.check_member(ref.creator);
   auto operation = in.read<std::string>();
   auto signature = in.read<std::string>();
   const auto source = kind == RefRequest::CreateByMethod ? find_object(in.read<RefId>()) : nullptr;
@@ -159,7 +161,7 @@ void References::create(const RequestPtr& request, RefRequest kind) {
   if (!object) {
     return;  // Its creator has given up.
   }
-  request->scope().deadline = kNoDeadline;  // The timeout was for the delivery, not for the work.
+  request->outlive_caller();  // The timeout was for the delivery, not for the work.
   auto finish = [object, operation = std::move(operation),
                  signature = std::move(signature)](Result result) {
     const auto* failure = std::get_if<Failure>(&result);
@@ -176,9 +178,7 @@ void References::create(const RequestPtr& request, RefRequest kind) {
 
 void References::on_notice(Rank from, Reader& in) {
   const auto notice = unpack<RefNotice>(in);
-  if (!agent_.members().contains(notice.claim.ref.creator)) {
-    Reader::fail("a reference names a worker that does not exist");
-  }
+  agent_.check_member(notice.claim.ref.creator);
   update([&] { ledger_.receive(from, notice); });
 }
 
@@ -211,9 +211,8 @@ void References::detach(Reader& section, Inbound& message) {
   std::vector<FuturePtr> confirmations;
   for (const Ticket& ticket : unpack<std::vector<Ticket>>(section)) {
     const RefId& ref = ticket.claim.ref;
-    if (!agent_.members().contains(ref.owner) || !agent_.members().contains(ref.creator)) {
-      Reader::fail("a reference names a worker that does not exist");
-    }
+    agent_.check_member(ref.owner);
+    agent_.check_member(ref.creator);
     const bool is_mine = ref.owner == agent_.rank();
     const FuturePtr confirmed =
         ticket.confirmed || is_mine ? nullptr : std::make_shared<FutureState>();
@@ -256,6 +255,12 @@ void References::release() {
   released_ = true;
   const auto objects = std::exchange(objects_, {});
   lock.unlock();
+}
+
+bool References::idle() const {
+  // Whoever leaves a dynamic group takes its claims along, so none may still stand in for another.
+  const std::scoped_lock lock(mutex_);
+  return !agent_.members().dynamic() || !ledger_.stands_in_for_others();
 }
 
 void References::add_stats(Stats& stats) const {

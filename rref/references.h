@@ -80,6 +80,7 @@ class References final : public Service {
   void on_peer_lost(Rank peer) override;
   void on_stop() override;
   void release() override;
+  bool idle() const override;
   void add_stats(Stats& stats) const override;
 
  private:

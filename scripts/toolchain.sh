@@ -5,6 +5,7 @@ deps=$(cd "$root/.deps" && pwd -P)
 conda_tool=$(type -P micromamba || type -P mamba || type -P conda || true)
 torch_wheel='torch==2.14.*'
 cmake_flags=()
+build_dir=$root/build
 
 say() { echo "dev: $*" >&2; }
 
@@ -95,27 +96,28 @@ use_bench_python() {
   bench_python=$deps/bench/bin/python
 }
 
-# Configures build/, unless it already is. Another compiler or search path starts it afresh,
+# Configures $build_dir, unless it already is. Another compiler or search path starts it afresh,
 # since CMake would keep what it found before.
 configure() {
-  local stamp=$root/build/dev-settings toolchain="${CXX:-} $CMAKE_PREFIX_PATH" fresh=()
+  local stamp=$build_dir/dev-settings toolchain="${CXX:-} $CMAKE_PREFIX_PATH" fresh=()
   local flags=("${cmake_flags[@]}" "-DTENSORCALL_WERROR=$werror")
   local settings=$toolchain$'\n'${flags[*]}
-  if [[ -f $stamp && -f $root/build/build.ninja ]]; then
+  if [[ -f $stamp && -f $build_dir/build.ninja ]]; then
     [[ $(<"$stamp") != "$settings" ]] || return 0
     [[ $(head -n 1 "$stamp") == "$toolchain" ]] || fresh=(--fresh)
   else
     fresh=(--fresh)
   fi
   rm -f "$stamp"
-  cmake -S "$root" --preset default --log-level=WARNING ${fresh[@]+"${fresh[@]}"} "${flags[@]}" >&2
+  cmake -S "$root" -B "$build_dir" --preset default --log-level=WARNING \
+    ${fresh[@]+"${fresh[@]}"} "${flags[@]}" >&2
   echo "$settings" >"$stamp"
 }
 
 # Ninja's default runs more compilers than there are cores, and each takes over a gigabyte.
 build() {
   configure
-  cmake --build "$root/build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" \
+  cmake --build "$build_dir" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" \
     --target "${@:-all}" >&2
 }
 

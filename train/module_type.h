@@ -52,16 +52,16 @@ template <class M>
 const ModuleType& module_type() {
   static_assert(std::is_base_of_v<torch::nn::Module, M>,
                 "tensorcall: a remote module must be a torch::nn::Module");
-  static const ModuleType type(
-      cpp_name<M>(), ForwardOf<M>::describe(), typeid(M),
-      [](void* object) -> torch::nn::Module& { return *static_cast<M*>(object); });
+  static const auto& type =
+      *new ModuleType(cpp_name<M>(), ForwardOf<M>::describe(), typeid(M),
+                      [](void* object) -> torch::nn::Module& { return *static_cast<M*>(object); });
   return type;
 }
 
 template <class M, class... Args>
 const FunctionInfo& module_constructor_info() {
-  static const FunctionInfo info("new module " + cpp_name<M>(),
-                                 constructor_info<M, Args...>().signature);
+  static const auto& info =
+      *new FunctionInfo("new module " + cpp_name<M>(), constructor_info<M, Args...>().signature);
   return info;
 }
 

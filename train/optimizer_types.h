@@ -71,8 +71,8 @@ struct OptimizerType {
 
 template <class Options>
 const OptimizerType& optimizer_type() {
-  static const OptimizerType type(cpp_name<Options>(),
-                                  LibtorchOptions<Options> ? "options" : wire_name<Options>());
+  static const auto& type = *new OptimizerType(
+      cpp_name<Options>(), LibtorchOptions<Options> ? "options" : wire_name<Options>());
   return type;
 }
 

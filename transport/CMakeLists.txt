@@ -3,14 +3,17 @@ target_sources(tensorcall PRIVATE
   auth.cpp
   buffer_pool.cpp
   connect.cpp
+  directory.cpp
   environment.cpp
   log.cpp
   manifest.cpp
+  meeting_place.cpp
   process_group/collectives.cpp
   process_group/exchange.cpp
   process_group/gloo.cpp
   process_group/peer_channel.cpp
   process_group/process_group_transport.cpp
+  pulse.cpp
   rendezvous.cpp
   socket.cpp
   store.cpp
@@ -32,11 +35,13 @@ if(TENSORCALL_WITH_TENSORPIPE)
     tensorpipe/handshake.cpp
     tensorpipe/link.cpp
     tensorpipe/links.cpp
+    tensorpipe/outlet.cpp
     tensorpipe/pipe.cpp
     tensorpipe/pipe_factory.cpp
     tensorpipe/pipes.cpp
     tensorpipe/poller.cpp
     tensorpipe/resequencer.cpp
+    tensorpipe/ring.cpp
     tensorpipe/tensorpipe_transport.cpp)
 else()
   target_sources(tensorcall PRIVATE without_tensorpipe.cpp)

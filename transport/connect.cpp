@@ -44,11 +44,31 @@ Backend agree_on_backend(Rendezvous& rendezvous, Backend wanted) {
   return Backend::ProcessGroup;
 }
 
+std::unique_ptr<Transport> connect_tensorpipe(Rendezvous& rendezvous,
+                                              const TransportConfig& config) {
+  const GroupConfig& group = rendezvous.config();
+  Station station = open_station(group, rendezvous.local_address());
+  std::vector<Bytes> contacts = rendezvous.all_gather(pack(station.contact));
+  auto transport =
+      make_tensorpipe_transport(group, config, rendezvous.job(), group.rank, std::move(station));
+  for (Rank peer = 0; peer < group.world_size; ++peer) {
+    if (peer != group.rank) {
+      transport->add_peer(peer, unpack<Contact>(std::move(contacts[peer])));
+    }
+  }
+  return transport;
+}
+
 }  // namespace
+
+std::unique_ptr<Transport> connect(Directory& directory, const TransportConfig& config) {
+  return make_tensorpipe_transport(directory.config(), config, directory.job(), directory.self().id,
+                                   directory.take_station());
+}
 
 std::unique_ptr<Transport> connect(Rendezvous& rendezvous, const TransportConfig& config) {
   if (agree_on_backend(rendezvous, config.backend) == Backend::TensorPipe) {
-    return make_tensorpipe_transport(rendezvous, config);
+    return connect_tensorpipe(rendezvous, config);
   }
   return make_gloo_transport(rendezvous, config);
 }

@@ -1,6 +1,7 @@
 #include <array>
 #include <charconv>
 #include <cstdlib>
+#include <fstream>
 
 #include <tensorcall/transport/environment.h>
 #include <tensorcall/wire/error.h>
@@ -80,6 +81,20 @@ std::optional<bool> env_flag(const char* name) {
     return false;
   }
   throw UsageError(std::string(name) + " must be 0 or 1, not '" + *text + "'");
+}
+
+std::optional<std::string> token_from_environment() {
+  const auto path = env_string("TENSORCALL_TOKEN_FILE");
+  if (auto token = env_string("TENSORCALL_TOKEN"); token || !path) {
+    return token;
+  }
+  std::string token;
+  std::getline(std::ifstream(*path) >> std::ws, token);
+  token.erase(token.find_last_not_of(" \t\r") + 1);
+  if (token.empty()) {
+    throw UsageError("TENSORCALL_TOKEN_FILE names " + *path + ", which is empty or cannot be read");
+  }
+  return token;
 }
 
 }  // namespace detail

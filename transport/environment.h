@@ -18,5 +18,8 @@ std::optional<std::string> env_string(const char* name);
 std::optional<int> env_int(const char* name);
 std::optional<bool> env_flag(const char* name);
 
+/// TENSORCALL_TOKEN, or else the first line of the file that TENSORCALL_TOKEN_FILE names.
+std::optional<std::string> token_from_environment();
+
 }  // namespace detail
 }  // namespace tensorcall

@@ -7,7 +7,6 @@
 namespace tensorcall::detail {
 namespace {
 
-constexpr size_t kPieceBytes = size_t{1} << 30U;
 // A sender counts a message before it adds the attachments. The most that they can add is a ticket
 // for each reference, which is less than this and has at least one byte among the values.
 constexpr uint64_t kAttachmentBytesPerByte = 32;
@@ -70,11 +69,11 @@ Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes) {
   return message;
 }
 
-std::vector<std::span<char>> bulk_of(Message& message) {
+std::vector<std::span<char>> bulk_of(Message& message, size_t piece_bytes) {
   std::vector<std::span<char>> pieces;
   const auto split = [&](char* data, size_t size) {
-    for (size_t offset = 0; offset < size; offset += kPieceBytes) {
-      pieces.emplace_back(data + offset, std::min(kPieceBytes, size - offset));
+    for (size_t offset = 0; offset < size; offset += piece_bytes) {
+      pieces.emplace_back(data + offset, std::min(piece_bytes, size - offset));
     }
   };
   if (is_bulk(message.body.size())) {

@@ -24,7 +24,8 @@ Manifest take_manifest(Message& message);
 /// The message, its bulk not yet filled in. Throws a ProtocolError if it is over `max_bytes`.
 Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes);
 
-/// A large body and the blobs, in pieces whose lengths fit the 32 bits that some backends have.
-std::vector<std::span<char>> bulk_of(Message& message);
+/// A large body and the blobs, in pieces. By default their lengths fit the 32 bits that some
+/// backends have.
+std::vector<std::span<char>> bulk_of(Message& message, size_t piece_bytes = size_t{1} << 30U);
 
 }  // namespace tensorcall::detail

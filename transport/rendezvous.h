@@ -1,26 +1,11 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
-#include <tensorcall/transport/addressing.h>
-#include <tensorcall/transport/auth.h>
-#include <tensorcall/transport/store.h>
-#include <tensorcall/transport/store_location.h>
+#include <tensorcall/transport/meeting_place.h>
 
 namespace tensorcall::detail {
-
-struct GroupConfig {
-  std::string name;
-  Rank rank = 0;
-  int world_size = 1;
-  StoreLocation store = {};
-  Duration timeout = {};
-  std::string token = {};
-  bool allow_unauthenticated = false;
-  Addressing addressing = {};
-};
 
 struct Member {
   std::string name;
@@ -42,53 +27,40 @@ void check_no_conflict(const std::vector<Member>& members);
 class Rendezvous {
  public:
   /// Returns once all ranks have joined and agree on the group.
-  explicit Rendezvous(GroupConfig config);
+  explicit Rendezvous(GroupConfig group);
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
   /// Where rank 0 serves the store, waits until all have left and it has closed.
   ~Rendezvous();
 
-  const GroupConfig& config() const { return config_; }
+  const GroupConfig& config() const { return place_.config(); }
   const std::string& job() const { return job_; }
   /// By rank.
   const std::vector<Member>& members() const { return members_; }
   /// Where this worker should listen: on loopback, unless the group reaches beyond it.
   const std::string& local_address() const { return local_address_; }
 
-  const StorePtr& store() const { return store_; }
+  const StorePtr& store() const { return place_.store(); }
+  /// See `MeetingPlace::mark_as_fixed`.
+  Descriptor take_mark() { return std::move(mark_); }
 
   /// Every rank's value, by rank. All ranks must make the same calls.
   std::vector<Bytes> all_gather(const Bytes& mine);
 
  private:
-  void open_store();
   void join_as_leader(const Member& self);
   void join_as_follower(const Member& self);
   bool follow_current_job(const Member& self);
   void leave() noexcept;
   void check_members();
   std::string choose_local_address() const;
-  bool may_leave_loopback() const;
-  void require_token_for(const std::string& address) const;
 
-  void append_record(const std::string& key, const Bytes& record);
-  Bytes sign_record(const std::string& key, const Bytes& record) const;
-  std::vector<Bytes> read_records(const std::string& key);
-  /// Sleeps between two looks at the store. Returns false once the time is up.
-  bool pause();
-  [[noreturn]] void time_out(const std::string& reason) const;
-
-  GroupConfig config_;
-  Signer signer_;
-  Deadline deadline_;
-  Duration pause_ = {};
-  Endpoint server_;
-  StorePtr store_;
+  MeetingPlace place_;
+  Descriptor mark_;
   std::string job_;
   std::vector<Member> members_;
   std::string local_address_;
   int rounds_ = 0;
-  bool saw_other_token_ = false;
 };
 
 }  // namespace tensorcall::detail

@@ -3,6 +3,7 @@
 #include <array>
 #include <cerrno>
 #include <charconv>
+#include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -61,12 +62,43 @@ void switch_on(const Descriptor& socket, int level, int option) {
   check_call(::setsockopt(socket.get(), level, option, &on, sizeof on), "setsockopt");
 }
 
+sigset_t only_sigpipe() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGPIPE);
+  return signals;
+}
+
+/// Returns whether it was blocked before.
+bool mask_sigpipe(int how) {
+  const sigset_t signals = only_sigpipe();
+  sigset_t before;
+  ::pthread_sigmask(how, &signals, &before);
+  return sigismember(&before, SIGPIPE) == 1;
+}
+
 }  // namespace
+
+SigpipeBlock::SigpipeBlock() : was_blocked_(mask_sigpipe(SIG_BLOCK)) {}
+
+SigpipeBlock::~SigpipeBlock() {
+  if (!was_blocked_) {
+    // One that this thread has earned meanwhile would strike now.
+    const sigset_t signals = only_sigpipe();
+    const timespec no_time{};
+    ::sigtimedwait(&signals, nullptr, &no_time);
+    mask_sigpipe(SIG_UNBLOCK);
+  }
+}
 
 Descriptor::~Descriptor() {
   if (fd_ >= 0) {
     ::close(fd_);
   }
+}
+
+int64_t process_id() {
+  return ::getpid();
 }
 
 int check_call(int result, const char* action) {
@@ -153,9 +185,12 @@ Descriptor listen_on(const Endpoint& endpoint) {
   return socket;
 }
 
-Descriptor bind_datagram_socket(const Endpoint& endpoint) {
+Descriptor bind_datagram_socket(const Endpoint& endpoint, bool shared) {
   const AddressList address = parse(endpoint);
   Descriptor socket = open_socket(*address, SOCK_DGRAM);
+  if (shared) {
+    switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
+  }
   check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
   return socket;
 }

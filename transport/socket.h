@@ -32,6 +32,23 @@ class Descriptor {
   int fd_ = -1;
 };
 
+/// TensorPipe, Gloo and the store write to sockets without suppressing SIGPIPE, so a dead peer
+/// would kill this process. Threads that start while this lives inherit the block, which leaves the
+/// program's own handling of the signal alone.
+class SigpipeBlock {
+ public:
+  SigpipeBlock();
+  SigpipeBlock(const SigpipeBlock&) = delete;
+  SigpipeBlock& operator=(const SigpipeBlock&) = delete;
+  ~SigpipeBlock();
+
+ private:
+  bool was_blocked_;
+};
+
+/// Differs in a forked child, which has the descriptors and none of the threads.
+int64_t process_id();
+
 /// Returns a system call's result, or throws if it is negative.
 int check_call(int result, const char* action);
 
@@ -67,7 +84,8 @@ std::string network_identity();
 Descriptor bind_to(const Endpoint& endpoint);
 /// The same, listening and non-blocking.
 Descriptor listen_on(const Endpoint& endpoint);
-Descriptor bind_datagram_socket(const Endpoint& endpoint);
+/// It conflicts with any other on that port, unless both are `shared`.
+Descriptor bind_datagram_socket(const Endpoint& endpoint, bool shared = false);
 Endpoint local_endpoint(const Descriptor& socket);
 /// The next waiting connection, or an empty descriptor if there is none.
 Descriptor accept_from(const Descriptor& listener);

@@ -49,6 +49,7 @@ StorePtr serve_store(const Endpoint& endpoint, bool on_every_interface) {
   } catch (const std::system_error& error) {
     throw UsageError("rank 0 cannot listen on " + endpoint.to_string() + ": " + error.what());
   }
+  const SigpipeBlock block;
   return c10::make_intrusive<c10d::TCPStore>(endpoint.address, options);
 }
 

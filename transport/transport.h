@@ -16,9 +16,13 @@ struct Traffic {
   uint64_t pipe_bytes = 0;
   /// Messages over the ProcessGroup backend.
   uint64_t process_group_messages = 0;
+  /// Those of the link messages that went straight into shared memory.
+  uint64_t ring_messages = 0;
 };
 
 namespace detail {
+
+struct Contact;
 
 /// Moves messages between the workers of a group. Any thread may call any method.
 ///
@@ -38,6 +42,12 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual void start(Receiver& receiver) = 0;
+
+  /// For a transport whose members can change. Call these two only before `start`, or from inside
+  /// `Receiver::on_message`.
+  virtual void add_peer(Rank /*peer*/, const Contact& /*contact*/) {}
+  /// Reports a peer other than the message's sender lost, for this cause.
+  virtual void drop_peer(Rank /*peer*/, const std::string& /*cause*/) {}
 
   /// Sends to another worker without blocking. Blobs are borrowed until they have been sent.
   virtual void send(Rank to, Message message) = 0;

@@ -9,8 +9,9 @@ std::optional<std::string> tensorpipe_obstacle() {
   return "its tensorcall was built without it";
 }
 
-std::unique_ptr<Transport> make_tensorpipe_transport(Rendezvous& /*rendezvous*/,
-                                                     const TransportConfig& /*config*/) {
+std::unique_ptr<Transport> make_tensorpipe_transport(
+    const GroupConfig& /*group*/, const TransportConfig& /*config*/, const std::string& /*job*/,
+    Rank /*self*/, Station /*station*/) {  // NOLINT(performance-unnecessary-value-param)
   throw UsageError("this tensorcall was built without TensorPipe");
 }
 

@@ -6,10 +6,16 @@
 
 namespace tensorcall::detail {
 
-void append_frame(Bytes& stream, const Message& message) {
+FramePrefix frame_prefix(const Message& message) {
   const auto size = static_cast<uint32_t>(message.body.size());
-  stream.append(reinterpret_cast<const char*>(&size), sizeof size);
-  stream.append(reinterpret_cast<const char*>(&message.header), sizeof message.header);
+  FramePrefix prefix{};
+  std::memcpy(prefix.data(), &size, sizeof size);
+  std::memcpy(prefix.data() + sizeof size, &message.header, sizeof message.header);
+  return prefix;
+}
+
+void append_frame(Bytes& stream, const Message& message) {
+  stream.append(frame_prefix(message).data(), kFramePrefixBytes);
   stream.append(message.body);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -21,6 +22,10 @@ inline bool fits_frame(const Message& message) {
   return message.blobs.empty() && message.body.size() <= kMaxFrameBodyBytes;
 }
 
+using FramePrefix = std::array<char, kFramePrefixBytes>;
+
+/// What comes before the body.
+FramePrefix frame_prefix(const Message& message);
 void append_frame(Bytes& stream, const Message& message);
 
 /// Cuts a stream into messages, however its bytes were split on the way.

@@ -12,7 +12,12 @@ namespace tensorcall::detail {
 
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
+/// The number by which the library knows a worker. In a fixed group it is the worker's rank. In a
+/// dynamic one each life of a member has a new one, whatever rank its users see.
 using Rank = int32_t;
+inline constexpr unsigned kRankBits = 20;
+inline constexpr Rank kMaxRanks = 1U << kRankBits;
+
 using Bytes = std::string;
 
 /// Tensors up to this size are copied into the message's body. Larger ones travel as blobs.
@@ -28,13 +33,30 @@ struct Blob {
 };
 
 /// The services that exchange messages. Each numbers its own kinds of message.
-enum class ServiceId : uint8_t { Transport, Caller, Callee, Notices, Stop, Gather, RRef, Autograd };
-inline constexpr size_t kServiceCount = 8;
+enum class ServiceId : uint8_t {
+  Transport,
+  Caller,
+  Callee,
+  Notices,
+  Stop,
+  Gather,
+  Windows,
+  Cancellations,
+  Group,
+  RRef,
+  Autograd
+};
+inline constexpr size_t kServiceCount = static_cast<size_t>(ServiceId::Autograd) + 1;
+
+/// What a message is counted against while it is queued. See agent/windows.h.
+enum class Window : uint8_t { None, SmallCalls, LargeCalls, Replies };
 
 struct Header {
   ServiceId service = ServiceId::Transport;
   uint8_t kind = 0;
-  uint16_t reserved = 0;
+  Window window = Window::None;
+  /// The size of that window on the sender is at least 2 to this power.
+  uint8_t window_bits = 0;
   /// The body ends with this many bytes of attachments.
   uint32_t trailer_size = 0;
   /// Pairs a reply with its request.

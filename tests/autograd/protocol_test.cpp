@@ -217,7 +217,7 @@ TEST_CASE("In any order of calls and notices, a context closes everywhere, once,
     std::vector<Roster> rosters;
     rosters.reserve(kRanks);
     for (Rank rank = 0; rank < kRanks; ++rank) {
-      rosters.emplace_back(rank, kRanks);
+      rosters.emplace_back(rank);
     }
     std::vector<uint64_t> to_close;
     std::vector<InFlight> in_flight;

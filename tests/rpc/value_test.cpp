@@ -285,6 +285,16 @@ TEST_CASE("A reply is the value at the time of the return", "[CALL-17][CALL-3]")
   }
 }
 
+TEST_CASE("On one host small calls go through shared memory, unless told not to", "[traffic]") {
+  const rpc::Agent& agent = group().agent();
+  stats_of(1);  // Those before the link is open are not counted.
+  const uint64_t before = agent.stats().traffic.ring_messages;
+  stats_of(1);
+  const bool expected = !uses_process_group() && !pipes_everything() &&
+                        rpc::detail::env_flag("TENSORCALL_SAME_HOST_SHORTCUTS").value_or(true);
+  CHECK((agent.stats().traffic.ring_messages > before) == expected);
+}
+
 TEST_CASE("Large tensors go through TensorPipe, and small ones only when asked to", "[traffic]") {
   if (uses_process_group()) {
     SKIP("it is about the TensorPipe backend");

@@ -39,10 +39,11 @@ void probe(const rpc::Options& options) {
   rpc::Agent agent =
       rpc::init_rpc("worker" + std::to_string(rank), rpc::Registry().add<&probe_echo>(), options);
   const std::string endpoints = listening_endpoints();
+  const int large_size = rpc::detail::env_int("PROBE_ELEMENTS").value_or(100'000);
   const auto workers = agent.get_workers();
   for (const rpc::WorkerInfo& worker : workers) {
     const bool is_neighbour = worker.rank == (rank + 1) % std::ssize(workers);
-    const at::Tensor sent = at::arange(is_neighbour ? 100'000 : 10);
+    const at::Tensor sent = at::arange(is_neighbour ? large_size : 10);
     if (!at::equal(agent.rpc_sync<&probe_echo>(worker, sent), sent)) {
       throw std::runtime_error("the echo of " + worker.name + " is wrong");
     }

@@ -108,6 +108,7 @@ falls_back_when_memory_cannot_be_read() {
   expect 0 "$hosts" 1 "$run" --nproc-per-node 2 unshare --pid --fork "$PROBE"
   shows 2 'used tensorpipe'
   shows some 'cannot read the memory of worker[01], so large tensors go over a socket'
+  shows some 'cannot share memory with worker[01], so small messages stay on a socket'
 }
 
 falls_back_when_one_build_lacks_tensorpipe() {
@@ -117,6 +118,18 @@ falls_back_when_one_build_lacks_tensorpipe() {
   shows 1 'uses the process_group backend, because worker2 cannot use TensorPipe'
   TENSORCALL_BACKEND=tensorpipe expect 1 "${mixed[@]}"
   shows some 'asks for the tensorpipe backend, but worker2 cannot use TensorPipe'
+}
+
+keeps_a_peer_through_a_long_transfer() {
+  local slow='ip link set lo up && tc qdisc add dev lo root tbf rate 200mbit burst 256k latency 50ms'
+  unshare --map-root-user --net sh -c "$slow" || skip "cannot make a network namespace with a slow link"
+  # Each 48 MB tensor is under way for about twice the heartbeat timeout.
+  for backend in $BACKENDS; do
+    TENSORCALL_BACKEND=$backend TENSORCALL_SAME_HOST_SHORTCUTS=0 TENSORCALL_HEARTBEAT_TIMEOUT=2 \
+      PROBE_ELEMENTS=6000000 expect 0 unshare --map-root-user --net sh -c "$slow"' && exec "$@"' sh \
+      "$run" --nproc-per-node 2 "$PROBE"
+    shows 2 "used $backend"
+  done
 }
 
 starts_32_workers() {

@@ -22,6 +22,10 @@ class TamperedTransport final : public detail::Transport {
       : inner_(std::move(inner)), decide_(std::move(decide)) {}
 
   void start(Receiver& receiver) override { inner_->start(receiver); }
+  void add_peer(Rank peer, const detail::Contact& contact) override {
+    inner_->add_peer(peer, contact);
+  }
+  void drop_peer(Rank peer, const std::string& cause) override { inner_->drop_peer(peer, cause); }
   void begin_polling() override { inner_->begin_polling(); }
   void poll() override { inner_->poll(); }
   void end_polling() override { inner_->end_polling(); }

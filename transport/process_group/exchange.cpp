@@ -8,15 +8,24 @@
 
 namespace tensorcall::detail {
 
-void Exchange::send(std::span<char> data, int tag) {
-  transfer(true, data, tag);
+namespace {
+
+struct Posted {
+  Exchange::Owner memory;
+  c10::intrusive_ptr<c10d::Work> work;  // Last, so that it goes first.
+};
+
+}  // namespace
+
+void Exchange::send(std::span<char> data, int tag, Owner owner) {
+  transfer(true, data, tag, std::move(owner));
 }
 
-void Exchange::receive(std::span<char> room, int tag) {
-  transfer(false, room, tag);
+void Exchange::receive(std::span<char> room, int tag, Owner owner) {
+  transfer(false, room, tag, std::move(owner));
 }
 
-void Exchange::transfer(bool sending, std::span<char> data, int tag) {
+void Exchange::transfer(bool sending, std::span<char> data, int tag, Owner owner) {
   std::vector tensors{at::from_blob(data.data(), {std::ssize(data)}, at::kByte)};
   c10::intrusive_ptr<c10d::Work> work;
   {
@@ -34,6 +43,8 @@ void Exchange::transfer(bool sending, std::span<char> data, int tag) {
   });
   // A wait that times out closes every connection of the group, so deadlines are the agent's job.
   if (!work->wait(kLongestGlooWait)) {
+    const std::scoped_lock lock(mutex_);
+    kept_.push_back(std::make_shared<Posted>(Posted{std::move(owner), work}));
     throw CancelledError("the transfer was interrupted");
   }
 }
@@ -42,8 +53,8 @@ void Exchange::signal(int tag) {
   std::vector tensors{at::zeros({1}, at::kByte)};
   const std::scoped_lock lock(mutex_, shared_.posting);
   if (!interrupted_) {
-    signal_ = std::make_shared<c10::intrusive_ptr<c10d::Work>>(
-        shared_.backend->send(tensors, peer_, tag));
+    kept_.push_back(
+        std::make_shared<Posted>(Posted{nullptr, shared_.backend->send(tensors, peer_, tag)}));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <span>
 #include <unordered_set>
+#include <vector>
 
 #include <c10/util/intrusive_ptr.h>
 
@@ -24,29 +25,34 @@ struct SharedBackend {
 };
 
 /// Blocking transfers with one peer, which another thread can interrupt. A failure is an exception.
+///
+/// An interrupted transfer stays posted, and a frozen peer may yet wake up and finish it. So it is
+/// kept until `release`, with the `owner` of its memory.
 class Exchange {
  public:
   Exchange(SharedBackend& shared, Rank peer) : shared_(shared), peer_(peer) {}
 
-  void send(std::span<char> data, int tag);
+  using Owner = std::shared_ptr<void>;
+
+  void send(std::span<char> data, int tag, Owner owner);
   /// What the peer sends may be shorter than `room`. If it is longer, Gloo ends the process.
-  void receive(std::span<char> room, int tag);
+  void receive(std::span<char> room, int tag, Owner owner = nullptr);
   /// Starts a send of one byte, and waits for nothing. Once only, and before `interrupt`.
   void signal(int tag);
   /// Fails the transfers under way, and all later ones.
   void interrupt();
   /// Lets go of all that is the backend's, which must come before the backend's own end.
-  void release() { signal_.reset(); }
+  void release() { kept_.clear(); }
 
  private:
-  void transfer(bool sending, std::span<char> data, int tag);
+  void transfer(bool sending, std::span<char> data, int tag, Owner owner);
 
   SharedBackend& shared_;
   const Rank peer_;
   std::mutex mutex_;  // Guards the rest.
   std::unordered_set<c10d::Work*> under_way_;
   bool interrupted_ = false;
-  std::shared_ptr<void> signal_;  // Its work, which the send needs until it is through.
+  std::vector<Owner> kept_;
 };
 
 }  // namespace tensorcall::detail

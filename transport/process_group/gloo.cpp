@@ -22,6 +22,7 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo(Rendezvous& rendezvous, Duration 
   const auto store = c10::make_intrusive<LentStore>(rendezvous.job() + "/gloo");
   store->lend(rendezvous.store());
   const auto take_back = c10::make_scope_exit([&] { store->take_back(); });
+  const SigpipeBlock block;
   const auto options = c10d::ProcessGroupGloo::Options::create(gloo_timeout(config.timeout));
   options->devices = {c10d::ProcessGroupGloo::createDeviceForHostname(rendezvous.local_address())};
   c10::intrusive_ptr<c10d::Backend> group =

@@ -17,6 +17,10 @@ constexpr int kWatchTag = 1;
 constexpr size_t kEnvelopeBytes = size_t{256} << 10U;
 constexpr size_t kFullBatchBytes = kEnvelopeBytes / 2;
 constexpr uint64_t kMaxBatchBytes = uint64_t{64} << 20U;
+// Heartbeats queue behind a large message, so each of its pieces counts as one.
+constexpr size_t kPieceBytes = size_t{8} << 20U;
+
+enum class Heartbeat : uint8_t { Ping, Pong };
 
 // After a failure, how long the receiver has to deliver what came before it.
 constexpr std::chrono::seconds kLastWords{1};
@@ -59,10 +63,25 @@ PeerChannel::~PeerChannel() {
 }
 
 void PeerChannel::send(Message message) {
+  pulse_.note_sent();
   if (const std::scoped_lock lock(mutex_); !closing_) {
     queue_.push_back(std::move(message));
   }
   queued_.notify_one();
+}
+
+void PeerChannel::check_pulse() {
+  const Pulse::Action action = pulse_.tick(config_.heartbeat_timeout);
+  std::unique_lock lock(mutex_);
+  if (action == Pulse::Action::GiveUp && !receiver_done_) {
+    cause_ = Pulse::describe_silence(config_.heartbeat_timeout);
+    lock.unlock();
+    exchange_.interrupt();
+  } else if (action != Pulse::Action::Rest && queue_.empty()) {
+    lock.unlock();
+    const auto kind = action == Pulse::Action::Ping ? Heartbeat::Ping : Heartbeat::Pong;
+    send({make_header(ServiceId::Transport, kind)});
+  }
 }
 
 void PeerChannel::say_goodbye() {
@@ -88,12 +107,12 @@ void PeerChannel::stop() {
 void PeerChannel::keep_sending() {
   try {
     for (bool is_last = false; !is_last;) {
-      std::vector<Message> batch;
+      const auto batch = std::make_shared<std::vector<Message>>();
       std::unique_lock lock(mutex_);
       queued_.wait(lock, [this] { return closing_ || !queue_.empty(); });
       for (uint64_t bytes = 0; !queue_.empty() && bytes < kFullBatchBytes; queue_.pop_front()) {
         bytes += sizeof(Manifest) + queue_.front().total_bytes();
-        batch.push_back(std::move(queue_.front()));
+        batch->push_back(std::move(queue_.front()));
       }
       is_last = closing_ && queue_.empty();
       lock.unlock();
@@ -109,21 +128,22 @@ void PeerChannel::keep_sending() {
   ended_.notify_all();
 }
 
-void PeerChannel::send_batch(std::vector<Message>& batch, bool is_last) {
+void PeerChannel::send_batch(const std::shared_ptr<std::vector<Message>>& batch, bool is_last) {
   Batch listing{{}, is_last};
-  for (Message& message : batch) {
+  for (Message& message : *batch) {
     listing.manifests.push_back(take_manifest(message));
   }
   const Bytes packed = pack(listing);
-  Bytes framed = pack(uint64_t{packed.size()}) + packed;
-  const std::span<char> whole(framed);
-  exchange_.send(whole.first(std::min(whole.size(), kEnvelopeBytes)), kDataTag);
+  const auto framed = std::make_shared<Bytes>(pack(uint64_t{packed.size()}) + packed);
+  const std::span<char> whole(*framed);
+  exchange_.send(whole.first(std::min(whole.size(), kEnvelopeBytes)), kDataTag, framed);
   if (whole.size() > kEnvelopeBytes) {
-    exchange_.send(whole.subspan(kEnvelopeBytes), kDataTag);
+    exchange_.send(whole.subspan(kEnvelopeBytes), kDataTag, framed);
   }
-  for (Message& message : batch) {
-    for (const std::span<char> piece : bulk_of(message)) {
-      exchange_.send(piece, kDataTag);
+  for (Message& message : *batch) {
+    for (const std::span<char> piece : bulk_of(message, kPieceBytes)) {
+      exchange_.send(piece, kDataTag, batch);
+      pulse_.note_heard();  // It has asked for this piece.
     }
   }
 }
@@ -158,21 +178,32 @@ bool PeerChannel::receive_batch() {
   if (size > kMaxBatchBytes) {
     Reader::fail("a batch claims " + std::to_string(size) + " bytes");
   }
-  Bytes packed(envelope_.get() + sizeof size, std::min(size, kEnvelopeBytes - sizeof size));
-  if (const size_t received = packed.size(); received < size) {
-    packed.resize(size);
-    exchange_.receive(std::span(packed).subspan(received), kDataTag);
+  pulse_.note_heard();
+  const auto packed = std::make_shared<Bytes>(envelope_.get() + sizeof size,
+                                              std::min(size, kEnvelopeBytes - sizeof size));
+  if (const size_t received = packed->size(); received < size) {
+    packed->resize(size);
+    exchange_.receive(std::span(*packed).subspan(received), kDataTag, packed);
   }
-  auto batch = unpack<Batch>(std::move(packed));
+  auto batch = unpack<Batch>(std::move(*packed));
   for (Manifest& manifest : batch.manifests) {
-    Message message =
-        make_room(std::move(manifest), *config_.buffers, config_.limits.max_message_bytes);
-    for (const std::span<char> piece : bulk_of(message)) {
-      exchange_.receive(piece, kDataTag);
+    const auto message = std::make_shared<Message>(
+        make_room(std::move(manifest), *config_.buffers, config_.limits.max_message_bytes));
+    for (const std::span<char> piece : bulk_of(*message, kPieceBytes)) {
+      exchange_.receive(piece, kDataTag, message);
+      pulse_.note_heard();
     }
-    callbacks_.on_message(std::move(message));
+    deliver(std::move(*message));
   }
   return !batch.is_last;
+}
+
+void PeerChannel::deliver(Message message) {
+  if (message.header.service != ServiceId::Transport) {
+    callbacks_.on_message(std::move(message));
+  } else if (static_cast<Heartbeat>(message.header.kind) == Heartbeat::Ping) {
+    send({make_header(ServiceId::Transport, Heartbeat::Pong)});
+  }
 }
 
 void PeerChannel::watch() {

@@ -9,6 +9,7 @@
 
 #include <tensorcall/transport/connect.h>
 #include <tensorcall/transport/process_group/exchange.h>
+#include <tensorcall/transport/pulse.h>
 
 namespace tensorcall::detail {
 
@@ -37,6 +38,8 @@ class PeerChannel {
   /// Starts the threads. Messages can be queued before.
   void start();
   void send(Message message);
+  /// Comes at the interval of the heartbeats, from one thread.
+  void check_pulse();
   /// Tells the peer, after what is queued, that nothing more will come.
   void say_goodbye();
   void wait_until_sent(Deadline deadline);
@@ -44,10 +47,11 @@ class PeerChannel {
 
  private:
   void keep_sending();
-  void send_batch(std::vector<Message>& batch, bool is_last);
+  void send_batch(const std::shared_ptr<std::vector<Message>>& batch, bool is_last);
   void keep_receiving();
   /// Returns whether more will come.
   bool receive_batch();
+  void deliver(Message message);
   void watch();
   void give_up(const std::string& cause);
 
@@ -57,6 +61,7 @@ class PeerChannel {
   // An interrupted receive stays posted, so what it points at is kept.
   std::unique_ptr<char[]> envelope_;
   char watched_byte_ = 0;
+  Pulse pulse_;
 
   std::mutex mutex_;
   std::condition_variable queued_;

@@ -1,6 +1,8 @@
 #include <atomic>
+#include <future>
 
 #include <ATen/ops/zeros.h>
+#include <c10/util/thread_name.h>
 
 #include <tensorcall/transport/process_group/gloo.h>
 #include <tensorcall/transport/process_group/peer_channel.h>
@@ -31,8 +33,10 @@ class ProcessGroupTransport final : public Transport {
       }
     }
     try {
+      const SigpipeBlock block;
       // Only now, since what arrives on one channel may be sent on through any other.
       for_each_channel([](PeerChannel& channel) { channel.start(); });
+      pulse_thread_ = std::thread([this] { check_pulses(); });
     } catch (...) {
       close();
       throw;
@@ -49,6 +53,10 @@ class ProcessGroupTransport final : public Transport {
       const std::scoped_lock lock(delivery_);
       receiver_ = nullptr;
     }
+    if (pulse_thread_.joinable()) {
+      closed_.set_value();
+      pulse_thread_.join();
+    }
     const Deadline deadline = Clock::now() + kGoodbyeTime;
     for_each_channel([](PeerChannel& channel) { channel.say_goodbye(); });
     for_each_channel([&](PeerChannel& channel) { channel.wait_until_sent(deadline); });
@@ -59,6 +67,15 @@ class ProcessGroupTransport final : public Transport {
   Traffic traffic() const override { return {.process_group_messages = messages_}; }
 
  private:
+  void check_pulses() {
+    c10::setThreadName("tensorcall-beat");
+    const auto closed = closed_.get_future();
+    const Duration interval = Pulse::interval_for(config_.heartbeat_timeout);
+    while (closed.wait_for(interval) == std::future_status::timeout) {
+      for_each_channel([](PeerChannel& channel) { channel.check_pulse(); });
+    }
+  }
+
   PeerChannel::Callbacks callbacks_for(Rank peer) {
     return {[this, peer](Message message) {
               if (const std::scoped_lock lock(delivery_); receiver_ != nullptr) {
@@ -87,6 +104,8 @@ class ProcessGroupTransport final : public Transport {
   Receiver* receiver_ = nullptr;
   std::vector<std::unique_ptr<PeerChannel>> channels_;  // Null for this worker.
   std::atomic<uint64_t> messages_ = 0;
+  std::promise<void> closed_;
+  std::thread pulse_thread_;
 };
 
 }  // namespace

@@ -16,6 +16,10 @@ enum class ControlKind : uint8_t {
   PipeOffer,
   /// Holds the place in its lane of a message that goes through the pipe.
   Placeholder,
+  RingOffer,
+  RingAnswer,
+  Ping,
+  Pong,
 };
 
 template <class T>

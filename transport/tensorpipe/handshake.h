@@ -12,6 +12,7 @@ namespace tensorcall::detail {
 struct Credentials {
   std::string job;
   Rank rank;
+  /// Peers have ranks below this.
   int world_size;
   Signer signer;
 };
@@ -25,7 +26,7 @@ struct Credentials {
 ///     Proof(signature)            ->
 class Handshake {
  public:
-  static constexpr uint32_t kVersion = 1;
+  static constexpr uint32_t kVersion = 2;
   static constexpr size_t kMaxBodyBytes = 512;
 
   /// With a peer, this side dials. Without, it accepts.

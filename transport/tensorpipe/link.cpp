@@ -2,38 +2,36 @@
 #include <sys/socket.h>
 #include <system_error>
 
+#include <tensorcall/transport/tensorpipe/control_kind.h>
 #include <tensorcall/transport/tensorpipe/link.h>
 #include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 
 Link::Link(Owner& owner, Poller& poller, const Credentials& credentials, std::optional<Rank> peer)
-    : owner_(owner), poller_(poller), handshake_(credentials, peer) {}
+    : owner_(owner),
+      poller_(poller),
+      is_dialer_(peer.has_value()),
+      handshake_(credentials, peer),
+      outlet_(socket_, [this](bool wanted) { poller_.watch_writes(socket_, *this, wanted); }) {}
 
-void Link::start(Descriptor socket) {
+void Link::start(Descriptor socket, bool wants_ring) {
+  wants_ring_ = wants_ring;
   socket_ = std::move(socket);
   poller_.watch(socket_, *this);
-  if (peer()) {
-    std::unique_lock lock(mutex_);
-    append_frame(queued_, handshake_.hello());
+  if (is_dialer_) {
     // Writing before the connection is made could swallow the reason that it failed.
-    output_ = Output::Full;
-    poller_.watch_writes(socket_, *this, true);
+    outlet_.wait_for_socket();
+    outlet_.send_before_open(handshake_.hello());
   }
-}
-
-void Link::send(const Message& message) {
-  std::unique_lock lock(mutex_);
-  if (closed_) {
-    return;
-  }
-  append_frame(open_ ? queued_ : held_, message);
-  flush(lock);
 }
 
 void Link::close() {
-  const std::scoped_lock lock(mutex_);
-  closed_ = true;
+  if (std::exchange(state_, State::Closed) == State::OnSocket) {
+    poller_.count_busy_sockets(-1);
+  }
+  watch_ring(false);
+  outlet_.close();
   if (socket_) {
     poller_.forget(socket_);
     // A sender may still be using the descriptor, so only the destructor gives up its number.
@@ -43,31 +41,53 @@ void Link::close() {
 
 void Link::on_ready(bool readable, bool writable) {
   try {
-    if (readable && !closed_) {
-      receive();
+    if (readable && state_ != State::Closed) {
+      receive_from_socket();
     }
   } catch (const std::exception& error) {
+    drain();
     owner_.on_link_failed(*this, error.what());
   }
-  if (writable && !closed_) {
-    std::unique_lock lock(mutex_);
-    if (output_ == Output::Full) {
-      output_ = Output::Idle;
-      poller_.watch_writes(socket_, *this, false);
-      flush(lock);
-    }
+  if (writable || state_ == State::OnRing) {
+    outlet_.on_room();
+  }
+}
+
+void Link::poll_ring() try {
+  ring_->ask_for_waking(false);
+  receive_from_ring();
+} catch (const std::exception& error) {
+  owner_.on_link_failed(*this, error.what());
+}
+
+bool Link::rest_ring() {
+  ring_->ask_for_waking(true);
+  return !ring_->has_data();
+}
+
+void Link::on_tick() {
+  // Pollers look at every ring that is watched, so one that has gone quiet is left to its socket.
+  if (ring_is_watched_ && !std::exchange(ring_was_used_, false) && rest_ring()) {
+    watch_ring(false);
+  }
+}
+
+void Link::watch_ring(bool wanted) {
+  if (std::exchange(ring_is_watched_, wanted) != wanted) {
+    wanted ? poller_.watch(*this) : poller_.forget(*this);
   }
 }
 
 void Link::drain() {
   try {
-    while (!closed_ && receive()) {
+    while (state_ == State::OnRing ? receive_from_ring()
+                                   : state_ == State::OnSocket && receive_from_socket()) {
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its end was expected.
   }
 }
 
-bool Link::receive() {
+bool Link::receive_from_socket() {
   const std::span<char> space = parser_.space();
   const ssize_t size = ::recv(socket_.get(), space.data(), space.size(), 0);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) {
@@ -77,84 +97,101 @@ bool Link::receive() {
     throw PeerLostError(size == 0 ? "it closed the connection"
                                   : std::generic_category().message(errno));
   }
-  parser_.commit(static_cast<size_t>(size));
-  while (!closed_) {
-    const bool trusted = handshake_.done();
-    auto message = parser_.next(trusted ? kMaxFrameBodyBytes : Handshake::kMaxBodyBytes);
-    if (!message) {
-      break;
-    }
-    if (const auto from = peer(); trusted && from) {
-      owner_.on_link_message(*from, std::move(*message));
-    } else {
-      continue_handshake(std::move(*message));
-    }
+  if (state_ == State::OnRing) {
+    watch_ring(true);  // The bytes only say that the ring needs a look.
+  } else {
+    parser_.commit(static_cast<size_t>(size));
+    deliver_frames();
   }
   return true;
+}
+
+bool Link::receive_from_ring() {
+  if (!ring_->has_data()) {
+    return false;
+  }
+  ring_was_used_ = true;
+  parser_.commit(ring_->read_some(parser_.space()));
+  if (ring_->writer_needs_waking()) {
+    outlet_.wake_peer();
+  }
+  deliver_frames();
+  return true;
+}
+
+void Link::deliver_frames() {
+  while (state_ != State::Closed) {
+    auto message = parser_.next(handshake_.done() ? kMaxFrameBodyBytes : Handshake::kMaxBodyBytes);
+    if (!message) {
+      return;
+    }
+    if (const auto from = peer(); state_ == State::Handshake || !from) {
+      continue_handshake(std::move(*message));
+    } else if (state_ == State::Choosing) {
+      choose_carrier(std::move(*message));
+    } else {
+      owner_.on_link_message(*from, std::move(*message));
+    }
+  }
 }
 
 void Link::continue_handshake(Message message) {
   try {
     if (const auto answer = handshake_.receive(std::move(message))) {
-      send_during_handshake(*answer);
+      outlet_.send_before_open(*answer);
     }
   } catch (const ProtocolError& error) {
-    if (!peer()) {
-      send_during_handshake(Handshake::refusal(error.what()));
+    if (!is_dialer_) {
+      outlet_.send_before_open(Handshake::refusal(error.what()));
     }
     throw;
   }
-  if (handshake_.done()) {
-    std::unique_lock lock(mutex_);
-    open_ = true;
-    queued_ += std::exchange(held_, {});
-    flush(lock);
-    lock.unlock();
-    owner_.on_link_open(*this);
+  if (!handshake_.done()) {
+    return;
   }
-}
-
-void Link::send_during_handshake(const Message& message) {
-  std::unique_lock lock(mutex_);
-  append_frame(queued_, message);
-  flush(lock);
-}
-
-void Link::flush(std::unique_lock<std::mutex>& lock) {
-  while (output_ == Output::Idle && !closed_ && !(writing_.empty() && queued_.empty())) {
-    if (writing_.empty()) {
-      writing_.swap(queued_);
-    }
-    output_ = Output::Writing;
-    lock.unlock();
-    const bool has_room = write_some();
-    lock.lock();
-    output_ = has_room ? Output::Idle : Output::Full;
-    if (!has_room) {
-      poller_.watch_writes(socket_, *this, true);
+  state_ = State::Choosing;
+  if (is_dialer_) {
+    ring_ = wants_ring_ ? Ring::create() : nullptr;
+    outlet_.send_before_open(control_message(
+        ControlKind::RingOffer, ring_ ? std::optional(ring_->address()) : std::nullopt));
+    if (!ring_) {
+      open();
     }
   }
 }
 
-bool Link::write_some() {
-  const ssize_t size =
-      ::send(socket_.get(), writing_.data() + written_, writing_.size() - written_, MSG_NOSIGNAL);
-  if (size < 0) {
-    if (errno != EAGAIN && errno != EINTR) {
-      // The reading side reports the failure, after what the peer still managed to send.
-      ::shutdown(socket_.get(), SHUT_RDWR);
-    }
-    return false;
+void Link::choose_carrier(Message message) {
+  const auto expected = is_dialer_ ? ControlKind::RingAnswer : ControlKind::RingOffer;
+  if (message.header.service != ServiceId::Transport ||
+      static_cast<ControlKind>(message.header.kind) != expected) {
+    Reader::fail("it comes before the link is open");
   }
-  written_ += static_cast<size_t>(size);
-  if (written_ == writing_.size()) {
-    written_ = 0;
-    writing_.clear();
-    if (writing_.capacity() > 4 * kMaxFrameBodyBytes) {
-      writing_.shrink_to_fit();
+  if (is_dialer_) {
+    ring_->withdraw_address();
+    if (!unpack<bool>(std::move(message.body))) {
+      ring_.reset();
     }
+  } else if (const auto address = unpack<std::optional<Ring::Address>>(std::move(message.body))) {
+    ring_ = wants_ring_ ? Ring::open(*address) : nullptr;
+    if (const auto from = peer(); wants_ring_ && !ring_ && from) {
+      owner_.on_ring_failed(*from);
+    }
+    outlet_.send_before_open(control_message(ControlKind::RingAnswer, ring_ != nullptr));
   }
-  return true;
+  open();
+}
+
+void Link::open() {
+  if (ring_) {
+    state_ = State::OnRing;
+    parser_ = {};  // Whatever else has come was there to wake us.
+    watch_ring(true);
+  } else {
+    state_ = State::OnSocket;
+    poller_.count_busy_sockets(1);
+  }
+  outlet_.open(ring_.get());
+  owner_.on_link_open(*this);
 }
 
 }  // namespace tensorcall::detail

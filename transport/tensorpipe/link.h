@@ -1,10 +1,12 @@
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 
 #include <tensorcall/transport/tensorpipe/handshake.h>
+#include <tensorcall/transport/tensorpipe/outlet.h>
 #include <tensorcall/transport/tensorpipe/poller.h>
 #include <tensorcall/wire/frame.h>
 
@@ -12,9 +14,11 @@ namespace tensorcall::detail {
 
 /// A control link: one authenticated, framed connection.
 ///
-/// Any thread may `send`. It writes to the socket itself if nobody else is writing, and otherwise
-/// leaves its frame to go out with the others. All else happens on the poller's loop.
-class Link final : public Poller::Watcher {
+/// After the handshake the dialer may offer a ring. If the acceptor can map it, frames go through
+/// that, and the socket only wakes the other side and shows its death.
+///
+/// Any thread may `send`. All else happens on the poller's loop.
+class Link final : private Poller::Watcher, private Poller::RingWatcher {
  public:
   class Owner {
    public:
@@ -22,49 +26,51 @@ class Link final : public Poller::Watcher {
     virtual void on_link_open(Link& link) = 0;
     virtual void on_link_message(Rank from, Message message) = 0;
     virtual void on_link_failed(Link& link, const std::string& cause) = 0;
+    virtual void on_ring_failed(Rank peer) = 0;
   };
 
   /// With a peer, this side dials. Without, it accepts.
   Link(Owner& owner, Poller& poller, const Credentials& credentials, std::optional<Rank> peer);
 
   /// Begins the handshake on a socket that is connected or connecting.
-  void start(Descriptor socket);
-  /// Messages wait until the handshake is done.
-  void send(const Message& message);
+  void start(Descriptor socket, bool wants_ring);
+  /// Messages wait until the link is open. Returns whether it is, and on a ring.
+  bool send(const Message& message) { return outlet_.send(message); }
   /// Delivers what has already arrived, as a last act before the link is closed.
   void drain();
+  void on_tick();
   void close();
 
   std::optional<Rank> peer() const { return handshake_.peer(); }
 
-  void on_ready(bool readable, bool writable) override;
-
  private:
-  enum class Output : uint8_t { Idle, Writing, Full };
+  enum class State : uint8_t { Handshake, Choosing, OnSocket, OnRing, Closed };
 
-  /// Returns whether there was anything.
-  bool receive();
+  void on_ready(bool readable, bool writable) override;
+  void poll_ring() override;
+  bool rest_ring() override;
+
+  /// Both return whether there was anything.
+  bool receive_from_socket();
+  bool receive_from_ring();
+  void deliver_frames();
   void continue_handshake(Message message);
-  void send_during_handshake(const Message& message);
-  void flush(std::unique_lock<std::mutex>& lock);
-  bool write_some();
+  void choose_carrier(Message message);
+  void open();
+  void watch_ring(bool wanted);
 
   Owner& owner_;
   Poller& poller_;
+  const bool is_dialer_;
+  bool wants_ring_ = false;
+  State state_ = State::Handshake;
   Descriptor socket_;
+  std::unique_ptr<Ring> ring_;
+  bool ring_is_watched_ = false;
+  bool ring_was_used_ = false;
   Handshake handshake_;
   FrameParser parser_;
-
-  std::mutex mutex_;  // Guards the rest. The loop, which alone sets `closed_`, reads it freely.
-  bool closed_ = false;
-  bool open_ = false;
-  Output output_ = Output::Idle;
-  Bytes held_;
-  Bytes queued_;
-
-  // These belong to the thread that set `output_` to Writing.
-  Bytes writing_;
-  size_t written_ = 0;
+  Outlet outlet_;
 };
 
 }  // namespace tensorcall::detail

@@ -1,37 +1,45 @@
 #include <algorithm>
 #include <system_error>
+#include <vector>
 
+#include <tensorcall/transport/log.h>
+#include <tensorcall/transport/tensorpipe/control_kind.h>
 #include <tensorcall/transport/tensorpipe/links.h>
 
 namespace tensorcall::detail {
 namespace {
 
 constexpr std::chrono::seconds kHandshakeTimeout{30};
-// Beyond one for each peer.
-constexpr size_t kMaxStrangers = 128;
 
 }  // namespace
 
-Links::Links(Poller& poller, Transport::Receiver& receiver, Credentials credentials,
-             Descriptor listener, std::vector<Endpoint> endpoints)
+Links::Links(Poller& poller, Transport::Receiver& receiver, const TransportConfig& config,
+             std::string own_name, Credentials credentials, Descriptor listener)
     : poller_(poller),
       receiver_(receiver),
+      config_(config),
+      own_name_(std::move(own_name)),
       credentials_(std::move(credentials)),
-      listener_(std::move(listener)),
-      endpoints_(std::move(endpoints)),
-      routes_(endpoints_.size()) {
+      listener_(std::move(listener)) {
   poller_.watch(listener_, *this);
+}
+
+void Links::add_peer(Rank peer, Contact contact, bool nearby) {
+  routes_[peer].contact = std::move(contact);
+  routes_[peer].nearby = nearby;
+  ++live_peers_;
 }
 
 std::shared_ptr<Link> Links::make_link(std::optional<Rank> peer) {
   return std::make_shared<Link>(static_cast<Link::Owner&>(*this), poller_, credentials_, peer);
 }
 
-void Links::send(Rank to, const Message& message) {
+bool Links::send(Rank to, const Message& message) {
   Route& route = routes_[to];
+  route.pulse.note_sent();
   std::unique_lock lock(route.mutex);
   if (route.dropped) {
-    return;
+    return false;
   }
   if (!route.link) {
     route.link = make_link(to);
@@ -39,17 +47,18 @@ void Links::send(Rank to, const Message& message) {
   }
   const std::shared_ptr<Link> link = route.link;
   lock.unlock();
-  link->send(message);
+  return link->send(message);
 }
 
 void Links::dial(Rank peer, const std::shared_ptr<Link>& link) {
-  if (routes_[peer].dropped) {  // Only the loop sets it.
+  const Route& route = routes_[peer];
+  if (route.dropped) {
     return;
   }
   entries_[link.get()] = {link};
   try {
-    link->start(start_connecting(endpoints_[peer]));
-  } catch (const std::system_error& error) {
+    link->start(start_connecting(route.contact.endpoint), route.nearby);
+  } catch (const std::exception& error) {
     on_link_failed(*link, error.what());
   }
 }
@@ -58,7 +67,7 @@ void Links::on_ready(bool /*readable*/, bool /*writable*/) {
   try {
     if (Descriptor socket = accept_from(listener_)) {
       const auto link = make_link(std::nullopt);
-      link->start(std::move(socket));
+      link->start(std::move(socket), config_.same_host_shortcuts);
       entries_[link.get()] = {link, Clock::now() + kHandshakeTimeout};
       limit_strangers();
     }
@@ -73,7 +82,8 @@ void Links::limit_strangers() {
   const auto expiry = [](const auto& entry) { return entry.second.expiry; };
   const auto strangers =
       std::ranges::count_if(entries_, [](Deadline when) { return when != kNoDeadline; }, expiry);
-  if (std::cmp_greater(strangers, routes_.size() + kMaxStrangers)) {
+  const size_t allowed = config_.limits.max_unauthenticated_connections;
+  if (std::cmp_greater(strangers - static_cast<ptrdiff_t>(live_peers_), allowed)) {
     remove(*std::ranges::min_element(entries_, {}, expiry)->first);
   }
 }
@@ -86,6 +96,7 @@ void Links::on_link_open(Link& link) {
     remove(link);
     return;
   }
+  route.pulse.note_heard();
   const std::scoped_lock lock(route.mutex);
   if (!route.link) {
     route.link = entry.link;
@@ -93,7 +104,16 @@ void Links::on_link_open(Link& link) {
 }
 
 void Links::on_link_message(Rank from, Message message) {
-  receiver_.on_message(from, std::move(message));
+  routes_[from].pulse.note_heard();
+  const auto is = [&](ControlKind kind) {
+    return message.header.service == ServiceId::Transport &&
+           static_cast<ControlKind>(message.header.kind) == kind;
+  };
+  if (is(ControlKind::Ping)) {
+    send(from, {make_header(ServiceId::Transport, ControlKind::Pong)});
+  } else if (!is(ControlKind::Pong)) {
+    receiver_.on_message(from, std::move(message));
+  }
 }
 
 void Links::on_link_failed(Link& link, const std::string& cause) {
@@ -101,15 +121,31 @@ void Links::on_link_failed(Link& link, const std::string& cause) {
   remove(link);
   if (peer) {
     drain(*peer);
-    receiver_.on_peer_lost(*peer, cause + " (" + endpoints_[*peer].to_string() + ")");
+    report_loss(*peer, cause);
+  }
+}
+
+void Links::report_loss(Rank peer, const std::string& cause) {
+  receiver_.on_peer_lost(peer, cause + " (" + routes_[peer].contact.endpoint.to_string() + ")");
+}
+
+void Links::on_ring_failed(Rank peer) {
+  if (!std::exchange(reported_ring_failure_, true)) {
+    const std::string& name = routes_[peer].contact.name;
+    log_warning(own_name_, "cannot share memory with " + (name.empty() ? "a new member" : name) +
+                               ", so small messages stay on a socket");
   }
 }
 
 void Links::drain(Rank peer) {
+  std::vector<std::shared_ptr<Link>> links;  // A message can change the table.
   for (const auto& [link, entry] : entries_) {
     if (link->peer() == peer) {
-      link->drain();
+      links.push_back(entry.link);
     }
+  }
+  for (const auto& link : links) {
+    link->drain();
   }
 }
 
@@ -134,6 +170,7 @@ void Links::drop(Rank peer) {
   {
     Route& route = routes_[peer];
     const std::scoped_lock lock(route.mutex);
+    live_peers_ -= !route.dropped && !route.contact.name.empty() ? 1 : 0;
     route.dropped = true;
     route.link.reset();
   }
@@ -142,6 +179,10 @@ void Links::drop(Rank peer) {
 
 void Links::on_tick() {
   remove_if([now = Clock::now()](const Entry& entry) { return entry.expiry <= now; });
+  for (const auto& [link, entry] : entries_) {
+    link->on_tick();
+  }
+  routes_.for_each([this](Rank peer, Route& route) { check_pulse(peer, route); });
   if (listener_paused_) {
     try {
       poller_.watch(listener_, *this);
@@ -151,11 +192,28 @@ void Links::on_tick() {
   }
 }
 
+void Links::check_pulse(Rank peer, Route& route) {
+  if (const std::scoped_lock lock(route.mutex); !route.link) {
+    return;  // Whoever depends on a peer in any way has a link to it.
+  }
+  switch (route.pulse.tick(config_.heartbeat_timeout)) {
+    case Pulse::Action::Rest:
+      break;
+    case Pulse::Action::Ping:
+      send(peer, {make_header(ServiceId::Transport, ControlKind::Ping)});
+      break;
+    case Pulse::Action::Pong:
+      send(peer, {make_header(ServiceId::Transport, ControlKind::Pong)});
+      break;
+    case Pulse::Action::GiveUp:
+      report_loss(peer, Pulse::describe_silence(config_.heartbeat_timeout));
+      break;
+  }
+}
+
 void Links::close() {
   listener_ = Descriptor();
-  for (Rank peer = 0; peer < std::ssize(routes_); ++peer) {
-    drop(peer);
-  }
+  routes_.for_each([this](Rank peer, Route&) { drop(peer); });
   remove_if([](const Entry&) { return true; });
 }
 

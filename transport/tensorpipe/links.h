@@ -3,11 +3,11 @@
 #include <memory>
 #include <mutex>
 #include <unordered_map>
-#include <vector>
 
+#include <tensorcall/transport/connect.h>
+#include <tensorcall/transport/peer_table.h>
+#include <tensorcall/transport/pulse.h>
 #include <tensorcall/transport/tensorpipe/link.h>
-#include <tensorcall/transport/time.h>
-#include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {
 
@@ -20,21 +20,29 @@ namespace tensorcall::detail {
 class Links final : private Link::Owner, private Poller::Watcher {
  public:
   /// `receiver` hears of every failed link, so possibly twice of one peer.
-  Links(Poller& poller, Transport::Receiver& receiver, Credentials credentials, Descriptor listener,
-        std::vector<Endpoint> endpoints);
+  Links(Poller& poller, Transport::Receiver& receiver, const TransportConfig& config,
+        std::string own_name, Credentials credentials, Descriptor listener);
 
-  void send(Rank to, const Message& message);
+  /// `nearby` says whether sharing memory with it is worth a try.
+  void add_peer(Rank peer, Contact contact, bool nearby);
+  /// Returns whether it went through a ring.
+  bool send(Rank to, const Message& message);
   /// Delivers what has already arrived from a peer. Its last words may be on any link.
   void drain(Rank peer);
   /// Closes the links to a peer, for good.
   void drop(Rank peer);
+  /// Comes at the interval of the heartbeats.
   void on_tick();
   /// After the loop has stopped.
   void close();
 
  private:
   struct Route {
-    std::mutex mutex;
+    Contact contact;
+    bool nearby = false;
+    Pulse pulse;
+
+    std::mutex mutex;  // Guards the rest. The loop, which alone sets `dropped`, reads it freely.
     std::shared_ptr<Link> link;
     bool dropped = false;
   };
@@ -47,6 +55,8 @@ class Links final : private Link::Owner, private Poller::Watcher {
   std::shared_ptr<Link> make_link(std::optional<Rank> peer);
   void dial(Rank peer, const std::shared_ptr<Link>& link);
   void limit_strangers();
+  void check_pulse(Rank peer, Route& route);
+  void report_loss(Rank peer, const std::string& cause);
   void remove(Link& link);
   template <class Predicate>
   void remove_if(Predicate predicate);
@@ -55,14 +65,18 @@ class Links final : private Link::Owner, private Poller::Watcher {
   void on_link_open(Link& link) override;
   void on_link_message(Rank from, Message message) override;
   void on_link_failed(Link& link, const std::string& cause) override;
+  void on_ring_failed(Rank peer) override;
 
   Poller& poller_;
   Transport::Receiver& receiver_;
+  const TransportConfig& config_;
+  const std::string own_name_;
   const Credentials credentials_;
   Descriptor listener_;
   bool listener_paused_ = false;
-  const std::vector<Endpoint> endpoints_;
-  std::vector<Route> routes_;
+  bool reported_ring_failure_ = false;
+  size_t live_peers_ = 0;
+  PeerTable<Route> routes_;
   std::unordered_map<Link*, Entry> entries_;
 };
 

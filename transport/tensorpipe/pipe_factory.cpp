@@ -1,4 +1,3 @@
-#include <csignal>
 #include <filesystem>
 #include <sys/resource.h>
 #include <sys/uio.h>
@@ -12,25 +11,6 @@
 
 namespace tensorcall::detail {
 namespace {
-
-/// TensorPipe writes to sockets without suppressing SIGPIPE, so a dead peer would kill this
-/// process. Its threads inherit the mask of the thread that starts them, which leaves the
-/// program's own handling of the signal alone.
-class SigpipeBlock {
- public:
-  SigpipeBlock() {
-    sigset_t blocked;
-    sigemptyset(&blocked);
-    sigaddset(&blocked, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
-  }
-  SigpipeBlock(const SigpipeBlock&) = delete;
-  SigpipeBlock& operator=(const SigpipeBlock&) = delete;
-  ~SigpipeBlock() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-
- private:
-  sigset_t previous_{};
-};
 
 /// TensorPipe meets a lack of descriptors with an exception on its own thread, where nothing can
 /// catch it. This meets it first.

@@ -36,19 +36,13 @@ Channel channel_for(const PipeOffer& offer) {
 }  // namespace
 
 Pipes::Pipes(Owner& owner, Poller& poller, std::shared_ptr<BufferPool> buffers,
-             const Limits& limits, Rank self, std::optional<PortRange> ports,
-             std::vector<PeerConfig> peers)
+             const Limits& limits, const Contact& self, std::optional<PortRange> ports)
     : owner_(owner),
       poller_(poller),
       buffers_(std::move(buffers)),
       limits_(limits),
-      own_name_(peers[self].name),
-      factory_(peers[self].address, ports),
-      peers_(peers.size()) {
-  for (size_t rank = 0; rank < peers.size(); ++rank) {
-    peers_[rank].config = std::move(peers[rank]);
-  }
-}
+      own_name_(self.name),
+      factory_(self.endpoint.address, ports) {}
 
 void Pipes::send(Rank to, uint64_t ticket, Message message) {
   Peer& peer = peers_[to];
@@ -125,31 +119,31 @@ void Pipes::offer(Rank rank) {
 }
 
 void Pipes::offer_postponed() {
-  for (Rank rank = 0; rank < std::ssize(peers_); ++rank) {
-    if (!peers_[rank].postponed.empty()) {
+  peers_.for_each([this](Rank rank, const Peer& peer) {
+    if (!peer.postponed.empty()) {
       post(rank, [this, rank] {
         if (!peers_[rank].postponed.empty()) {
           offer(rank);
         }
       });
     }
-  }
+  });
 }
 
 size_t Pipes::attempts_under_way() const {
   size_t count = 0;
-  for (const Peer& peer : peers_) {
+  peers_.for_each([&](Rank, const Peer& peer) {
     count += (peer.offered.listener ? 1 : 0) + (peer.requested.pipe ? 1 : 0);
-  }
+  });
   return count;
 }
 
 void Pipes::on_tick() {
-  for (Peer& peer : peers_) {
-    if (peer.offered.expiry <= Clock::now()) {
+  peers_.for_each([now = Clock::now()](Rank, Peer& peer) {
+    if (peer.offered.expiry <= now) {
       abandon(peer.offered);
     }
-  }
+  });
   offer_postponed();
 }
 
@@ -279,9 +273,7 @@ void Pipes::drop(Rank rank) {
 }
 
 void Pipes::close() {
-  for (Rank rank = 0; rank < std::ssize(peers_); ++rank) {
-    drop(rank);
-  }
+  peers_.for_each([this](Rank rank, Peer&) { drop(rank); });
   factory_.close();
 }
 

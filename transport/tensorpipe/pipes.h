@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <tensorcall/transport/contact.h>
+#include <tensorcall/transport/peer_table.h>
 #include <tensorcall/transport/tensorpipe/pipe.h>
 #include <tensorcall/transport/tensorpipe/pipe_factory.h>
 #include <tensorcall/transport/tensorpipe/poller.h>
@@ -43,8 +45,9 @@ class Pipes {
   };
 
   Pipes(Owner& owner, Poller& poller, std::shared_ptr<BufferPool> buffers, const Limits& limits,
-        Rank self, std::optional<PortRange> ports, std::vector<PeerConfig> peers);
+        const Contact& self, std::optional<PortRange> ports);
 
+  void add_peer(Rank rank, PeerConfig config) { peers_[rank].config = std::move(config); }
   void send(Rank to, uint64_t ticket, Message message);
   void on_request(Rank from, Bytes body);
   void on_offer(Rank from, Bytes body);
@@ -73,8 +76,8 @@ class Pipes {
     Deadline patience = kNoDeadline;
     std::vector<std::shared_ptr<Pipe>> established;
 
-    std::mutex
-        mutex;  // Guards the rest. The loop, which alone sets two of them, reads those freely.
+    /// Guards the rest. The loop, which alone sets the first two, reads those freely.
+    std::mutex mutex;
     std::shared_ptr<Pipe> outgoing;
     bool dropped = false;
     bool wanted = false;
@@ -101,7 +104,7 @@ class Pipes {
   const Limits limits_;
   const std::string own_name_;
   PipeFactory factory_;
-  std::vector<Peer> peers_;
+  PeerTable<Peer> peers_;
 };
 
 }  // namespace tensorcall::detail

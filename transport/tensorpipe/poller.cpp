@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <span>
 #include <sys/epoll.h>
@@ -6,12 +7,9 @@
 #include <c10/util/thread_name.h>
 
 #include <tensorcall/transport/tensorpipe/poller.h>
-#include <tensorcall/transport/time.h>
 
 namespace tensorcall::detail {
 namespace {
-
-constexpr std::chrono::milliseconds kTickInterval{1000};
 
 Descriptor open_epoll() {
   return Descriptor(check_call(::epoll_create1(EPOLL_CLOEXEC), "epoll_create"));
@@ -32,9 +30,9 @@ int control(const Descriptor& epoll, int operation, const Descriptor& fd, uint32
 Poller::Poller()
     : events_(open_epoll()),
       sleep_(open_epoll()),
-      tasks_signal_(open_signal()),
+      wake_signal_(open_signal()),
       stop_signal_(open_signal()) {
-  check_call(control(events_, EPOLL_CTL_ADD, tasks_signal_, EPOLLIN), "epoll_ctl");
+  check_call(control(events_, EPOLL_CTL_ADD, wake_signal_, EPOLLIN), "epoll_ctl");
   check_call(control(sleep_, EPOLL_CTL_ADD, events_, EPOLLIN), "epoll_ctl");
   check_call(control(sleep_, EPOLL_CTL_ADD, stop_signal_, EPOLLIN), "epoll_ctl");
 }
@@ -43,8 +41,8 @@ Poller::~Poller() {
   stop();
 }
 
-void Poller::start(std::function<void()> tick) {
-  thread_ = std::thread([this, tick = std::move(tick)] { run(tick); });
+void Poller::start(Duration interval, std::function<void()> tick) {
+  thread_ = std::thread([this, interval, tick = std::move(tick)] { run(interval, tick); });
 }
 
 void Poller::stop() {
@@ -71,77 +69,120 @@ void Poller::forget(const Descriptor& fd) {
   control(events_, EPOLL_CTL_DEL, fd, 0);
 }
 
+void Poller::forget(RingWatcher& ring) {
+  std::ranges::replace(rings_, &ring, nullptr);
+}
+
 void Poller::post(std::function<void()> task) {
   std::unique_lock lock(tasks_mutex_);
   tasks_.push_back(std::move(task));
-  if (tasks_.size() == 1) {
-    lock.unlock();
-    ::eventfd_write(tasks_signal_.get(), 1);
+  const bool is_first = !has_tasks_.exchange(true);
+  lock.unlock();
+  if (is_first && pollers_ == 0) {  // The last poller looks for tasks after it has left.
+    ::eventfd_write(wake_signal_.get(), 1);
   }
 }
 
 std::vector<std::function<void()>> Poller::take_tasks() {
   const std::scoped_lock lock(tasks_mutex_);
+  has_tasks_ = false;
   return std::exchange(tasks_, {});
 }
 
 void Poller::begin_polling() {
   const std::scoped_lock lock(pollers_mutex_);
-  if (pollers_++ == 0) {
-    wake_own_thread_on_events(false);
-  }
+  ++pollers_;
+  hand_sockets_to_pollers(busy_sockets_ > 0);
 }
 
 void Poller::end_polling() {
-  const std::scoped_lock lock(pollers_mutex_);
-  if (--pollers_ == 0) {
-    wake_own_thread_on_events(true);
+  {
+    const std::scoped_lock lock(pollers_mutex_);
+    if (--pollers_ != 0) {
+      return;
+    }
+    hand_sockets_to_pollers(false);
+  }
+  const std::scoped_lock turn(turn_);
+  if (stopped_ || rest()) {
+    return;
+  }
+  dispatch_memory();
+  if (!rest()) {  // A flood must not keep this thread from its own work.
+    ::eventfd_write(wake_signal_.get(), 1);
   }
 }
 
-void Poller::wake_own_thread_on_events(bool wanted) {
-  control(sleep_, EPOLL_CTL_MOD, events_, wanted ? uint32_t{EPOLLIN} : 0);
+void Poller::hand_sockets_to_pollers(bool wanted) {
+  if (pollers_have_sockets_ != wanted) {
+    pollers_have_sockets_ = wanted;
+    control(sleep_, EPOLL_CTL_MOD, events_, wanted ? 0 : uint32_t{EPOLLIN});
+  }
 }
 
 void Poller::poll() {
   if (const std::unique_lock turn(turn_, std::try_to_lock); turn && !stopped_) {
-    dispatch();
+    if (pollers_have_sockets_) {
+      dispatch_sockets();
+    }
+    dispatch_memory();
   }
 }
 
-void Poller::run(const std::function<void()>& tick) {
+void Poller::run(Duration interval, const std::function<void()>& tick) {
   c10::setThreadName("tensorcall-io");
-  Deadline next_tick = Clock::now() + kTickInterval;
-  while (true) {
-    epoll_event ignored{};
-    ::epoll_wait(sleep_.get(), &ignored, 1, kTickInterval.count());
+  Deadline next_tick = Clock::now() + interval;
+  for (bool may_sleep = false;;) {
+    const auto time = std::chrono::ceil<std::chrono::milliseconds>(next_tick - Clock::now());
+    if (epoll_event ignored{}; may_sleep && time.count() > 0) {
+      ::epoll_wait(sleep_.get(), &ignored, 1, static_cast<int>(time.count()));
+    }
     const std::scoped_lock turn(turn_);
     if (stopped_) {
       return;
     }
-    dispatch();
+    dispatch_sockets();
+    dispatch_memory();
     if (const Deadline now = Clock::now(); now >= next_tick) {
-      next_tick = now + kTickInterval;
+      next_tick = now + interval;
       tick();
+      std::erase(rings_, nullptr);
     }
+    may_sleep = rest();
   }
 }
 
-void Poller::dispatch() {
+bool Poller::rest() {
+  if (pollers_ != 0) {
+    return true;  // The last of them comes here again.
+  }
+  return std::ranges::all_of(
+             rings_, [](RingWatcher* ring) { return ring == nullptr || ring->rest_ring(); }) &&
+         !has_tasks_;
+}
+
+void Poller::dispatch_sockets() {
   std::array<epoll_event, 32> ready;  // NOLINT(*-member-init): the kernel fills it.
   const int count = ::epoll_wait(events_.get(), ready.data(), ready.size(), 0);
-  bool has_tasks = false;
   for (const epoll_event& event : std::span(ready.data(), std::max(count, 0))) {
     if (auto* watcher = static_cast<Watcher*>(event.data.ptr)) {
       watcher->on_ready((event.events & (EPOLLIN | EPOLLERR | EPOLLHUP)) != 0,
                         (event.events & EPOLLOUT) != 0);
     } else {
-      has_tasks = true;
+      eventfd_t ignored = 0;
+      ::eventfd_read(wake_signal_.get(), &ignored);
     }
   }
-  if (has_tasks) {
-    eventfd_t ignored = 0;
-    ::eventfd_read(tasks_signal_.get(), &ignored);
+}
+
+void Poller::dispatch_memory() {
+  // NOLINTNEXTLINE(modernize-loop-convert): a message can add to the list.
+  for (size_t i = 0; i < rings_.size(); ++i) {
+    if (rings_[i] != nullptr) {
+      rings_[i]->poll_ring();
+    }
+  }
+  if (has_tasks_) {
     for (const auto& task : take_tasks()) {
       task();
     }

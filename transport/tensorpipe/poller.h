@@ -1,22 +1,24 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 #include <tensorcall/transport/socket.h>
+#include <tensorcall/transport/time.h>
 
 namespace tensorcall::detail {
 
 /// An event loop that any thread can take a turn at.
 ///
 /// Waking a thread costs more than a whole small call. So a thread that would only wait polls the
-/// loop itself, and meanwhile the loop's own thread is not woken at all. For that the descriptors
-/// are in one epoll set, and the own thread sleeps on a second that holds the first only while
-/// nobody polls.
+/// loop itself, and meanwhile the loop's own thread is not woken. Rings and tasks are polled in
+/// memory. Sockets are in one epoll set, and the own thread sleeps on a second that holds the first
+/// only while nobody polls it.
 ///
-/// Watchers, posted tasks and the tick run "on the loop": one at a time, under `turn_`.
+/// Watchers, rings, posted tasks and the tick run "on the loop": one at a time, under `turn_`.
 class Poller {
  public:
   class Watcher {
@@ -25,13 +27,23 @@ class Poller {
     virtual void on_ready(bool readable, bool writable) = 0;
   };
 
+  /// Input in shared memory, whose writer wakes the loop through a socket only if asked to.
+  class RingWatcher {
+   public:
+    virtual ~RingWatcher() = default;
+    /// Takes what has come, and withdraws the request to be woken.
+    virtual void poll_ring() = 0;
+    /// Asks to be woken. Returns false if something has come meanwhile.
+    virtual bool rest_ring() = 0;
+  };
+
   Poller();
   Poller(const Poller&) = delete;
   Poller& operator=(const Poller&) = delete;
   ~Poller();
 
-  /// Starts the loop's own thread. `tick` runs about once a second.
-  void start(std::function<void()> tick);
+  /// Starts the loop's own thread.
+  void start(Duration interval, std::function<void()> tick);
   /// Nothing runs on the loop once this returns.
   void stop();
 
@@ -39,6 +51,12 @@ class Poller {
   void watch(const Descriptor& fd, Watcher& watcher);
   void watch_writes(const Descriptor& fd, Watcher& watcher, bool wanted);
   void forget(const Descriptor& fd);
+
+  // On the loop. A ring that is not watched must be at rest.
+  void watch(RingWatcher& ring) { rings_.push_back(&ring); }
+  void forget(RingWatcher& ring);
+  /// Counts the sockets that carry messages. With none, polling makes no system call.
+  void count_busy_sockets(int change) { busy_sockets_ += change; }
 
   void post(std::function<void()> task);
   /// After `stop`: frees what the tasks that never ran hold.
@@ -49,24 +67,31 @@ class Poller {
   void end_polling();
 
  private:
-  void run(const std::function<void()>& tick);
-  void dispatch();
+  void run(Duration interval, const std::function<void()>& tick);
+  void dispatch_sockets();
+  void dispatch_memory();
+  /// Returns whether the loop can be left until it is woken.
+  bool rest();
   std::vector<std::function<void()>> take_tasks();
-  void wake_own_thread_on_events(bool wanted);
+  void hand_sockets_to_pollers(bool wanted);
 
   Descriptor events_;
   Descriptor sleep_;
-  Descriptor tasks_signal_;
+  Descriptor wake_signal_;
   Descriptor stop_signal_;
 
   std::mutex turn_;
   bool stopped_ = false;
+  std::vector<RingWatcher*> rings_;  // Null where one was forgotten.
+  std::atomic<int> busy_sockets_ = 0;
 
   std::mutex tasks_mutex_;
   std::vector<std::function<void()>> tasks_;
+  std::atomic<bool> has_tasks_ = false;
 
-  std::mutex pollers_mutex_;
-  int pollers_ = 0;
+  std::mutex pollers_mutex_;  // Guards changes to these two.
+  std::atomic<int> pollers_ = 0;
+  std::atomic<bool> pollers_have_sockets_ = false;
 
   std::thread thread_;
 };

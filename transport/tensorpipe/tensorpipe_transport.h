@@ -12,8 +12,10 @@ namespace tensorcall::detail {
 std::optional<std::string> tensorpipe_obstacle();
 
 /// The TensorPipe backend: small messages over a control link, large ones through a pipe.
-/// Every rank of the rendezvous must call this.
-std::unique_ptr<Transport> make_tensorpipe_transport(Rendezvous& rendezvous,
-                                                     const TransportConfig& config);
+/// It reaches the peers that are then added to it.
+std::unique_ptr<Transport> make_tensorpipe_transport(const GroupConfig& group,
+                                                     const TransportConfig& config,
+                                                     const std::string& job, Rank self,
+                                                     Station station);
 
 }  // namespace tensorcall::detail

@@ -1,0 +1,106 @@
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/cancellation.h>
+#include <tensorcall/agent/this_call.h>
+#include <tensorcall/wire/error.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall {
+namespace detail {
+namespace {
+
+// How long a cancellation waits for a large request that it has overtaken.
+constexpr std::chrono::minutes kLongestTransfer{5};
+
+}  // namespace
+
+void Cancellation::cancel() {
+  std::unique_lock lock(mutex_);
+  happened_ = true;
+  const auto nested = std::exchange(nested_, {});
+  lock.unlock();
+  for (const auto& weak : nested) {
+    if (const FuturePtr call = weak.lock()) {
+      call->cancel();
+    }
+  }
+}
+
+void Cancellation::pass_on_to(const FuturePtr& call) {
+  if (const std::scoped_lock lock(mutex_); !happened_) {
+    std::erase_if(nested_, [](const auto& weak) { return weak.expired(); });
+    nested_.push_back(call);
+    return;
+  }
+  call->cancel();
+}
+
+void Cancellations::send(Rank callee, uint64_t call, bool may_overtake) {
+  agent_.send(callee, {make_header(kService, may_overtake, call)});
+}
+
+std::shared_ptr<Cancellation> Cancellations::enter(Rank caller, uint64_t call) {
+  auto cancellation = std::make_shared<Cancellation>();
+  const std::scoped_lock lock(mutex_);
+  return requests_.try_emplace({caller, call}, std::move(cancellation)).first->second;
+}
+
+void Cancellations::leave(Rank caller, uint64_t call) {
+  const std::scoped_lock lock(mutex_);
+  requests_.erase({caller, call});
+}
+
+void Cancellations::on_message(Inbound message) {
+  const std::pair key(message.from, message.in.header().id);
+  const bool may_have_overtaken = message.in.header().kind != 0;
+  std::unique_lock lock(mutex_);
+  auto found = requests_.find(key);
+  if (found == requests_.end()) {
+    if (!may_have_overtaken) {
+      return;  // It is over.
+    }
+    found = requests_.emplace(key, std::make_shared<Cancellation>()).first;
+    agent_.timers().schedule(Clock::now() + kLongestTransfer,
+                             [this, key] { leave(key.first, key.second); });
+  }
+  const auto cancellation = found->second;
+  lock.unlock();
+  cancellation->cancel();
+}
+
+void Cancellations::on_peer_lost(Rank peer) {
+  std::vector<std::shared_ptr<Cancellation>> theirs;
+  std::unique_lock lock(mutex_);
+  for (auto next = requests_.lower_bound({peer, 0});
+       next != requests_.end() && next->first.first == peer; ++next) {
+    theirs.push_back(next->second);
+  }
+  lock.unlock();
+  for (const auto& cancellation : theirs) {
+    cancellation->cancel();
+  }
+}
+
+}  // namespace detail
+
+bool this_call::cancelled() {
+  const detail::CallScope& scope = detail::current_scope();
+  return time_left() == Duration::zero() ||
+         (scope.cancellation && (scope.cancellation->happened() || scope.agent->stopped()));
+}
+
+void this_call::throw_if_cancelled() {
+  if (cancelled()) {
+    throw CancelledError(time_left() == Duration::zero() ? "the call's deadline has passed"
+                                                         : "the call was cancelled");
+  }
+}
+
+std::optional<Duration> this_call::time_left() {
+  const detail::Deadline deadline = detail::current_scope().deadline;
+  if (deadline == detail::kNoDeadline) {
+    return std::nullopt;
+  }
+  return std::max(std::chrono::ceil<Duration>(deadline - detail::Clock::now()), Duration::zero());
+}
+
+}  // namespace tensorcall

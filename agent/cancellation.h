@@ -1,0 +1,50 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <tensorcall/agent/service.h>
+
+namespace tensorcall::detail {
+
+/// Whether the caller of a request has given up on it. Any thread may call any method.
+class Cancellation {
+ public:
+  bool happened() const { return happened_; }
+  void cancel();
+  /// Has a call that the request's handler made cancelled along with it.
+  void pass_on_to(const FuturePtr& call);
+
+ private:
+  std::atomic<bool> happened_ = false;
+  std::mutex mutex_;
+  std::vector<std::weak_ptr<FutureState>> nested_;
+};
+
+/// The requests that this worker has yet to finish, for their callers to cancel. The loss of a
+/// caller cancels all of its own. Any thread may call any method.
+class Cancellations final : public Service {
+ public:
+  static constexpr ServiceId kService = ServiceId::Cancellations;
+
+  explicit Cancellations(AgentCore& agent) : agent_(agent) {}
+
+  /// On the caller. `may_overtake` says that the request may arrive later than this.
+  void send(Rank callee, uint64_t call, bool may_overtake);
+
+  std::shared_ptr<Cancellation> enter(Rank caller, uint64_t call);
+  void leave(Rank caller, uint64_t call);
+
+  void on_message(Inbound message) override;
+  void on_peer_lost(Rank peer) override;
+
+ private:
+  AgentCore& agent_;
+  std::mutex mutex_;
+  std::map<std::pair<Rank, uint64_t>, std::shared_ptr<Cancellation>> requests_;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,76 @@
+#include <future>
+#include <mutex>
+#include <vector>
+
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/live_agents.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+namespace {
+
+struct LiveAgents {
+  std::mutex mutex;
+  std::vector<std::shared_ptr<AgentCore>> oldest_first;
+  std::atomic<int64_t> process = 0;
+};
+
+LiveAgents& live_agents() {
+  // Never destroyed: a handler can outlast the exit's patience.
+  static auto* const agents = new LiveAgents;
+  return *agents;
+}
+
+/// Keeps the threads of an agent that nobody stopped from using libtorch while `exit` destroys it.
+/// This library is loaded between libtorch and the program, so the program's static objects go
+/// first, and an Agent among them still stops gracefully.
+const struct HaltAtExit {
+  ~HaltAtExit() try {
+    LiveAgents& live = live_agents();
+    if (live.process != process_id()) {
+      return;  // A forked child must not close its parent's connections.
+    }
+    std::unique_lock lock(live.mutex);
+    std::packaged_task<void()> halt([agents = live.oldest_first] {
+      for (const auto& agent : agents) {
+        agent->halt();
+      }
+    });
+    const bool has_any = !live.oldest_first.empty();
+    lock.unlock();
+    if (has_any) {
+      // A handler may compute for hours, or be the very thread that exits.
+      const auto halted = halt.get_future();
+      std::thread(std::move(halt)).detach();
+      halted.wait_for(std::chrono::seconds(2));
+    }
+  } catch (const std::exception&) {
+    return;  // With no thread to be had, the exit goes on as it would without this.
+  }
+} halt_at_exit;
+
+}  // namespace
+
+void add_live_agent(std::shared_ptr<AgentCore> agent) {
+  LiveAgents& live = live_agents();
+  const std::scoped_lock lock(live.mutex);
+  live.oldest_first.push_back(std::move(agent));
+  live.process = process_id();
+}
+
+void remove_live_agent(const AgentCore& agent) {
+  LiveAgents& live = live_agents();
+  const std::scoped_lock lock(live.mutex);
+  std::erase_if(live.oldest_first, [&](const auto& other) { return other.get() == &agent; });
+}
+
+std::shared_ptr<AgentCore> oldest_live_agent() {
+  LiveAgents& live = live_agents();
+  const std::scoped_lock lock(live.mutex);
+  if (live.oldest_first.empty()) {
+    throw UsageError("no agent is running: init_rpc has not been called, or its agent has stopped");
+  }
+  return live.oldest_first.front();
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,96 @@
+#include <bit>
+
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/waiting.h>
+#include <tensorcall/agent/windows.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+// More than the two sides keep for a call beside its bytes.
+constexpr uint64_t kLeastCharge = 4096;
+// What is finished and not yet credited takes room from the sender.
+constexpr uint64_t kMostUncredited = uint64_t{16} << 20U;
+
+}  // namespace
+
+Charge Windows::charge_of(const Message& message) {
+  const Header& header = message.header;
+  if (header.window == Window::None) {
+    return {};
+  }
+  if (header.window > Window::Replies || header.window_bits >= 64) {
+    Reader::fail("it names a window that cannot be");
+  }
+  return {header.window, std::max(message.total_bytes(), kLeastCharge),
+          std::min((uint64_t{1} << header.window_bits) / 4, kMostUncredited)};
+}
+
+Windows::Account& Windows::account(Rank peer, Window window) {
+  return accounts_[peer].at(static_cast<size_t>(window) - 1);
+}
+
+bool Windows::has_room(Rank to, Window window) {
+  const Account& mine = account(to, window);
+  const uint64_t credited = mine.credited;
+  return mine.charged - std::min<uint64_t>(credited, mine.charged) <
+             agent_.limits().max_queued_bytes ||
+         agent_.stopped() || agent_.members().is_lost(to);
+}
+
+bool Windows::wait_for_room(Rank to, Window window, Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  while (!has_room(to, window)) {
+    if (Clock::now() >= deadline) {
+      return false;
+    }
+    sleep_on(changed_, lock, deadline);
+  }
+  return true;
+}
+
+void Windows::charge(Rank to, Window window, Message& message) {
+  message.header.window = window;
+  message.header.window_bits =
+      static_cast<uint8_t>(std::bit_width(agent_.limits().max_queued_bytes) - 1);
+  account(to, window).charged += charge_of(message).bytes;
+}
+
+void Windows::give_back(Rank from, const Charge& charge) {
+  if (charge.window == Window::None) {
+    return;
+  }
+  Account& theirs = account(from, charge.window);
+  const uint64_t total = theirs.finished += charge.bytes;
+  uint64_t reported = theirs.reported;
+  do {
+    if (total < reported + charge.bytes_per_credit) {
+      return;
+    }
+  } while (!theirs.reported.compare_exchange_weak(reported, total));
+  if (from == agent_.rank()) {
+    credit(from, charge.window, total);
+  } else {
+    agent_.send(from, {make_header(kService, charge.window, total)});
+  }
+}
+
+void Windows::on_message(Inbound message) {
+  const Header& header = message.in.header();
+  credit(message.from, static_cast<Window>(header.kind), header.id);
+}
+
+void Windows::credit(Rank peer, Window window, uint64_t total) {
+  Account& mine = account(peer, window);
+  const std::scoped_lock lock(mutex_);
+  mine.credited = std::max<uint64_t>(mine.credited, total);
+  changed_.notify_all();
+}
+
+void Windows::wake() {
+  const std::scoped_lock lock(mutex_);
+  changed_.notify_all();
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+
+#include <tensorcall/agent/service.h>
+#include <tensorcall/transport/peer_table.h>
+
+namespace tensorcall::detail {
+
+/// Back-pressure. A sender counts each call and reply against a window for its peer, and waits
+/// while that is full. The peer gives the bytes back when it is done with a call, and as soon as it
+/// has a reply. So the transport is always read, and what is not counted always flows.
+///
+/// Small calls have a window of their own, so that they never wait for large ones. A credit carries
+/// the total that was ever given back, and goes out every 16 MiB, or quarter of a smaller window.
+///
+/// Any thread may call any method. `mutex_` only serves the waiting.
+class Windows final : public Service {
+ public:
+  static constexpr ServiceId kService = ServiceId::Windows;
+
+  explicit Windows(AgentCore& agent) : agent_(agent) {}
+
+  /// Zero for a message that is not counted.
+  static Charge charge_of(const Message& message);
+
+  /// Also true if waiting is of no use, because the peer or this worker has gone.
+  bool has_room(Rank to, Window window);
+  /// Returns whether there was room in time.
+  bool wait_for_room(Rank to, Window window, Deadline deadline);
+  void charge(Rank to, Window window, Message& message);
+  void give_back(Rank from, const Charge& charge);
+
+  void on_message(Inbound message) override;
+  void on_peer_lost(Rank /*peer*/) override { wake(); }
+  void on_stop() override { wake(); }
+
+ private:
+  struct Account {
+    // Of what this worker sends.
+    std::atomic<uint64_t> charged = 0;
+    std::atomic<uint64_t> credited = 0;
+    // Of what it receives.
+    std::atomic<uint64_t> finished = 0;
+    std::atomic<uint64_t> reported = 0;
+  };
+
+  Account& account(Rank peer, Window window);
+  void wake();
+  void credit(Rank peer, Window window, uint64_t total);
+
+  AgentCore& agent_;
+  PeerTable<std::array<Account, 3>> accounts_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
+}  // namespace tensorcall::detail

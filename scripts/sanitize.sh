@@ -1,0 +1,24 @@
+# Sourced by ./dev for `test --sanitize`. It builds the library and its tests, which are ours to
+# instrument, and leaves out the programs, whose time goes into libtorch.
+
+test_sanitized() {
+  local kind=${1:-} flags suppressions=$root/tests/sanitizers
+  case $kind in
+    address) flags='-fsanitize=address,undefined -fno-sanitize-recover=all' ;;
+    thread) flags='-fsanitize=thread' ;;
+    *) say "--sanitize takes address or thread" && exit 2 ;;
+  esac
+  build_dir=$root/build-$kind
+  werror=OFF  # Instrumented code draws false warnings from the optimiser.
+  cmake_flags+=("-DCMAKE_CXX_FLAGS=$flags -fno-omit-frame-pointer" '-DCMAKE_CXX_FLAGS_RELEASE=-O0 -g1'
+    -DTENSORCALL_BUILD_{TOOLS,EXAMPLES,BENCH}=OFF)
+  build
+  # A finding ends the process with a code that no test expects of it.
+  export ASAN_OPTIONS=exitcode=66:allocator_may_return_null=1
+  export LSAN_OPTIONS=exitcode=66:print_suppressions=0:suppressions=$suppressions/leak.supp
+  export UBSAN_OPTIONS=exitcode=66:print_stacktrace=1
+  export TSAN_OPTIONS=exitcode=66:suppressions=$suppressions/thread.supp
+  # The last two run programs that are not built with the sanitizer, or load a library before it.
+  exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error --parallel 2 \
+    --label-exclude '^(slow|mpi|package|without_tensorpipe)$' "${@:2}"
+}
