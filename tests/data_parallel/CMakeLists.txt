@@ -3,7 +3,7 @@ tensorcall_add_test(data_parallel_test
   LIBRARIES tensorcall_test_support OWN_MAIN)
 add_dependencies(data_parallel_test tensorcall_collectives)
 
-if(TENSORCALL_WITH_MPI)
+if(TARGET tensorcall_mpi AND MPIEXEC_EXECUTABLE)
   set(job "${MPIEXEC_EXECUTABLE}" ${MPIEXEC_NUMPROC_FLAG} 3 $<TARGET_FILE:data_parallel_test>)
   add_test(NAME data_parallel.mpi COMMAND ${job} "[mpi]")
   # Rank 0 cannot finalize MPI afterwards, so mpirun reports a failure. Its own report decides.

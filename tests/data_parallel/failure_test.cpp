@@ -54,6 +54,10 @@ TEST_CASE("Misuse of a replica is an error that says what to do") {
       CHECK_FAILS(init_process_group(collectives), UsageError, "built without");
     }
   }
+  if (has_collectives(Collectives::Nccl) && !torch::cuda::is_available()) {
+    CHECK_FAILS(init_process_group(Collectives::Nccl, Setup(0, 1, port.init_method()).options),
+                UsageError, "needs a CUDA device");
+  }
 }
 
 /// Trains until it is killed in the middle of its third backward pass.

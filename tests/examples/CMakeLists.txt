@@ -27,7 +27,7 @@ target_compile_definitions(data_parallel_examples_test PRIVATE
   HYBRID_PROGRAM="$<TARGET_FILE:hybrid_parallel>"
   MNIST_PROGRAM="$<TARGET_FILE:dist_mnist>")
 add_dependencies(data_parallel_examples_test apex_dqn dist_mnist hybrid_parallel)
-if(TENSORCALL_WITH_MPI)
+if(TARGET tensorcall_mpi AND MPIEXEC_EXECUTABLE)
   list(JOIN TENSORCALL_MPI_TEST_ENVIRONMENT "\",\"" mpi_settings)
   target_compile_definitions(data_parallel_examples_test PRIVATE
     MPIEXEC_PROGRAM="${MPIEXEC_EXECUTABLE}" MPI_SETTINGS="${mpi_settings}")

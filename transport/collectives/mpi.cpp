@@ -106,7 +106,7 @@ MPI_Op reduction_of(const c10d::ReduceOp& operation) {
   }
 }
 
-const at::Tensor& checked(const at::Tensor& tensor) {
+at::Tensor checked(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cpu() || tensor.layout() != at::kStrided) {
     throw UsageError("the MPI group takes only dense CPU tensors");
   }
