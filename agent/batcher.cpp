@@ -11,6 +11,7 @@
 
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/batcher.h>
+#include <tensorcall/agent/this_call.h>
 #include <tensorcall/agent/waiting.h>
 #include <tensorcall/wire/error.h>
 
@@ -303,11 +304,11 @@ class BatchQueue::Core : public std::enable_shared_from_this<Core> {
   }
 
   static bool fail_if_abandoned(const BatchedCall& call) {
-    if (Clock::now() < call.scope.deadline) {
+    if (const ScopeGuard guard(call.scope); !this_call::cancelled()) {
       return false;
     }
-    call.result->set_error(
-        std::make_exception_ptr(TimeoutError("timed out before its batch could start")));
+    call.result->set_error(std::make_exception_ptr(
+        CancelledError("the call was cancelled or timed out before its batch could start")));
     return true;
   }
 

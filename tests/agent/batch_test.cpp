@@ -224,7 +224,7 @@ TEST_CASE("A body that throws or loses the batch dimension fails only that batch
   }
 }
 
-TEST_CASE("A call whose deadline passes while it waits is left out of its batch",
+TEST_CASE("A call that times out or is cancelled while it waits is left out of its batch",
           "[batch][FUT-10]") {
   group();
   const Gate gate = Gate::make();
@@ -232,7 +232,11 @@ TEST_CASE("A call whose deadline passes while it waits is left out of its batch"
   REQUIRE(reached(1, gate));
   CHECK_FAILS(rpc::rpc_sync<&count_rows>({1, 50ms}, filled(1), gate.id), rpc::TimeoutError,
               "count_rows");
-  // The callee's clock for that call started on its arrival, which was before this one's.
+  auto cancelled = rpc::rpc_async<&count_rows>(1, filled(1), gate.id);
+  // The callee has one thread, so by now that call waits for its batch.
+  rpc::rpc_sync<&sum>(1, 1, 1);
+  CHECK(cancelled.cancel());
+  // The callee's clock for the first started on its arrival, which was before this one's.
   rpc::rpc_sync<&let_time_pass>(1, 50);
   const auto last = rpc::rpc_async<&count_rows>(1, filled(1), gate.id);
   rpc::rpc_sync<&open_gate>(1, gate);
