@@ -17,18 +17,20 @@
 
 namespace examples {
 
-int start(CommandLine command_line, int argc, char** argv, const Work& work) {
+int start(CommandLine command_line, int argc, char** argv, const Work& work, const Spawn& spawn) {
   if (const auto code = command_line.parse(argc, argv)) {
     return *code;
   }
   const CommonFlags& flags = command_line.common();
   std::string speaker = command_line.program();
   try {
-    if (const auto code = tensorcall::spawn_workers(flags.world_size, argv)) {
+    if (const auto code = spawn ? spawn() : tensorcall::spawn_workers(flags.world_size, argv)) {
       return *code;
     }
     const int rank = tensorcall::rank_from_environment().value_or(0);
-    speaker += " (rank " + std::to_string(rank) + ")";
+    if (tensorcall::rank_from_environment()) {
+      speaker += " (rank " + std::to_string(rank) + ")";
+    }
     tensorcall::Options options;
     options.rank = rank;
     options.world_size = flags.world_size;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 
 #include <tensorcall/rpc/rpc.h>
@@ -13,12 +14,16 @@ namespace examples {
 /// which on rank 0 includes reaching the example's target.
 using Work = std::function<bool(int rank, const tensorcall::Options& options)>;
 
+/// Takes the place of `tensorcall::spawn_workers`, once the flags are parsed.
+using Spawn = std::function<std::optional<int>()>;
+
 /// The body of an example's `main`. Parses the flags and, unless a launcher has given this process
 /// a rank, starts one copy of the program for each rank. Each runs `work`, with libtorch seeded and
 /// on one thread.
 ///
 /// Returns the exit code: 0, or 1 if `work` returns false or throws, or 2 for bad flags.
-int start(CommandLine command_line, int argc, char** argv, const Work& work);
+int start(CommandLine command_line, int argc, char** argv, const Work& work,
+          const Spawn& spawn = {});
 
 /// Prints how many messages `worker` has sent over control links and through TensorPipe.
 void print_traffic(const std::string& name, const tensorcall::Agent& worker);

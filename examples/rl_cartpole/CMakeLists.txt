@@ -3,10 +3,11 @@ add_library(cartpole STATIC
   curve.cpp
   environment.cpp
   flags.cpp
+  invitation.cpp
   policy.cpp
   progress.cpp
   reinforce.cpp)
 target_link_libraries(cartpole PUBLIC examples_common)
 tensorcall_enable_warnings(cartpole)
 
-tensorcall_add_program(rl_cartpole SOURCES main.cpp split_policy.cpp LIBRARIES cartpole)
+tensorcall_add_program(rl_cartpole SOURCES elastic.cpp main.cpp split_policy.cpp LIBRARIES cartpole)

@@ -11,10 +11,14 @@ namespace cartpole {
 struct Flags : examples::CommonFlags {
   double gamma = 0.99;
   int log_interval = 10;
+  int min_episodes = 1;
   int max_episodes = 1000;
   bool split_policy = false;
   bool graph_per_step = false;
   bool batch = false;
+  bool elastic = false;
+  bool lead = false;
+  bool join = false;
   std::optional<std::filesystem::path> save;
   std::vector<std::filesystem::path> curves;
 

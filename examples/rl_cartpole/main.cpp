@@ -4,7 +4,10 @@
 #include <string>
 #include <vector>
 
+#include <tensorcall/launch/launch.h>
+
 #include "common/start.h"
+#include "rl_cartpole/elastic.h"
 #include "rl_cartpole/progress.h"
 #include "rl_cartpole/roles.h"
 
@@ -45,11 +48,19 @@ bool train(const Flags& flags) {
 int main(int argc, char** argv) {
   using namespace cartpole;
   Flags flags;
-  return examples::start(command_line(flags), argc, argv, [&](int rank, const auto& options) {
+  const auto work = [&](int rank, const rpc::Options& options) {
     rpc::Registry registry;
     registry.add<&Agent::select_action, &Agent::select_action_in_batch, &Agent::report_reward>();
     registry.add_constructor<Observer, int, std::uint32_t, bool>().add<&Observer::run_episode>();
     add_policy_layers(registry);
+
+    if (flags.lead || (flags.elastic && rank == 0 && !flags.join)) {
+      return lead_elastic_run(flags, registry);
+    }
+    if (flags.join || flags.elastic) {
+      join_elastic_run(flags, registry);
+      return true;
+    }
 
     const std::string name = rank == 0 ? "agent" : "observer" + std::to_string(rank);
     rpc::Agent worker = rpc::init_rpc(name, registry, options);
@@ -60,5 +71,10 @@ int main(int argc, char** argv) {
       examples::print_traffic(name, worker);
     }
     return succeeded;
-  });
+  };
+  const auto spawn = [&] {
+    const rpc::LaunchOptions job{.nproc_per_node = flags.world_size, .elastic = flags.elastic};
+    return flags.lead || flags.join ? std::nullopt : rpc::spawn_workers(job, argv);
+  };
+  return examples::start(command_line(flags), argc, argv, work, spawn);
 }

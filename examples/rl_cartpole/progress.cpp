@@ -16,8 +16,11 @@ using examples::fixed;
 using examples::grouped;
 
 Progress::Progress(Flags flags) : flags_(std::move(flags)) {
-  console_.print("Training on CartPole-v1 with " + counted(flags_.observers(), "observer") +
-                 " and seed " + std::to_string(flags_.seed) + ", until the running reward passes " +
+  const std::string observers = flags_.elastic || flags_.lead
+                                    ? "a changing group of observers"
+                                    : counted(flags_.observers(), "observer");
+  console_.print("Training on CartPole-v1 with " + observers + " and seed " +
+                 std::to_string(flags_.seed) + ", until the running reward passes " +
                  fixed(Curve::kTarget, 0));
 }
 
@@ -33,7 +36,8 @@ void Progress::record(const Episode& episode) {
 }
 
 bool Progress::finished() const {
-  return solved() || std::cmp_greater_equal(curve_.points().size(), flags_.max_episodes);
+  const auto episodes = std::ssize(curve_.points());
+  return (solved() && episodes >= flags_.min_episodes) || episodes >= flags_.max_episodes;
 }
 
 void Progress::report() {

@@ -19,6 +19,9 @@ class Progress {
 
   void record(const Episode& episode);
 
+  /// Prints a line among the log's.
+  void note(const std::string& text) { console_.print(text); }
+
   [[nodiscard]] bool solved() const { return curve_.solved(); }
 
   /// Whether the run is solved or out of episodes.

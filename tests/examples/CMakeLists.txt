@@ -3,7 +3,7 @@ if(NOT TENSORCALL_BUILD_EXAMPLES)
 endif()
 
 tensorcall_add_test(examples_test
-  SOURCES cartpole_test.cpp output_file_test.cpp program.cpp programs_test.cpp
+  SOURCES cartpole_test.cpp elastic_test.cpp output_file_test.cpp program.cpp programs_test.cpp
   LIBRARIES cartpole)
 target_compile_definitions(examples_test PRIVATE
   DATA_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/data"

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <fcntl.h>
 #include <poll.h>
+#include <regex>
 #include <spawn.h>
 #include <stdexcept>
 #include <sys/prctl.h>
@@ -88,6 +89,22 @@ void Program::wait_for_output(std::string_view text) {
   }
 }
 
+std::string Program::next_match(const std::string& pattern) {
+  const std::regex wanted(pattern);
+  while (true) {
+    const std::size_t end = output_.find('\n', next_line_);
+    if (end != std::string::npos) {
+      const std::string line = output_.substr(next_line_, end - next_line_);
+      next_line_ = end + 1;
+      if (std::smatch match; std::regex_search(line, match, wanted)) {
+        return match[match.size() > 1 ? 1 : 0];
+      }
+    } else if (!read_more()) {
+      throw std::runtime_error("the program ended before " + pattern + ", in:\n" + output_);
+    }
+  }
+}
+
 void Program::press_ctrl_c() const {
   ::kill(-pid_, SIGINT);
 }
@@ -97,9 +114,10 @@ Finished Program::finish() {
   }
   int status = 0;
   ::waitpid(pid_, &status, 0);
+  siginfo_t child{};
   return {.exit_code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status),
           .output = output_,
-          .left_processes = ::waitpid(-1, nullptr, WNOHANG) >= 0};
+          .left_processes = ::waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) == 0};
 }
 
 bool Program::read_more() {

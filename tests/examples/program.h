@@ -15,7 +15,7 @@ struct Finished {
 };
 
 /// A program run as a shell runs a job, in a process group of its own. Waits throw after 100 s.
-/// Only one may exist at a time, since every child of this process is taken to be part of it.
+/// `left_processes` takes every child of this process to be part of it, other Programs included.
 class Program {
  public:
   /// `settings` are "NAME=value" entries. No other setting of tensorcall's is inherited.
@@ -26,6 +26,12 @@ class Program {
   ~Program();
 
   void wait_for_output(std::string_view text);
+
+  /// Waits for a whole line that matches, after the one that this found last. Returns the first
+  /// group of `pattern`, or the whole match if it has none.
+  std::string next_match(const std::string& pattern);
+
+  pid_t id() const { return pid_; }
 
   /// Sends SIGINT to the whole job, as Ctrl-C does.
   void press_ctrl_c() const;
@@ -39,6 +45,7 @@ class Program {
   pid_t pid_ = 0;
   int output_pipe_ = -1;
   std::string output_;
+  std::size_t next_line_ = 0;
   std::chrono::steady_clock::time_point deadline_;
 };
 

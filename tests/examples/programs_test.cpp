@@ -181,6 +181,7 @@ TEST_CASE("rl_cartpole names a bad flag and does not train", "[examples]") {
       {{"--episodes", "3"}, "--episodes"},
       {{"--save"}, "--save"},
       {{"--graph-per-step", "--split-policy"}, "excludes"},
+      {{"--elastic", "--split-policy"}, "excludes"},
       {{"--save", "absent/policy.pt"}, R"(cannot write "absent/policy.pt": No such file)"},
       {{"--curve", "absent/curve.svg"}, R"(cannot write "absent/curve.svg": No such file)"},
       {{"--curve", "curve.png"}, "--curve must end in .svg or .csv"},
