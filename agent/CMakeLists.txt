@@ -18,6 +18,7 @@ target_sources(tensorcall PRIVATE
   request.cpp
   scope.cpp
   spinner.cpp
+  store_keeper.cpp
   thread_pool.cpp
   timers.cpp
   waiting.cpp

@@ -114,16 +114,9 @@ void AgentCore::shutdown(Duration timeout) {
 
 void AgentCore::stop_now() {
   check_may_stop();
-  if (halt()) {
-    for_each_service([](Service& service) { service.release(); });
-    events_.release();
-  }
-}
-
-bool AgentCore::halt() {
-  const std::scoped_lock lock(teardown_);
+  std::unique_lock lock(teardown_);
   if (stopped_.exchange(true)) {
-    return false;
+    return;
   }
   remove_live_agent(*this);
   mark_ = Descriptor();
@@ -131,7 +124,17 @@ bool AgentCore::halt() {
   timers_.stop();
   for_each_service([](Service& service) { service.on_stop(); });
   pool_.stop();
-  return true;
+  lock.unlock();  // A destructor that runs now may stop the agent again.
+  for_each_service([](Service& service) { service.release(); });
+  events_.release();
+}
+
+void AgentCore::freeze() {
+  if (const std::unique_lock lock(teardown_, std::try_to_lock); lock && !stopped_) {
+    pool_.freeze();
+    timers_.stop();
+    transport_->close();
+  }
 }
 
 void AgentCore::check_running() const {

@@ -61,9 +61,9 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   void shutdown(Duration timeout);
   /// Stops without waiting for any peer. Harmless when repeated.
   void stop_now();
-  /// The first half of that: ends the threads, and destroys none of the values that it owns.
-  /// Returns false if it had been done.
-  bool halt();
+  /// For a process that exits: receives nothing more and starts no more work. It fails no wait,
+  /// which would set a user's code going.
+  void freeze();
   bool stopped() const { return stopped_; }
   /// Throws a UsageError if the agent has stopped.
   void check_running() const;

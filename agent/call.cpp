@@ -63,14 +63,15 @@ std::exception_ptr Call::wait_for_room(Window window) {
   if (inherits_cancellation_ && scope_.cancellation->happened()) {
     return refusal({ErrorKind::Cancelled, "the call that it is part of was cancelled"});
   }
-  // What fills the window may be waiting for a handler's call, or for a barrier. There are no more
-  // of those than there are threads.
+  // What fills the window may be waiting for a handler's call, or for a barrier. Of those that
+  // block there are no more than there are threads, and a handler's other calls have a reserve.
+  const bool reserve = scope_.cancellation != nullptr;
   auto& windows = agent.service<Windows>();
-  if (windows.has_room(to_, window) || is_nested_ ||
+  if (windows.has_room(to_, window, reserve) || is_nested_ ||
       out_.message().header.service == ServiceId::Gather) {
     return nullptr;
   }
-  if (const Waiting waiting; !windows.wait_for_room(to_, window, deadline_)) {
+  if (const Waiting waiting; !windows.wait_for_room(to_, window, deadline_, reserve)) {
     return refusal({ErrorKind::Overloaded,
                     "for " + to_text(timeout_) + ", the calls that it has yet to finish filled " +
                         "limits.max_queued_bytes (" +

@@ -2,6 +2,7 @@
 #include <tensorcall/agent/caller.h>
 #include <tensorcall/agent/cancellation.h>
 #include <tensorcall/agent/windows.h>
+#include <tensorcall/wire/frame.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -11,7 +12,7 @@ void Caller::start(Pending call, Deadline deadline, Message request) {
   const uint64_t id = ++started_;
   const Rank peer = call.peer;
   call.future->set_call(id);
-  call.is_large = request.header.window == Window::LargeCalls;
+  call.may_be_overtaken = !fits_frame(request) || request.header.lane != 0;
   std::unique_lock lock(mutex_);
   // Both flags are set before the table is swept, so a call is either refused here or swept.
   if (agent_.stopped() || !agent_.members().takes_calls(peer)) {
@@ -31,7 +32,9 @@ bool Caller::cancel(uint64_t id) {
   if (!call) {
     return false;
   }
-  agent_.service<Cancellations>().send(call->peer, id, call->is_large);
+  using Kind = Cancellations::Kind;
+  agent_.service<Cancellations>().send(call->peer, id,
+                                       call->may_be_overtaken ? Kind::CancelEarly : Kind::Cancel);
   fail(std::move(*call), {ErrorKind::Cancelled, "it was cancelled"});
   return true;
 }
@@ -72,6 +75,9 @@ void Caller::on_message(Inbound message) {
 void Caller::expire(uint64_t id) {
   const NoUserCode timing;
   if (auto call = take(id, std::nullopt)) {
+    if (call->may_be_overtaken) {
+      agent_.service<Cancellations>().send(call->peer, id, Cancellations::Kind::ExpireEarly);
+    }
     const Failure failure{ErrorKind::Timeout, "timed out after " + to_text(call->timeout)};
     fail(std::move(*call), failure);
   }

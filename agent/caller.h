@@ -28,7 +28,8 @@ class Caller final : public Service {
     Duration timeout;
     std::shared_ptr<const void> held;
     Timers::Id timer = {};
-    bool is_large = false;
+    /// It is large, or in a lane, where it may wait for one that is.
+    bool may_be_overtaken = false;
   };
 
   explicit Caller(AgentCore& agent) : agent_(agent) {}

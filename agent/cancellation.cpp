@@ -8,7 +8,7 @@ namespace tensorcall {
 namespace detail {
 namespace {
 
-// How long a cancellation waits for a large request that it has overtaken.
+// How long a cancellation waits for a request that it has overtaken.
 constexpr std::chrono::minutes kLongestTransfer{5};
 
 }  // namespace
@@ -34,8 +34,8 @@ void Cancellation::pass_on_to(const FuturePtr& call) {
   call->cancel();
 }
 
-void Cancellations::send(Rank callee, uint64_t call, bool may_overtake) {
-  agent_.send(callee, {make_header(kService, may_overtake, call)});
+void Cancellations::send(Rank callee, uint64_t call, Kind kind) {
+  agent_.send(callee, {make_header(kService, kind, call)});
 }
 
 std::shared_ptr<Cancellation> Cancellations::enter(Rank caller, uint64_t call) {
@@ -51,11 +51,11 @@ void Cancellations::leave(Rank caller, uint64_t call) {
 
 void Cancellations::on_message(Inbound message) {
   const std::pair key(message.from, message.in.header().id);
-  const bool may_have_overtaken = message.in.header().kind != 0;
+  const auto kind = static_cast<Kind>(message.in.header().kind);
   std::unique_lock lock(mutex_);
   auto found = requests_.find(key);
   if (found == requests_.end()) {
-    if (!may_have_overtaken) {
+    if (kind == Kind::Cancel) {
       return;  // It is over.
     }
     found = requests_.emplace(key, std::make_shared<Cancellation>()).first;
@@ -64,7 +64,7 @@ void Cancellations::on_message(Inbound message) {
   }
   const auto cancellation = found->second;
   lock.unlock();
-  cancellation->cancel();
+  kind == Kind::ExpireEarly ? cancellation->expire() : cancellation->cancel();
 }
 
 void Cancellations::on_peer_lost(Rank peer) {
@@ -96,7 +96,11 @@ void this_call::throw_if_cancelled() {
 }
 
 std::optional<Duration> this_call::time_left() {
-  const detail::Deadline deadline = detail::current_scope().deadline;
+  const detail::CallScope& scope = detail::current_scope();
+  const detail::Deadline deadline = scope.deadline;
+  if (scope.cancellation && scope.cancellation->expired()) {
+    return Duration::zero();
+  }
   if (deadline == detail::kNoDeadline) {
     return std::nullopt;
   }

@@ -15,11 +15,16 @@ class Cancellation {
  public:
   bool happened() const { return happened_; }
   void cancel();
+  /// The caller's deadline has passed, which is sooner than the callee's if the request was held
+  /// up.
+  bool expired() const { return expired_; }
+  void expire() { expired_ = true; }
   /// Has a call that the request's handler made cancelled along with it.
   void pass_on_to(const FuturePtr& call);
 
  private:
   std::atomic<bool> happened_ = false;
+  std::atomic<bool> expired_ = false;
   std::mutex mutex_;
   std::vector<std::weak_ptr<FutureState>> nested_;
 };
@@ -32,8 +37,15 @@ class Cancellations final : public Service {
 
   explicit Cancellations(AgentCore& agent) : agent_(agent) {}
 
-  /// On the caller. `may_overtake` says that the request may arrive later than this.
-  void send(Rank callee, uint64_t call, bool may_overtake);
+  enum class Kind : uint8_t {
+    Cancel,
+    // These two may overtake their request.
+    CancelEarly,
+    ExpireEarly
+  };
+
+  /// On the caller.
+  void send(Rank callee, uint64_t call, Kind kind);
 
   std::shared_ptr<Cancellation> enter(Rank caller, uint64_t call);
   void leave(Rank caller, uint64_t call);

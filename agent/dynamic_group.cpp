@@ -1,18 +1,15 @@
+#include <algorithm>
 #include <set>
 
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/caller.h>
 #include <tensorcall/agent/dynamic_group.h>
-#include <tensorcall/transport/log.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
 namespace {
 
 using Standing = Membership::Standing;
-
-// Shorter than a process takes to start, or a restarted one would find no store and found a group.
-constexpr std::chrono::milliseconds kStoreWatchInterval{100};
 
 }  // namespace
 
@@ -24,8 +21,8 @@ struct DynamicGroup::Welcome {
 };
 
 DynamicGroup::DynamicGroup(AgentCore& agent, std::unique_ptr<Directory> directory)
-    : agent_(agent), directory_(std::move(directory)) {
-  for (const Listing& listing : directory_->earlier_members()) {
+    : agent_(agent), store_(std::move(directory)) {
+  for (const Listing& listing : store_.directory().earlier_members()) {
     learn_of(listing);
   }
 }
@@ -38,11 +35,12 @@ void DynamicGroup::learn_of(const Listing& listing) {
 
 void DynamicGroup::join() {
   std::vector<Rank> earlier;
-  for (const Listing& listing : directory_->earlier_members()) {
+  for (const Listing& listing : store_.directory().earlier_members()) {
     earlier.push_back(listing.id);
   }
   std::set<Rank> live;
-  for (auto& [member, body] : wait_for(ask(earlier, Kind::Introduce, pack(directory_->self())))) {
+  for (auto& [member, body] :
+       wait_for(ask(earlier, Kind::Introduce, pack(store_.directory().self())))) {
     const auto welcome = unpack<Welcome>(std::move(body));
     if (!welcome.conflict.empty()) {
       throw UsageError("cannot join the group: " + printable(welcome.conflict));
@@ -57,18 +55,16 @@ void DynamicGroup::join() {
   wait_for(ask(others(), Kind::Joined, {}));
 
   std::erase_if(earlier, [&](Rank member) { return live.contains(member); });
-  const std::scoped_lock lock(store_mutex_);
-  directory_->finish_joining(earlier);
-  has_used_store_ = true;
+  store_.directory().finish_joining(earlier);
+  store_.start();
 }
 
 std::map<Rank, FuturePtr> DynamicGroup::announce_leaving() {
   {
-    // First, so that another member has the store by the time that this one is gone.
-    const std::scoped_lock lock(mutex_, store_mutex_);
+    const std::scoped_lock lock(mutex_);
     leaving_ = true;
-    directory_->close();
   }
+  store_.stop();  // First, so that another member has it by the time that this one is gone.
   return ask(others(), Kind::Leaving, {});
 }
 
@@ -111,13 +107,13 @@ std::vector<FuturePtr> DynamicGroup::take_questions(Rank member, std::optional<K
   return taken;
 }
 
-std::map<Rank, Bytes> DynamicGroup::wait_for(const std::map<Rank, FuturePtr>& answers) const {
+std::map<Rank, Bytes> DynamicGroup::wait_for(const std::map<Rank, FuturePtr>& answers) {
   std::map<Rank, Bytes> bodies;
   for (const auto& [member, future] : answers) {
-    if (!future->wait_until(directory_->deadline())) {
+    if (!future->wait_until(store_.directory().deadline())) {
       const std::string& name = agent_.members().name(member);
       throw TimeoutError("joining the group timed out after " +
-                             to_text(directory_->config().timeout) + ", waiting for " + name,
+                             to_text(store_.directory().config().timeout) + ", waiting for " + name,
                          name);
     }
     if (const Value& value = future->value(); value.object) {
@@ -153,7 +149,7 @@ void DynamicGroup::on_introduction(Rank from, const Listing& listing) {
   {
     const std::scoped_lock lock(mutex_);
     learn_of(listing);
-    later_members_.push_back(listing);
+    store_.add_member(listing);
     welcome.has_joined = joined_ && !leaving_;
     if (!leaving_ && listing.contact.name == self.name) {
       welcome.conflict = "a live member is named '" + self.name + "' already";
@@ -186,11 +182,14 @@ void DynamicGroup::admit(Rank member) {
   if (members.standing(member) != Standing::Introduced || clashes(agent_.rank())) {
     return;
   }
-  // The newcomer has found such a one dead or leaving, which this worker has yet to notice.
-  for (const Rank other : members.list(Standing::Present, Standing::Present)) {
-    if (clashes(other)) {
-      agent_.transport().drop_peer(other, "another worker has taken its name or rank");
-    }
+  // Of two that clash, the later has found the earlier dead, which this worker has yet to notice.
+  std::vector<Rank> rivals = members.list(Standing::Present, Standing::Present);
+  std::erase_if(rivals, [&](Rank other) { return !clashes(other); });
+  if (std::ranges::any_of(rivals, [&](Rank other) { return other > member; })) {
+    return;
+  }
+  for (const Rank other : rivals) {
+    agent_.transport().drop_peer(other, "another worker has taken its name or rank");
   }
   members.admit(member);
   agent_.events().post_join(newcomer);
@@ -198,50 +197,17 @@ void DynamicGroup::admit(Rank member) {
 
 void DynamicGroup::on_leaving(Rank from) {
   agent_.note_leaving(from);
-  const FuturePtr calls = when_all_end(agent_.service<Caller>().pending_calls(from));
-  calls->on_done([agent = agent_.shared_from_this(), this, from] {
-    agent->pool().submit([agent, this, from] {
-      take_store_over();
-      answer(from, Kind::Leaving);
-    });
-  });
+  std::vector<FuturePtr> awaited = agent_.service<Caller>().pending_calls(from);
+  awaited.push_back(store_.suspect_vacancy());
+  when_all_end(awaited)->on_done(
+      [agent = agent_.shared_from_this(), this, from] { answer(from, Kind::Leaving); });
 }
 
 void DynamicGroup::on_peer_lost(Rank peer) {
   for (const FuturePtr& future : take_questions(peer, std::nullopt)) {
     future->set_value({});
   }
-  if (const std::scoped_lock lock(mutex_); !std::exchange(watches_store_, true)) {
-    agent_.timers().schedule(Clock::now(), [this] { watch_store(); });
-  } else {
-    agent_.pool().submit([this] { take_store_over(); });
-  }
-}
-
-// A worker that is lost can hold on to the store's port for any time, if it is only frozen.
-void DynamicGroup::watch_store() {
-  if (const std::unique_lock lock(store_mutex_, std::try_to_lock); lock && has_used_store_) {
-    if (!directory_->may_take_over()) {
-      return;
-    }
-    if (directory_->is_vacant()) {
-      agent_.pool().submit([this] { take_store_over(); });
-    }
-  }
-  agent_.timers().schedule(Clock::now() + kStoreWatchInterval, [this] { watch_store(); });
-}
-
-void DynamicGroup::take_store_over() try {
-  std::unique_lock lock(mutex_);
-  const std::vector<Listing> later = later_members_;
-  lock.unlock();
-  const std::scoped_lock store_lock(store_mutex_);
-  if (has_used_store_ && !agent_.stopped()) {
-    directory_->take_over(later);
-  }
-} catch (const std::exception& error) {
-  log_warning(agent_.members().self().name,
-              std::string("cannot take the store over: ") + error.what());
+  store_.suspect_vacancy();
 }
 
 void DynamicGroup::on_stop() {
@@ -251,8 +217,7 @@ void DynamicGroup::on_stop() {
   for (const auto& [key, future] : questions) {
     future->set_value({});
   }
-  const std::scoped_lock store_lock(store_mutex_);
-  directory_->close();
+  store_.stop();
 }
 
 }  // namespace tensorcall::detail

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include <tensorcall/agent/service.h>
-#include <tensorcall/transport/directory.h>
+#include <tensorcall/agent/store_keeper.h>
 
 namespace tensorcall::detail {
 
@@ -24,7 +24,7 @@ namespace tensorcall::detail {
 ///     Leaving              ->     starts no more calls to it
 ///                          <-     Answer, once those under way are over
 ///
-/// One thread joins, and one leaves. `mutex_` guards the state, and `store_mutex_` the directory.
+/// One thread joins, and one leaves. `mutex_` guards the state.
 class DynamicGroup final : public Service {
  public:
   static constexpr ServiceId kService = ServiceId::Group;
@@ -49,7 +49,7 @@ class DynamicGroup final : public Service {
   void answer(Rank to, Kind question, Bytes body = {});
   /// With no `question`, all that wait on the member.
   std::vector<FuturePtr> take_questions(Rank member, std::optional<Kind> question);
-  std::map<Rank, Bytes> wait_for(const std::map<Rank, FuturePtr>& answers) const;
+  std::map<Rank, Bytes> wait_for(const std::map<Rank, FuturePtr>& answers);
   std::vector<Rank> others() const;
 
   void learn_of(const Listing& listing);
@@ -58,21 +58,14 @@ class DynamicGroup final : public Service {
   void on_leaving(Rank from);
   void admit(Rank member);
 
-  void watch_store();
-  void take_store_over();
-
   AgentCore& agent_;
 
   std::mutex mutex_;
   bool joined_ = false;
   bool leaving_ = false;
-  bool watches_store_ = false;
-  std::vector<Listing> later_members_;
   std::map<std::pair<Rank, Kind>, FuturePtr> questions_;
 
-  std::mutex store_mutex_;
-  const std::unique_ptr<Directory> directory_;
-  bool has_used_store_ = false;
+  StoreKeeper store_;
 };
 
 }  // namespace tensorcall::detail

@@ -1,5 +1,5 @@
-#include <future>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include <tensorcall/agent/agent.h>
@@ -24,30 +24,26 @@ LiveAgents& live_agents() {
 /// Keeps the threads of an agent that nobody stopped from using libtorch while `exit` destroys it.
 /// This library is loaded between libtorch and the program, so the program's static objects go
 /// first, and an Agent among them still stops gracefully.
-const struct HaltAtExit {
-  ~HaltAtExit() try {
+const struct FreezeAtExit {
+  ~FreezeAtExit() {
     LiveAgents& live = live_agents();
     if (live.process != process_id()) {
       return;  // A forked child must not close its parent's connections.
     }
     std::unique_lock lock(live.mutex);
-    std::packaged_task<void()> halt([agents = live.oldest_first] {
-      for (const auto& agent : agents) {
-        agent->halt();
-      }
-    });
-    const bool has_any = !live.oldest_first.empty();
+    const auto agents = live.oldest_first;
     lock.unlock();
-    if (has_any) {
-      // A handler may compute for hours, or be the very thread that exits.
-      const auto halted = halt.get_future();
-      std::thread(std::move(halt)).detach();
-      halted.wait_for(std::chrono::seconds(2));
+    for (const auto& agent : agents) {
+      agent->freeze();
     }
-  } catch (const std::exception&) {
-    return;  // With no thread to be had, the exit goes on as it would without this.
+    const Deadline enough = Clock::now() + std::chrono::seconds(2);  // A handler may take hours.
+    for (const auto& agent : agents) {
+      while (agent->pool().is_computing() && Clock::now() < enough) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    }
   }
-} halt_at_exit;
+} freeze_at_exit;
 
 }  // namespace
 

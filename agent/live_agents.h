@@ -2,7 +2,7 @@
 
 #include <memory>
 
-// The agents of this process that are running. Those left when it exits are halted.
+// The agents of this process that are running. Those left when it exits are frozen.
 
 namespace tensorcall::detail {
 

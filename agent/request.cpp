@@ -74,7 +74,8 @@ std::optional<Failure> Request::obstacle() const {
   if (scope_.cancellation->happened()) {
     return Failure{ErrorKind::Cancelled, "it was cancelled before it could start"};
   }
-  if (scope_.deadline != kNoDeadline && Clock::now() >= scope_.deadline) {
+  if (scope_.cancellation->expired() ||
+      (scope_.deadline != kNoDeadline && Clock::now() >= scope_.deadline)) {
     return Failure{ErrorKind::Timeout, "timed out before it could start"};
   }
   return std::nullopt;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <system_error>
 
 #include <c10/util/thread_name.h>
@@ -12,6 +13,11 @@ namespace {
 // How long a thread stays once it has found the pool over its size. Tasks do not extend this,
 // because sleepers are woken in turn, so a trickle of them would keep every thread alive.
 constexpr std::chrono::seconds kSpareThreadLife{2};
+
+constexpr std::chrono::microseconds kStandbyTime{100};
+// In less time than a thread takes to wake, and then in each such stretch.
+constexpr int kBriskAtFirst = 2;
+constexpr int kBrisk = 16;
 
 thread_local const ThreadPool* pool_of_this_thread = nullptr;
 thread_local Deadline spare_until = kNoDeadline;
@@ -61,9 +67,10 @@ void ThreadPool::submit(Task task) {
 
 // One searcher is enough: when it takes a task, it calls up the next.
 void ThreadPool::ensure_searcher() {
-  if (searching_ > 0 || !has_runnable_task()) {
+  if (searching_ > 0 || !has_runnable_task() || (standing_by_ && running_ > 0)) {
     return;
   }
+  backlog_taken_ = 0;
   if (sleeping_ > 0) {
     --sleeping_;
     ++searching_;
@@ -93,6 +100,7 @@ void ThreadPool::work(std::list<std::thread>::iterator self) {
       Task task = std::move(queue_.front());
       queue_.pop_front();
       has_queue_.store(!queue_.empty(), std::memory_order_relaxed);
+      backlog_taken_ = std::min(backlog_taken_ + (queue_.empty() ? 0 : 1), kBrisk);
       --searching_;
       ++running_;
       ensure_searcher();
@@ -106,7 +114,9 @@ void ThreadPool::work(std::list<std::thread>::iterator self) {
       lock.unlock();
       spin_([this] { return has_queue_.load(std::memory_order_relaxed); });
       lock.lock();
-    } else if (!sleep(lock)) {
+    } else if (sleep(lock)) {
+      stand_by(lock);
+    } else {
       break;
     }
   }
@@ -118,6 +128,21 @@ void ThreadPool::work(std::list<std::thread>::iterator self) {
   lock.unlock();
   if (previous.joinable()) {
     previous.join();
+  }
+}
+
+void ThreadPool::stand_by(Lock& lock) {
+  // Whatever is queued, a thread that runs or searches gets to it, or this one does after its nap.
+  for (int brisk = kBriskAtFirst;
+       !standing_by_ && backlog_taken_ >= brisk && running_ + searching_ > 1; brisk = kBrisk) {
+    backlog_taken_ = 0;
+    --searching_;
+    standing_by_ = true;
+    lock.unlock();
+    std::this_thread::sleep_for(kStandbyTime);
+    lock.lock();
+    standing_by_ = false;
+    ++searching_;
   }
 }
 
@@ -159,6 +184,16 @@ void ThreadPool::stop() {
   for (Task& task : stranded) {
     task();
   }
+}
+
+void ThreadPool::freeze() {
+  const Lock lock(mutex_);
+  frozen_ = true;
+}
+
+bool ThreadPool::is_computing() const {
+  const Lock lock(mutex_);
+  return running_ > (owns_this_thread() ? 1 : 0);
 }
 
 bool ThreadPool::owns_this_thread() const {

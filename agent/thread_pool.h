@@ -18,6 +18,9 @@ namespace tensorcall::detail {
 /// Runs handlers and continuations, `size` at a time. A task that waits on a future does not count,
 /// so threads are added as needed, up to `max_threads`.
 ///
+/// Short tasks go faster on one thread than on many that wake each other. So while a backlog is
+/// being worked off briskly, one more thread only stands by, and joins in if that stops.
+///
 /// Any thread may call any method. `mutex_` guards all that is not atomic.
 class ThreadPool {
  public:
@@ -35,6 +38,11 @@ class ThreadPool {
   /// Interrupts the tasks' waits, runs what is queued and joins the threads. Not for a pool thread.
   void stop();
 
+  /// Starts no task from now on.
+  void freeze();
+  /// Whether a task other than the calling one runs, and does not wait.
+  bool is_computing() const;
+
   bool owns_this_thread() const;
   bool idle() const;
   /// Tasks submitted so far.
@@ -48,7 +56,8 @@ class ThreadPool {
 
   void work(std::list<std::thread>::iterator self);
   bool sleep(Lock& lock);
-  bool has_runnable_task() const { return !queue_.empty() && running_ < size_; }
+  void stand_by(Lock& lock);
+  bool has_runnable_task() const { return !queue_.empty() && running_ < size_ && !frozen_; }
   void ensure_searcher();
 
   const int size_;
@@ -65,8 +74,13 @@ class ThreadPool {
   std::thread last_exited_;
   uint64_t submitted_ = 0;
   bool stopped_ = false;
+  bool frozen_ = false;
 
-  // Each thread is in one of these four states.
+  /// Tasks taken that had others behind them, since a thread was last called up or looked.
+  int backlog_taken_ = 0;
+
+  // Each thread is in one of these five states.
+  bool standing_by_ = false;
   int running_ = 0;
   int waiting_ = 0;
   int sleeping_ = 0;

@@ -31,17 +31,17 @@ Windows::Account& Windows::account(Rank peer, Window window) {
   return accounts_[peer].at(static_cast<size_t>(window) - 1);
 }
 
-bool Windows::has_room(Rank to, Window window) {
+bool Windows::has_room(Rank to, Window window, bool reserve) {
   const Account& mine = account(to, window);
   const uint64_t credited = mine.credited;
-  return mine.charged - std::min<uint64_t>(credited, mine.charged) <
-             agent_.limits().max_queued_bytes ||
-         agent_.stopped() || agent_.members().is_lost(to);
+  const uint64_t queued = std::max<uint64_t>(mine.charged, credited) - credited;
+  return queued / (reserve ? 2 : 1) < agent_.limits().max_queued_bytes || agent_.stopped() ||
+         agent_.members().is_lost(to);
 }
 
-bool Windows::wait_for_room(Rank to, Window window, Deadline deadline) {
+bool Windows::wait_for_room(Rank to, Window window, Deadline deadline, bool reserve) {
   std::unique_lock lock(mutex_);
-  while (!has_room(to, window)) {
+  while (!has_room(to, window, reserve)) {
     if (Clock::now() >= deadline) {
       return false;
     }

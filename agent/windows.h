@@ -28,9 +28,10 @@ class Windows final : public Service {
   static Charge charge_of(const Message& message);
 
   /// Also true if waiting is of no use, because the peer or this worker has gone.
-  bool has_room(Rank to, Window window);
+  /// With `reserve`, the window is twice its size.
+  bool has_room(Rank to, Window window, bool reserve = false);
   /// Returns whether there was room in time.
-  bool wait_for_room(Rank to, Window window, Deadline deadline);
+  bool wait_for_room(Rank to, Window window, Deadline deadline, bool reserve = false);
   void charge(Rank to, Window window, Message& message);
   void give_back(Rank from, const Charge& charge);
 

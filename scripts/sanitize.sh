@@ -5,7 +5,7 @@ test_sanitized() {
   local kind=${1:-} flags suppressions=$root/tests/sanitizers
   case $kind in
     address) flags='-fsanitize=address,undefined -fno-sanitize-recover=all' ;;
-    thread) flags='-fsanitize=thread' ;;
+    thread) flags='-fsanitize=thread -Wno-tsan' ;;
     *) say "--sanitize takes address or thread" && exit 2 ;;
   esac
   build_dir=$root/build-$kind

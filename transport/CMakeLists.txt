@@ -33,6 +33,7 @@ target_include_directories(tensorcall BEFORE PRIVATE "${gloo_headers}")
 if(TENSORCALL_WITH_TENSORPIPE)
   target_sources(tensorcall PRIVATE
     tensorpipe/handshake.cpp
+    tensorpipe/lender.cpp
     tensorpipe/link.cpp
     tensorpipe/links.cpp
     tensorpipe/outlet.cpp

@@ -11,7 +11,7 @@ namespace {
 
 constexpr const char* kListingsKey = "tensorcall/1/dynamic/members";
 // A store that went down may have given out ids that its successor has not heard of yet.
-constexpr Rank kIdsSkippedByNewStore = 32;
+constexpr Rank kIdsSkippedByNewStore = 16;
 
 bool can_bind(const Endpoint& endpoint) {
   try {
@@ -170,23 +170,26 @@ void Directory::finish_joining(const std::vector<Rank>& gone) {
   }
 }
 
-bool Directory::is_vacant() const {
-  return can_bind(place_.server());
-}
-
-void Directory::take_over(const std::vector<Listing>& later) {
-  if (!may_take_over() || !try_to_serve()) {
-    return;
-  }
-  for (const Listing& listing : later) {
-    listings_.try_emplace(listing.id, listing);
-  }
-  for (const auto& [id, listing] : listings_) {
+void Directory::add(const Listing& listing) {
+  listings_.try_emplace(listing.id, listing);
+  if (serves_) {
     place_.append(kListingsKey, pack(listing));
   }
-  const Rank skipped = listings_.rbegin()->first + kIdsSkippedByNewStore;
+}
+
+bool Directory::take_over_if_vacant() {
+  if (!may_take_over() || !try_to_serve()) {
+    return may_take_over();
+  }
+  Rank place_in_line = 0;  // So that two successors in a row do not skip to the same id.
+  for (const auto& [id, listing] : listings_) {
+    place_.append(kListingsKey, pack(listing));
+    place_in_line += id <= self_.id && !listing.gone ? 1 : 0;
+  }
+  const Rank skipped = listings_.rbegin()->first + place_in_line * kIdsSkippedByNewStore;
   place_.append(kListingsKey, pack(Listing{.id = skipped, .rank = -1, .gone = true}));
   place_.append(MeetingPlace::kDynamicJobKey, job_);  // Last, because newcomers wait for it.
+  return false;
 }
 
 void Directory::close() {

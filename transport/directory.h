@@ -43,16 +43,16 @@ class Directory {
   /// here.
   void finish_joining(const std::vector<Rank>& gone);
 
-  /// Whether this worker could stand in for the one that serves the store.
-  bool may_take_over() const { return !serves_ && is_on_stores_host_; }
-  /// Whether nothing listens on the store's port. Does not block.
-  bool is_vacant() const;
-  /// Serves the store, with these `later` members listed too, unless another was quicker.
-  void take_over(const std::vector<Listing>& later);
+  /// A member that has introduced itself. A store served here lists it, in case it signed up at an
+  /// earlier one.
+  void add(const Listing& listing);
+  /// Serves the store if nobody does. Returns whether that may still become necessary.
+  bool take_over_if_vacant();
   /// Frees the store's port, for good.
   void close();
 
  private:
+  bool may_take_over() const { return !serves_ && is_on_stores_host_; }
   bool try_to_sign_up();
   void open_store();
   bool try_to_serve();

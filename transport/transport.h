@@ -18,6 +18,8 @@ struct Traffic {
   uint64_t process_group_messages = 0;
   /// Those of the link messages that went straight into shared memory.
   uint64_t ring_messages = 0;
+  /// Bytes of messages with tensors of middling size, which a peer on this host read in place.
+  uint64_t direct_bytes = 0;
 };
 
 namespace detail {

@@ -37,6 +37,7 @@ void arrive_with(Gate gate, const at::Tensor& /*load*/) {
 class Counter {
  public:
   void hold(Gate gate) { wait_at(gate); }
+  void load(const at::Tensor& /*weights*/) { total_ += 100; }
   int64_t add(int64_t value) { return total_ += value; }
 
  private:
@@ -47,7 +48,7 @@ void serve(Setup& worker) {
   add_probes(worker);
   worker.registry
       .add<&work_until_cancelled, &delegate, &microseconds_left, &nested_time_left, &arrive_with,
-           &Counter::hold, &Counter::add>()
+           &Counter::hold, &Counter::load, &Counter::add>()
       .add_constructor<Counter>();
   worker.options.num_worker_threads = 1;
 }
@@ -106,6 +107,24 @@ TEST_CASE("A cancelled method call gives up its turn", "[FUT-10]") {
   CHECK(cancelled.cancel());
   workers[0].rpc_sync<&open_gate>(1, gate);
   CHECK(kept.get() == 1);
+}
+
+TEST_CASE("A method call that is cancelled or times out behind a large one never starts",
+          "[FUT-10]") {
+  const rpc::Promise<void> release;
+  LocalCluster workers(2, [&](Setup& worker) {
+    serve(worker);
+    worker.wrap = tamper([hold = release.get_future()](int, const Message& message) {
+      return message.blobs.empty() ? Fate{} : Fate{.hold = hold};
+    });
+  });
+  const auto counter = workers[0].remote<Counter>(1);
+  counter.rpc_async<&Counter::load>(torch::zeros({1'000'000}));
+  CHECK(counter.rpc_async<&Counter::add>(10).cancel());
+  CHECK_THROWS_AS(counter.with_timeout(200ms).rpc_sync<&Counter::add>(20), rpc::TimeoutError);
+  CHECK(workers[0].rpc_sync<&sum>(1, 1, 2) == 3);
+  release.set_value();
+  CHECK(counter.rpc_sync<&Counter::add>(1) == 101);
 }
 
 TEST_CASE("A running handler sees that its call has ended, and so does one that it called",

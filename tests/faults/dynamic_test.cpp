@@ -156,6 +156,10 @@ TEST_CASE("A member that stops finishes its calls, waits for nobody to stop, and
   CHECK(events.comes_to({"+leaver", "+third", "-leaver"}));
   CHECK(names_on(stayer) == Names{"stayer", "third"});
   CHECK_FAILS(stayer.rpc_sync<&own_name>("leaver"), rpc::PeerLostError, "leaver has left");
+  // The leaver served the store, which another has taken over.
+  Setup visitor = member("visitor", place.address);
+  visitor.options.rank = 9;
+  CHECK(names_on(visitor.start()) == Names{"stayer", "third", "visitor"});
   CHECK(leaving.wait_for(20ms) == std::future_status::timeout);
   open_gate(gate);
   CHECK(under_way.get() == 3);
@@ -164,10 +168,9 @@ TEST_CASE("A member that stops finishes its calls, waits for nobody to stop, and
   CHECK_FAILS(read(on_leaver), rpc::PeerLostError, "leaver has left");
   CHECK(eventually([] { return live_objects() == 0; }));
   CHECK(third.rpc_sync<&own_name>("stayer") == "stayer");
-  // The leaver served the store, which another has taken over.
   const rpc::Agent again = join("leaver", place.address);
   CHECK(names_on(again) == Names{"leaver", "stayer", "third"});
-  CHECK(events.comes_to({"+leaver", "+third", "-leaver", "+leaver"}));
+  CHECK(events.comes_to({"+leaver", "+third", "-leaver", "+visitor", "-visitor", "+leaver"}));
 }
 
 TEST_CASE("A member that is killed rejoins under its name, as a new worker", "[FAULT-9]") {

@@ -39,6 +39,10 @@ int leave_in_mid_call(const Process::Arguments& arguments) {
                       : keep_calling(0, size);
     }
     if (way == "exit") {
+      // An error in this wait would end the process in another way.
+      const Gate gate = Gate::make();
+      std::thread([gate] { rpc::rpc_sync<&pass_later>({1, 0s}, gate); }).detach();
+      static_cast<void>(reached(1, gate));
       std::exit(kOwnCode);  // NOLINT(concurrency-mt-unsafe): that is what is tested.
     }
     if (way == "unwind") {

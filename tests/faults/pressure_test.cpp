@@ -24,7 +24,7 @@ at::Tensor large_reply() {
 }
 
 int64_t sum_on(int rank) {
-  return rpc::rpc_sync<&sum>(rank, 1, 2);
+  return rpc::remote<&sum>(rank, rpc::rpc_sync<&sum>(rank, 0, 1), 2).to_here();
 }
 
 void serve(Setup& worker) {

@@ -102,10 +102,10 @@ TEST_CASE("remote returns at once, and every use waits until the value exists",
 TEST_CASE("The value stays on its owner until it is fetched", "[REF-1]") {
   group();
   REQUIRE(all_references_end());
-  const uint64_t before = stats_of(1).traffic.pipe_bytes;
+  const uint64_t before = bulk_bytes(stats_of(1));
   const auto tensor = rpc::remote<&zeros>(1, 1'000'000);
   rpc::rpc_sync<&add_one>(1, tensor);
-  CHECK(stats_of(1).traffic.pipe_bytes - before < 1'000'000);
+  CHECK(bulk_bytes(stats_of(1)) - before < 1'000'000);
   CHECK(stats_of(1).owned_rrefs == 1);
   CHECK(stats_of(0).owned_rrefs == 0);
   CHECK(stats_of(0).held_rrefs == 1);

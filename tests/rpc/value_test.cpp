@@ -192,15 +192,15 @@ TEST_CASE("A view arrives with its values, and with no more than its visible ele
   }
 }
 
-TEST_CASE("Only a view's visible elements are put on the pipe", "[CALL-5]") {
+TEST_CASE("Only a view's visible elements are sent", "[CALL-5]") {
   if (uses_process_group()) {
     SKIP("it is about the TensorPipe backend");
   }
   const rpc::Agent& agent = group().agent();
   const at::Tensor rows = torch::rand({1000, 1000}).slice(0, 500, 600);
-  const uint64_t before = agent.stats().traffic.pipe_bytes;
+  const uint64_t before = bulk_bytes(agent.stats());
   rpc::rpc_sync<&storage_bytes>(1, rows);
-  const uint64_t sent = agent.stats().traffic.pipe_bytes - before;
+  const uint64_t sent = bulk_bytes(agent.stats()) - before;
   CHECK(sent >= rows.nbytes());
   CHECK(sent < rows.nbytes() + 1000);
 }
@@ -285,14 +285,32 @@ TEST_CASE("A reply is the value at the time of the return", "[CALL-17][CALL-3]")
   }
 }
 
+bool uses_shortcuts() {
+  return !uses_process_group() && !pipes_everything() &&
+         rpc::detail::env_flag("TENSORCALL_SAME_HOST_SHORTCUTS").value_or(true);
+}
+
 TEST_CASE("On one host small calls go through shared memory, unless told not to", "[traffic]") {
   const rpc::Agent& agent = group().agent();
   stats_of(1);  // Those before the link is open are not counted.
   const uint64_t before = agent.stats().traffic.ring_messages;
   stats_of(1);
-  const bool expected = !uses_process_group() && !pipes_everything() &&
-                        rpc::detail::env_flag("TENSORCALL_SAME_HOST_SHORTCUTS").value_or(true);
-  CHECK((agent.stats().traffic.ring_messages > before) == expected);
+  CHECK((agent.stats().traffic.ring_messages > before) == uses_shortcuts());
+}
+
+TEST_CASE("On one host tensors of middling size are read in place, a few at a time", "[traffic]") {
+  const rpc::Agent& agent = group().agent();
+  const at::Tensor middling = torch::rand({1 << 18});
+  rpc::rpc_sync<&echo<at::Tensor>>(1, middling);  // The first shows whether the two may.
+  const uint64_t before = agent.stats().traffic.direct_bytes;
+  std::vector<rpc::Future<at::Tensor>> echoes(16);
+  int next = 0;
+  std::ranges::generate(echoes,
+                        [&] { return rpc::rpc_async<&echo<at::Tensor>>(1, middling + next++); });
+  for (int i = 0; i < next; ++i) {
+    CHECK(echoes[i].get().equal(middling + i));
+  }
+  CHECK((agent.stats().traffic.direct_bytes > before) == uses_shortcuts());
 }
 
 TEST_CASE("Large tensors go through TensorPipe, and small ones only when asked to", "[traffic]") {

@@ -16,7 +16,8 @@ struct GateState {
 
 GateState& state_of(Gate gate) {
   static std::mutex mutex;
-  static std::map<int64_t, GateState> gates;
+  // Never destroyed, or an exit would fail the calls that wait at a gate.
+  static auto& gates = *new std::map<int64_t, GateState>;
   const std::scoped_lock lock(mutex);
   return gates[gate.id];
 }

@@ -23,6 +23,11 @@ inline Stats stats_of(int rank) {
   return rpc_sync<&own_stats>(rank);
 }
 
+/// What a worker has sent beside its links.
+inline uint64_t bulk_bytes(const Stats& stats) {
+  return stats.traffic.pipe_bytes + stats.traffic.direct_bytes;
+}
+
 /// Where handlers wait until the test lets them go. Each process has its own state for a gate.
 struct Gate {
   static Gate make();

@@ -20,6 +20,8 @@ enum class ControlKind : uint8_t {
   RingAnswer,
   Ping,
   Pong,
+  Loan,
+  LoanReturned,
 };
 
 template <class T>

@@ -53,11 +53,14 @@ void Link::on_ready(bool readable, bool writable) {
   }
 }
 
-void Link::poll_ring() try {
+int Link::poll_ring() try {
   ring_->ask_for_waking(false);
+  delivered_ = 0;
   receive_from_ring();
+  return delivered_;
 } catch (const std::exception& error) {
   owner_.on_link_failed(*this, error.what());
+  return 0;
 }
 
 bool Link::rest_ring() {
@@ -130,6 +133,7 @@ void Link::deliver_frames() {
     } else if (state_ == State::Choosing) {
       choose_carrier(std::move(*message));
     } else {
+      delivered_ += state_ == State::OnRing ? 1 : 0;
       owner_.on_link_message(*from, std::move(*message));
     }
   }

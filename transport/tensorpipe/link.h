@@ -47,7 +47,7 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   enum class State : uint8_t { Handshake, Choosing, OnSocket, OnRing, Closed };
 
   void on_ready(bool readable, bool writable) override;
-  void poll_ring() override;
+  int poll_ring() override;
   bool rest_ring() override;
 
   /// Both return whether there was anything.
@@ -68,6 +68,7 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   std::unique_ptr<Ring> ring_;
   bool ring_is_watched_ = false;
   bool ring_was_used_ = false;
+  int delivered_ = 0;  // Since the ring was last polled.
   Handshake handshake_;
   FrameParser parser_;
   Outlet outlet_;

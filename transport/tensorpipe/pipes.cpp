@@ -105,7 +105,7 @@ void Pipes::offer(Rank rank) {
   abandon(peer.offered);
   try {
     peer.offered = {request.nonce, factory_.listen(channel_for(offer), attempts_under_way()),
-                    nullptr, Clock::now() + kOfferLife};
+                    nullptr, Clock::now() + kOfferLife, channel_for(offer)};
   } catch (const OverloadedError&) {
     if (Clock::now() < peer.patience) {
       return;  // Other attempts hold the ports or descriptors, and only for a moment.
@@ -177,6 +177,7 @@ void Pipes::on_offer(Rank from, Bytes body) {
     request(from);
     return;
   }
+  peer.requested.channel = channel_for(offer);
   peer.requested.pipe =
       adopt(from, factory_.connect(channel_for(offer), {peer.config.address, offer.port},
                                    attempts_under_way()));
@@ -211,10 +212,10 @@ void Pipes::on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ti
     owner_.on_pipe_message(rank, ticket, std::move(message));
   } else if (pipe == peer.offered.pipe && message.body == peer.offered.nonce) {
     pipe->write(0, std::move(message));
-    establish(peer, peer.offered);
+    establish(rank, peer.offered);
     offer_postponed();
   } else if (pipe == peer.requested.pipe && message.body == peer.requested.nonce) {
-    establish(peer, peer.requested);
+    establish(rank, peer.requested);
   } else {
     pipe->close();
   }
@@ -232,7 +233,11 @@ void Pipes::on_failure(Rank rank, const std::shared_ptr<Pipe>& pipe, const std::
   }
 }
 
-void Pipes::establish(Peer& peer, Attempt& attempt) {
+void Pipes::establish(Rank rank, Attempt& attempt) {
+  Peer& peer = peers_[rank];
+  if (attempt.channel == Channel::CrossMemory) {
+    owner_.on_memory_shared(rank);
+  }
   const std::shared_ptr<Pipe> pipe = std::move(attempt.pipe);
   abandon(attempt);
   peer.established.push_back(pipe);

@@ -34,6 +34,8 @@ class Pipes {
     virtual ~Owner() = default;
     virtual void send_on_link(Rank to, const Message& message) = 0;
     virtual void on_pipe_message(Rank from, uint64_t ticket, Message message) = 0;
+    /// A pipe has opened over which each side reads the other's memory.
+    virtual void on_memory_shared(Rank peer) = 0;
     virtual void on_pipe_failed(Rank peer, const std::string& cause) = 0;
   };
 
@@ -64,6 +66,7 @@ class Pipes {
     std::shared_ptr<tensorpipe::Listener> listener = {};
     std::shared_ptr<Pipe> pipe = {};
     Deadline expiry = kNoDeadline;
+    Channel channel = Channel::Basic;
   };
 
   struct Peer {
@@ -93,7 +96,7 @@ class Pipes {
   void on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ticket, Message message);
   void on_failure(Rank rank, const std::shared_ptr<Pipe>& pipe, const std::string& cause);
   void give_up_cross_memory(Peer& peer) const;
-  static void establish(Peer& peer, Attempt& attempt);
+  void establish(Rank rank, Attempt& attempt);
   static void abandon(Attempt& attempt);
   /// Runs a step on the loop. What it throws is the end of that peer.
   void post(Rank rank, std::function<void()> step);

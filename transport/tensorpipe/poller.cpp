@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <poll.h>
 #include <span>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -10,6 +11,8 @@
 
 namespace tensorcall::detail {
 namespace {
+
+constexpr timespec kNap{0, 50'000};
 
 Descriptor open_epoll() {
   return Descriptor(check_call(::epoll_create1(EPOLL_CLOEXEC), "epoll_create"));
@@ -134,7 +137,9 @@ void Poller::run(Duration interval, const std::function<void()>& tick) {
   Deadline next_tick = Clock::now() + interval;
   for (bool may_sleep = false;;) {
     const auto time = std::chrono::ceil<std::chrono::milliseconds>(next_tick - Clock::now());
-    if (epoll_event ignored{}; may_sleep && time.count() > 0) {
+    if (pollfd sleep{sleep_.get(), POLLIN, 0}; napping_) {
+      ::ppoll(&sleep, 1, &kNap, nullptr);
+    } else if (epoll_event ignored{}; may_sleep && time.count() > 0) {
       ::epoll_wait(sleep_.get(), &ignored, 1, static_cast<int>(time.count()));
     }
     const std::scoped_lock turn(turn_);
@@ -142,7 +147,7 @@ void Poller::run(Duration interval, const std::function<void()>& tick) {
       return;
     }
     dispatch_sockets();
-    dispatch_memory();
+    napping_ = dispatch_memory() > 1;
     if (const Deadline now = Clock::now(); now >= next_tick) {
       next_tick = now + interval;
       tick();
@@ -153,8 +158,8 @@ void Poller::run(Duration interval, const std::function<void()>& tick) {
 }
 
 bool Poller::rest() {
-  if (pollers_ != 0) {
-    return true;  // The last of them comes here again.
+  if (pollers_ != 0 || napping_) {
+    return true;  // Another comes here again.
   }
   return std::ranges::all_of(
              rings_, [](RingWatcher* ring) { return ring == nullptr || ring->rest_ring(); }) &&
@@ -175,11 +180,12 @@ void Poller::dispatch_sockets() {
   }
 }
 
-void Poller::dispatch_memory() {
+int Poller::dispatch_memory() {
+  int messages = 0;
   // NOLINTNEXTLINE(modernize-loop-convert): a message can add to the list.
   for (size_t i = 0; i < rings_.size(); ++i) {
     if (rings_[i] != nullptr) {
-      rings_[i]->poll_ring();
+      messages += rings_[i]->poll_ring();
     }
   }
   if (has_tasks_) {
@@ -187,6 +193,7 @@ void Poller::dispatch_memory() {
       task();
     }
   }
+  return messages;
 }
 
 }  // namespace tensorcall::detail

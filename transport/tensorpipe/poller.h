@@ -18,6 +18,9 @@ namespace tensorcall::detail {
 /// memory. Sockets are in one epoll set, and the own thread sleeps on a second that holds the first
 /// only while nobody polls it.
 ///
+/// While messages come in bursts, the own thread does not ask to be woken for each. It naps, and
+/// takes what has gathered.
+///
 /// Watchers, rings, posted tasks and the tick run "on the loop": one at a time, under `turn_`.
 class Poller {
  public:
@@ -31,8 +34,8 @@ class Poller {
   class RingWatcher {
    public:
     virtual ~RingWatcher() = default;
-    /// Takes what has come, and withdraws the request to be woken.
-    virtual void poll_ring() = 0;
+    /// Takes what has come, and withdraws the request to be woken. Returns the number of messages.
+    virtual int poll_ring() = 0;
     /// Asks to be woken. Returns false if something has come meanwhile.
     virtual bool rest_ring() = 0;
   };
@@ -69,7 +72,8 @@ class Poller {
  private:
   void run(Duration interval, const std::function<void()>& tick);
   void dispatch_sockets();
-  void dispatch_memory();
+  /// Returns the number of messages.
+  int dispatch_memory();
   /// Returns whether the loop can be left until it is woken.
   bool rest();
   std::vector<std::function<void()>> take_tasks();
@@ -82,6 +86,7 @@ class Poller {
 
   std::mutex turn_;
   bool stopped_ = false;
+  bool napping_ = false;
   std::vector<RingWatcher*> rings_;  // Null where one was forgotten.
   std::atomic<int> busy_sockets_ = 0;
 

@@ -1,6 +1,7 @@
 #include <atomic>
 
 #include <tensorcall/transport/tensorpipe/control_kind.h>
+#include <tensorcall/transport/tensorpipe/lender.h>
 #include <tensorcall/transport/tensorpipe/links.h>
 #include <tensorcall/transport/tensorpipe/pipes.h>
 #include <tensorcall/transport/tensorpipe/resequencer.h>
@@ -23,7 +24,8 @@ class TensorPipeTransport final : public Transport,
                {job, self, group.dynamic ? kMaxRanks : group.world_size, Signer(group.token)},
                std::move(station.listener)),
         pipes_(*this, poller_, config_.buffers, config_.limits, station.contact,
-               group.addressing.port_range) {}
+               group.addressing.port_range),
+        lender_(config_) {}
 
   ~TensorPipeTransport() override { close(); }
 
@@ -52,8 +54,14 @@ class TensorPipeTransport final : public Transport,
           .fetch_add(1, std::memory_order_relaxed);
       return;
     }
+    const uint64_t bytes = message.total_bytes();
+    if (const auto loan = prefers_link ? lender_.lend(to, message) : std::nullopt) {
+      lent_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+      links_.send(to, *loan);
+      return;
+    }
     const uint64_t serial = pipe_messages_.fetch_add(1, std::memory_order_relaxed) + 1;
-    pipe_bytes_.fetch_add(message.total_bytes(), std::memory_order_relaxed);
+    pipe_bytes_.fetch_add(bytes, std::memory_order_relaxed);
     const uint64_t ticket = !config_.pipe_everything && message.header.lane != 0 ? serial : 0;
     if (ticket != 0) {
       Header placeholder = make_header(ServiceId::Transport, ControlKind::Placeholder, ticket);
@@ -71,12 +79,18 @@ class TensorPipeTransport final : public Transport,
     poller_.stop();
     links_.close();
     pipes_.close();
+    lender_.close();
     poller_.discard_tasks();
   }
 
   Traffic traffic() const override {
     const uint64_t ring_messages = ring_messages_;
-    return {socket_messages_ + ring_messages, pipe_messages_, pipe_bytes_, 0, ring_messages};
+    return {socket_messages_ + ring_messages,
+            pipe_messages_,
+            pipe_bytes_,
+            0,
+            ring_messages,
+            lent_bytes_};
   }
 
  private:
@@ -105,9 +119,19 @@ class TensorPipeTransport final : public Transport,
         return pipes_.on_request(from, std::move(message.body));
       case ControlKind::PipeOffer:
         return pipes_.on_offer(from, std::move(message.body));
+      case ControlKind::Loan:
+        return on_loan(from, header.id, std::move(message.body));
+      case ControlKind::LoanReturned:
+        return lender_.on_returned(from, header.id);
       default:
         Reader::fail("it is of an unknown kind");
     }
+  }
+
+  void on_loan(Rank from, uint64_t serial, Bytes loan) {
+    Message message = lender_.borrow(std::move(loan));
+    links_.send(from, {make_header(ServiceId::Transport, ControlKind::LoanReturned, serial)});
+    inbox_of(from).on_link_message(std::move(message));
   }
 
   void on_peer_lost(Rank peer, const std::string& cause) override {
@@ -115,6 +139,7 @@ class TensorPipeTransport final : public Transport,
       inbox.resequencer.reset();
       links_.drop(peer);
       pipes_.drop(peer);
+      lender_.drop(peer);
       receiver_->on_peer_lost(peer, cause);
     }
   }
@@ -124,6 +149,8 @@ class TensorPipeTransport final : public Transport,
   void on_pipe_message(Rank from, uint64_t ticket, Message message) override {
     inbox_of(from).on_pipe_message(ticket, std::move(message));
   }
+
+  void on_memory_shared(Rank peer) override { lender_.allow(peer); }
 
   void on_pipe_failed(Rank peer, const std::string& cause) override {
     links_.drain(peer);
@@ -135,12 +162,14 @@ class TensorPipeTransport final : public Transport,
   Poller poller_;
   Links links_;
   Pipes pipes_;
+  Lender lender_;
   Transport::Receiver* receiver_ = nullptr;
   PeerTable<Inbox> inboxes_;
   std::atomic<uint64_t> socket_messages_ = 0;
   std::atomic<uint64_t> ring_messages_ = 0;
   std::atomic<uint64_t> pipe_messages_ = 0;
   std::atomic<uint64_t> pipe_bytes_ = 0;
+  std::atomic<uint64_t> lent_bytes_ = 0;
 };
 
 }  // namespace

@@ -1,0 +1,100 @@
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <tensorcall/transport/manifest.h>
+#include <tensorcall/transport/tensorpipe/control_kind.h>
+#include <tensorcall/transport/tensorpipe/lender.h>
+#include <tensorcall/wire/error.h>
+#include <tensorcall/wire/hash.h>
+
+namespace tensorcall::detail {
+namespace {
+
+constexpr uint64_t kMostBytesOnLoan = uint64_t{2} << 20U;
+
+struct Loan {
+  int32_t process;
+  Manifest manifest;
+  /// Of each blob, and then of the seal.
+  std::vector<uint64_t> addresses;
+  uint64_t seal;
+};
+
+}  // namespace
+
+void Lender::allow(Rank peer) {
+  Account& account = accounts_[peer];
+  const std::scoped_lock lock(account.mutex);
+  if (account.seal == 0) {
+    account.seal = stable_hash(random_nonce()) | 1U;
+  }
+}
+
+std::optional<Message> Lender::lend(Rank to, Message& message) {
+  Account& account = accounts_[to];
+  const uint64_t bytes = message.total_bytes() - message.body.size();
+  std::unique_lock lock(account.mutex);
+  if (account.seal == 0 || message.body.size() > kMaxInlineTensorBytes ||
+      account.bytes + bytes > kMostBytesOnLoan) {
+    return std::nullopt;
+  }
+  Loan loan{::getpid(), take_manifest(message), {}, account.seal};
+  for (const Blob& blob : message.blobs) {
+    loan.addresses.push_back(reinterpret_cast<uint64_t>(blob.data()));
+  }
+  loan.addresses.push_back(reinterpret_cast<uint64_t>(&account.seal));
+  const uint64_t serial = ++account.serial;
+  account.bytes += bytes;
+  account.lent.emplace(serial, std::move(message));
+  lock.unlock();
+  return Message{make_header(ServiceId::Transport, ControlKind::Loan, serial), pack(loan)};
+}
+
+Message Lender::borrow(Bytes bytes) const {
+  auto loan = unpack<Loan>(std::move(bytes));
+  Message message =
+      make_room(std::move(loan.manifest), *config_.buffers, config_.limits.max_message_bytes);
+  uint64_t seal = 0;
+  std::vector<iovec> local;
+  for (const Blob& blob : message.blobs) {
+    local.push_back({blob.data(), blob.size});
+  }
+  local.push_back({&seal, sizeof seal});
+  if (local.size() != loan.addresses.size()) {
+    Reader::fail("a loan does not fit its manifest");
+  }
+  std::vector<iovec> remote = local;
+  for (size_t i = 0; i < remote.size(); ++i) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address in another process.
+    remote[i].iov_base = reinterpret_cast<void*>(loan.addresses[i]);
+  }
+  // The pieces are read in order, up to the first that fails, so the seal vouches for all.
+  ::process_vm_readv(loan.process, local.data(), local.size(), remote.data(), remote.size(), 0);
+  if (seal == 0 || seal != loan.seal) {
+    throw PeerLostError("it was gone before its tensors could be read");
+  }
+  return message;
+}
+
+void Lender::on_returned(Rank from, uint64_t serial) {
+  Account& account = accounts_[from];
+  std::unique_lock lock(account.mutex);
+  if (const auto loan = account.lent.extract(serial)) {
+    account.bytes -= loan.mapped().total_bytes();
+    lock.unlock();
+  }
+}
+
+void Lender::drop(Rank peer) {
+  Account& account = accounts_[peer];
+  std::unique_lock lock(account.mutex);
+  account.seal = 0;
+  const auto recalled = std::exchange(account.lent, {});
+  lock.unlock();
+}
+
+void Lender::close() {
+  accounts_.for_each([this](Rank peer, Account&) { drop(peer); });
+}
+
+}  // namespace tensorcall::detail
