@@ -1,0 +1,223 @@
+// What the ports of a worker, of the store and of Gloo do with connections that are not a peer's.
+
+#include <atomic>
+#include <future>
+#include <random>
+
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+
+#include <tensorcall/transport/tensorpipe/handshake.h>
+#include <tensorcall/wire/frame.h>
+
+#include "security/workers.h"
+#include "support/stranger.h"
+
+namespace tensorcall::test::security {
+namespace {
+
+using Catch::Matchers::ContainsSubstring;
+
+/// An HTTP request with a terminal's escape in it, a length of 4 GiB, and random bytes.
+std::vector<std::string> rubbish() {
+  std::vector<std::string> texts{"GET /\x1b[2J HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n",
+                                 std::string(64, '\xff')};
+  std::mt19937 random(4);  // NOLINT(bugprone-random-generator-seed)
+  for (int text = 0; text < 20; ++text) {
+    std::ranges::generate(texts.emplace_back(64 + random() % 2000, '\0'),
+                          [&] { return static_cast<char>(random()); });
+  }
+  return texts;
+}
+
+/// Sends a health check and the rubbish, and returns connections that stay and say nothing more.
+/// Only a worker's own listener hangs up. The store and Gloo ignore what they do not understand.
+std::vector<Stranger> pester(const detail::Endpoint& endpoint, bool expect_hangups) {
+  CHECK(detail::try_connecting(endpoint));
+  for (const std::string& text : rubbish()) {
+    Stranger stranger(endpoint);
+    stranger.send(text);
+    if (expect_hangups) {
+      CHECK_NOTHROW(stranger.read_to_end());
+    }
+  }
+  std::vector<Stranger> silent;
+  silent.emplace_back(endpoint);
+  silent.emplace_back(endpoint).send(std::string(1, '\0'));
+  return silent;
+}
+
+Agent start_worker(int rank, const std::string& init_method, bool dynamic,
+                   Backend backend = Backend::Auto) {
+  Setup worker(rank, 2, init_method);
+  serve(worker);
+  worker.options.token = "right";
+  worker.options.backend = backend;
+  if (dynamic) {
+    make_dynamic(worker);
+  }
+  return worker.start();
+}
+
+detail::Endpoint endpoint_of(const FreePort& port) {
+  return {"127.0.0.1", static_cast<uint16_t>(port.number())};
+}
+
+}  // namespace
+
+TEST_CASE("Strangers at the store's port do not keep a fixed group from starting", "[SEC-4]") {
+  const Backend backend = GENERATE(Backend::Auto, Backend::ProcessGroup);
+  const FreePort port;
+  const CapturedLog log;
+  auto leader = std::async(std::launch::async, [&] {
+    start_worker(0, port.init_method(), false, backend).shutdown(kPatience);
+  });
+  REQUIRE(eventually([&] { return static_cast<bool>(detail::try_connecting(endpoint_of(port))); }));
+  const auto silent = pester(endpoint_of(port), false);
+  CHECK(serves(start_worker(1, port.init_method(), false, backend), "worker0"));
+  leader.get();
+  CHECK_THAT(log.text(), !ContainsSubstring("\x1b"));
+}
+
+TEST_CASE("Gloo's ports let strangers stay, and the group serves on", "[SEC-4]") {
+  const auto earlier = own_listeners();
+  LocalCluster workers(2, [](Setup& worker) {
+    serve(worker);
+    worker.options.backend = Backend::ProcessGroup;
+  });
+  const auto endpoints = listeners_since(earlier);
+  REQUIRE(endpoints.size() == 2);
+  const auto descriptors = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+  };
+  const auto before = descriptors();
+  std::vector<std::vector<Stranger>> silent;
+  for (const detail::Endpoint& endpoint : endpoints) {
+    silent.push_back(pester(endpoint, false));
+  }
+  // As docs/security.md says, each that sent bytes keeps a descriptor, although it has hung up.
+  CHECK(eventually([&] { return descriptors() >= before + 2 * std::ssize(rubbish()); }));
+  CHECK(serves(workers[0], 1));
+  CHECK(serves(workers[1], 0));
+}
+
+#if TENSORCALL_WITH_TENSORPIPE
+namespace {
+
+std::atomic<int> calls_run;
+
+void count_call() {
+  ++calls_run;
+}
+
+std::string frames(const std::vector<Message>& messages) {
+  std::string stream;
+  for (const Message& message : messages) {
+    detail::append_frame(stream, message);
+  }
+  return stream;
+}
+
+}  // namespace
+
+TEST_CASE("A dynamic group withstands strangers at all of its ports, and still takes members",
+          "[SEC-4][SEC-5]") {
+  const auto earlier = own_listeners();
+  const FreePort port;
+  const CapturedLog log;
+  const Agent first = start_worker(0, port.init_method(), true);
+  const Agent second = start_worker(1, port.init_method(), true);
+  const auto endpoints = listeners_since(earlier);
+  REQUIRE(endpoints.size() == 3);  // The store's is one.
+  std::vector<std::vector<Stranger>> silent;
+  for (const detail::Endpoint& endpoint : endpoints) {
+    silent.push_back(pester(endpoint, endpoint.port != port.number()));
+  }
+  CHECK(serves(first, "worker1"));
+  const Agent third = start_worker(2, port.init_method(), true);
+  CHECK(serves(third, "worker0"));
+  CHECK(serves(second, "worker2"));
+  CHECK_THAT(log.text(), !ContainsSubstring("\x1b"));
+}
+
+TEST_CASE("Another job or version is told why it is refused, and its call is not run", "[SEC-3]") {
+  const bool dynamic = GENERATE(false, true);
+  const auto earlier = own_listeners();
+  const ScratchFile file;
+  std::vector<Message> recorded;
+  LocalCluster workers(2, [&](Setup& worker) {
+    worker.registry.add<&count_call>();
+    worker.options.init_method = file.init_method();
+    worker.options.token = "right";
+    if (dynamic) {
+      make_dynamic(worker);
+    } else if (worker.rank == 0) {
+      worker.wrap = tamper([&](int /*to*/, const Message& message) {
+        if (message.header.service == ServiceId::Callee && recorded.empty()) {
+          recorded.push_back(message);
+        }
+        return Fate{};
+      });
+    }
+  });
+  calls_run = 0;
+  workers[0].rpc_sync<&count_call>("worker1");
+  const Message call = dynamic ? Message{{.service = ServiceId::Callee}} : recorded.at(0);
+
+  const detail::Credentials other_job{"another job", 0, 2, detail::Signer("right")};
+  const Message hello = detail::Handshake(other_job, 1).hello();
+  Message from_the_future = hello;
+  from_the_future.body[0] = 99;
+  const auto endpoints = listeners_since(earlier);
+  REQUIRE(endpoints.size() == 2);
+  for (const detail::Endpoint& endpoint : endpoints) {
+    const auto answer_to = [&](const std::vector<Message>& messages) {
+      Stranger stranger(endpoint);
+      stranger.send(frames(messages));
+      return stranger.read_to_end();
+    };
+    CHECK_THAT(answer_to({hello, call}), ContainsSubstring("different jobs"));
+    CHECK_THAT(answer_to({from_the_future, call}), ContainsSubstring("version 99"));
+    CHECK_THAT(answer_to({call}), ContainsSubstring("did not open with a handshake"));
+  }
+  workers[0].rpc_sync<&count_call>("worker1");
+  workers.finish();
+  CHECK(calls_run == 2);
+}
+
+TEST_CASE("Connections that have not said hello are capped, and a peer still gets in", "[SEC-4]") {
+  constexpr int kCap = 8;
+  constexpr int kStrangers = 100;
+  const bool dynamic = GENERATE(false, true);
+  const auto earlier = own_listeners();
+  const ScratchFile file;
+  LocalCluster workers(2, [&](Setup& worker) {
+    serve(worker);
+    worker.options.init_method = file.init_method();
+    worker.options.limits.max_unauthenticated_connections = kCap;
+    if (dynamic) {
+      make_dynamic(worker);
+    }
+  });
+  std::vector<std::vector<Stranger>> crowds;
+  for (const detail::Endpoint& endpoint : listeners_since(earlier)) {
+    std::vector<Stranger>& crowd = crowds.emplace_back();
+    for (int stranger = 0; stranger < kStrangers; ++stranger) {
+      crowd.emplace_back(endpoint);
+    }
+    // There is room for each member besides. Well within the time that a handshake may take:
+    CHECK(eventually(
+        [&] {
+          return std::ranges::count_if(crowd, &Stranger::is_dropped) >= kStrangers - kCap - 2;
+        },
+        10s));
+    CHECK(crowd.front().is_dropped());
+    CHECK_FALSE(crowd.back().is_dropped());
+  }
+  CHECK(crowds.size() == 2);
+  CHECK(serves(workers[0], "worker1"));
+  CHECK(serves(workers[1], "worker0"));
+}
+#endif
+
+}  // namespace tensorcall::test::security
