@@ -35,7 +35,7 @@ Samples through_memory(std::int64_t size, Budget budget) {
     }
   });
   const auto echo = [&] {
-    std::memcpy(request, payload.data(), payload.size());
+    payload.copy(request, payload.size());
     asked.store(true, std::memory_order_release);
     while (asked.load(std::memory_order_acquire)) {
     }
