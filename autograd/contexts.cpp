@@ -146,6 +146,15 @@ Bytes Contexts::attach(Writer& out, Rank to, const CallScope& scope) {
   std::unique_lock lock(mutex_);
   const auto found = contexts_.find(scope.context);
   if (found == contexts_.end()) {
+    lock.unlock();
+    // An opener that is lost only to this worker still has the context open, and its backward pass
+    // would stop short at tensors that were not recorded.
+    if (const Rank opener = creator_of(scope.context);
+        agent_.members().is_lost(opener) && scope.grad_enabled && !out.gradient_tensors().empty()) {
+      throw PeerLostError("the autograd context is closed on " + agent_.members().self().name +
+                              ", because " + agent_.members().describe_loss(opener),
+                          agent_.members().name(opener));
+    }
     return {};  // Work that has outlived its context goes on without it.
   }
   roster_.note_sent(scope.context, to);

@@ -1,5 +1,8 @@
 #include <future>
 
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/autograd/contexts.h>
+
 #include "autograd/workers.h"
 
 namespace tensorcall::test {
@@ -177,6 +180,21 @@ TEST_CASE("A pass fails when its context closes or its agent stops", "[GRAD-16]"
   }
   gate.open();
   CHECK(no_contexts_left(workers));
+}
+
+TEST_CASE("A worker that alone has lost a context's opener fails, and does not cut the graph",
+          "[GRAD-15][FAULT-7]") {
+  LocalCluster workers(3, serve_autograd);
+  // As a partition between the two leaves it. No message has reached worker2 yet.
+  detail::AgentCore& cut_off = *workers[2].core();
+  cut_off.members().mark_lost(0, "it is silent");
+  cut_off.service<detail::Contexts>().on_peer_lost(0);
+  {
+    const Context context(workers[0]);
+    CHECK_FAILS(rpc_sync<&relay>(1, leaf({1, 1}), std::vector{2}), RemoteError,
+                "context is closed on worker2", "worker0 was lost");
+  }
+  workers.on_each([](Agent& agent) { agent.shutdown_now(); });
 }
 
 TEST_CASE("A gradient that is too large to send fails the pass", "[GRAD-14]") {
