@@ -18,7 +18,10 @@ test_sanitized() {
   export LSAN_OPTIONS=exitcode=66:print_suppressions=0:suppressions=$suppressions/leak.supp
   export UBSAN_OPTIONS=exitcode=66:print_stacktrace=1
   export TSAN_OPTIONS=exitcode=66:suppressions=$suppressions/thread.supp
-  # The last two run programs that are not built with the sanitizer, or load a library before it.
+  export OMP_NUM_THREADS=1  # OpenMP orders its threads by means that no sanitizer sees.
+  # Left out: tests that run programs built without the sanitizer or load a library ahead of it, and
+  # further set-ups of suites whose layers know nothing of the transport.
   exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error --parallel 2 \
-    --label-exclude '^(slow|mpi|package|without_tensorpipe)$' "${@:2}"
+    --label-exclude '^(slow|mpi|package|without_tensorpipe)$' \
+    --exclude-regex '^(agent|autograd)_tests[.](tcp|pipe|process_group)$' "${@:2}"
 }
