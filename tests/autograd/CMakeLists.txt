@@ -8,4 +8,5 @@ tensorcall_add_test(autograd_tests
     workers.cpp
   LIBRARIES tensorcall_test_support
   OWN_MAIN
-  EVERY_SETUP)
+  EVERY_SETUP
+  TIMEOUT 400)

@@ -65,8 +65,9 @@ struct Reporter : torch::nn::Module {
 
 std::function<void(int64_t, int64_t)> on_stage_begins;
 
-uint64_t bytes_piped() {
-  return current_agent().stats().traffic.pipe_bytes;
+uint64_t bulk_bytes_sent() {
+  const Traffic traffic = current_agent().stats().traffic;
+  return traffic.pipe_bytes + traffic.direct_bytes;
 }
 
 void serve_modules(Setup& worker) {
@@ -74,7 +75,7 @@ void serve_modules(Setup& worker) {
       .add_module<Net, int64_t, std::string>()
       .add_module<Linear, int64_t, int64_t>()
       .add_module<Reporter, int64_t>()
-      .add<&Net::calls_served, &label_of, &bytes_piped>()
+      .add<&Net::calls_served, &label_of, &bulk_bytes_sent>()
       .add<stage_begins>([](int64_t stage, int64_t row) { on_stage_begins(stage, row); });
 }
 
@@ -263,9 +264,9 @@ TEST_CASE("Activations and their gradients do not pass through the driver", "[pi
                           4);
   const autograd::Context context;
   context.backward({pipeline(torch::ones({8, 1})).sum()});
-  CHECK(rpc_sync<&bytes_piped>(1) >= kActivationBytes);
-  CHECK(rpc_sync<&bytes_piped>(2) >= kActivationBytes);
-  CHECK(bytes_piped() < kActivationBytes / 100);
+  CHECK(rpc_sync<&bulk_bytes_sent>(1) >= kActivationBytes);
+  CHECK(rpc_sync<&bulk_bytes_sent>(2) >= kActivationBytes);
+  CHECK(bulk_bytes_sent() < kActivationBytes / 100);
 }
 #endif
 
