@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include <tensorcall/agent/spinner.h>
 #include <tensorcall/transport/time.h>
@@ -13,6 +14,8 @@ constexpr Duration kSpinBudget{200};
 // A yield that takes this long went to a thread that computes, which a sleeper would have
 // preempted.
 constexpr Duration kCoreTaken{1000};
+// A shorter one went round other workers that spin too, and cost this thread no more than this.
+constexpr Duration kMostCostOfYield{25};
 constexpr int kMostSkipsWhenSlow = 32;
 constexpr int kMostSkipsWhenCrowded = 1024;
 
@@ -26,12 +29,14 @@ bool Spinner::spin_until(c10::function_ref<bool()> ready) {
   if (busy_.exchange(true, std::memory_order_acquire)) {
     return false;
   }
-  const Deadline start = Clock::now();
+  Clock::time_point last = Clock::now();
   Clock::duration spent{};
   transport_.begin_polling();
   for (transport_.poll(); !ready() && spent < kSpinBudget; transport_.poll()) {
     std::this_thread::yield();  // The thread that must answer may be waiting for this core.
-    spent = Clock::now() - start;
+    const Clock::time_point now = Clock::now();
+    const Clock::duration round = now - std::exchange(last, now);
+    spent += round < kCoreTaken ? std::min<Clock::duration>(round, kMostCostOfYield) : round;
   }
   transport_.end_polling();
 
