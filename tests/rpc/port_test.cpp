@@ -1,9 +1,6 @@
 // What strangers and long idleness do to a worker.
 #include <ctime>
 #include <future>
-#include <netinet/in.h>
-#include <poll.h>
-#include <sys/socket.h>
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -16,6 +13,7 @@
 
 #include "rpc/scratch_file.h"
 #include "support/probes.h"
+#include "support/stranger.h"
 
 using namespace tensorcall::test;
 
@@ -44,56 +42,6 @@ bool carries_small_and_large(const rpc::AgentView& agent, int to) {
 }
 
 #if TENSORCALL_WITH_TENSORPIPE
-/// Where this process listens.
-std::vector<detail::Endpoint> own_listeners() {
-  std::vector<detail::Endpoint> endpoints;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    const int fd = std::stoi(entry.path().filename());
-    const auto option = [fd](int name) {
-      int value = 0;
-      socklen_t size = sizeof value;
-      return ::getsockopt(fd, SOL_SOCKET, name, &value, &size) == 0 ? value : 0;
-    };
-    if (option(SO_ACCEPTCONN) != 0 && option(SO_DOMAIN) == AF_INET) {
-      endpoints.push_back(detail::local_endpoint(detail::Descriptor(::dup(fd))));
-    }
-  }
-  return endpoints;
-}
-
-/// A connection from something that is not a worker.
-class Stranger {
- public:
-  explicit Stranger(const detail::Endpoint& endpoint)
-      : socket_(detail::start_connecting(endpoint)) {
-    await(POLLOUT);
-  }
-
-  void send(const std::string& bytes) {
-    REQUIRE(::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) == std::ssize(bytes));
-  }
-
-  /// All that the worker says before it hangs up.
-  std::string read_to_end() {
-    std::string text;
-    std::array<char, 1024> buffer{};
-    for (ssize_t size = 1; size > 0;) {
-      await(POLLIN);
-      size = ::recv(socket_.get(), buffer.data(), buffer.size(), 0);
-      text.append(buffer.data(), std::max<ssize_t>(size, 0));
-    }
-    return text;
-  }
-
- private:
-  void await(short event) {
-    pollfd watched{socket_.get(), event, 0};
-    REQUIRE(::poll(&watched, 1, std::chrono::milliseconds(kPatience).count()) == 1);
-  }
-
-  detail::Descriptor socket_;
-};
-
 /// The job's id, which rank 0 has put in the store.
 std::string job_at(const std::string& init_method) {
   const auto store = detail::open_file_store(detail::StoreLocation::parse(init_method).path);
@@ -113,10 +61,7 @@ TEST_CASE("A worker's port drops strangers, and the worker serves on and accepts
     worker.options.init_method = file.init_method();
     worker.options.token = "right";
   });
-  auto endpoints = own_listeners();
-  std::erase_if(endpoints, [&](const detail::Endpoint& endpoint) {
-    return std::ranges::count(inherited, endpoint.port, &detail::Endpoint::port) != 0;
-  });
+  const auto endpoints = listeners_since(inherited);
   REQUIRE(endpoints.size() == 2);
 
   std::vector<Stranger> silent;
