@@ -313,6 +313,20 @@ TEST_CASE("On one host tensors of middling size are read in place, a few at a ti
   CHECK((agent.stats().traffic.direct_bytes > before) == uses_shortcuts());
 }
 
+TEST_CASE("Messages large enough to go in halves arrive whole, many at a time", "[CALL-4]") {
+  group();
+  std::vector<at::Tensor> sent;
+  std::vector<rpc::Future<at::Tensor>> echoes;
+  for (int i = 0; i < 6; ++i) {
+    sent.push_back(torch::randint(255, {(5 << 20) + i}, at::kByte));
+    echoes.push_back(rpc::rpc_async<&echo<at::Tensor>>(1, sent.back()));
+    if (i == 0) {
+      echoes.back().get();  // The first shows whether the two can read each other's memory.
+    }
+  }
+  CHECK(torch::cat(rpc::wait_all(echoes)).equal(torch::cat(sent)));
+}
+
 TEST_CASE("Large tensors go through TensorPipe, and small ones only when asked to", "[traffic]") {
   if (uses_process_group()) {
     SKIP("it is about the TensorPipe backend");

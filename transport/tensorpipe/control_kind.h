@@ -25,8 +25,8 @@ enum class ControlKind : uint8_t {
 };
 
 template <class T>
-Message control_message(ControlKind kind, const T& content) {
-  return {make_header(ServiceId::Transport, kind), pack(content)};
+Message control_message(ControlKind kind, const T& content, uint64_t id = 0) {
+  return {make_header(ServiceId::Transport, kind, id), pack(content)};
 }
 
 }  // namespace tensorcall::detail

@@ -24,6 +24,7 @@ class Lender {
 
   /// The peer has shown that it can read this process's memory.
   void allow(Rank peer);
+  bool is_allowed(Rank peer) { return accounts_[peer].seal != 0; }
   /// Takes the message and returns the loan to send in its place, or else leaves it alone.
   std::optional<Message> lend(Rank to, Message& message);
   /// The message that a loan stands for. Throws if its lender has gone or given this worker up.

@@ -16,20 +16,19 @@ Pipe::Pipe(std::shared_ptr<tensorpipe::Pipe> pipe, std::shared_ptr<BufferPool> b
       limits_(limits),
       callbacks_(std::move(callbacks)) {}
 
-void Pipe::write(uint64_t ticket, Message message) {
-  // TensorPipe borrows the memory until it calls back.
-  const auto held = std::make_shared<Message>(std::move(message));
+void Pipe::write(const Parcel& parcel) {
   tensorpipe::Message outgoing;
-  outgoing.metadata = pack(std::pair(ticket, take_manifest(*held)));
-  for (const std::span<char> piece : bulk_of(*held)) {
+  outgoing.metadata = pack(parcel.label);
+  for (const std::span<char> piece : Parcel::pieces_of(*parcel.message, parcel.label.part)) {
     // Naming the target device saves a round trip.
     outgoing.tensors.push_back({tensorpipe::CpuBuffer{piece.data()},
                                 piece.size(),
                                 tensorpipe::Device{tensorpipe::kCpuDeviceType, 0},
                                 {}});
   }
-  // A failed write fails the pipe, which the read that is always armed reports.
-  pipe_->write(std::move(outgoing), [held](const tensorpipe::Error&) {});
+  // TensorPipe borrows the memory until it calls back. A failed write fails the pipe, which the
+  // read that is always armed reports.
+  pipe_->write(std::move(outgoing), [held = parcel.message](const tensorpipe::Error&) {});
 }
 
 void Pipe::start_reading() {
@@ -48,12 +47,17 @@ void Pipe::start_reading() {
 }
 
 void Pipe::read(const tensorpipe::Descriptor& descriptor) {
-  auto [ticket, manifest] = unpack<std::pair<uint64_t, Manifest>>(descriptor.metadata);
-  const uint64_t max_bytes = std::exchange(first_message_, false) ? 0 : limits_.max_message_bytes;
-  const auto message =
-      std::make_shared<Message>(make_room(std::move(manifest), *buffers_, max_bytes));
+  auto label = unpack<Parcel::Label>(descriptor.metadata);
+  const bool is_first = std::exchange(first_message_, false);
+  const auto room = [&] {
+    return make_room(std::move(label.manifest), *buffers_,
+                     is_first ? 0 : limits_.max_message_bytes);
+  };
+  const std::shared_ptr<Arrival> arrival = is_first || label.part == Parcel::Part::Whole
+                                               ? std::shared_ptr<Arrival>(new Arrival{room()})
+                                               : callbacks_.meet(label.serial, room);
 
-  const std::vector<std::span<char>> pieces = bulk_of(*message);
+  const std::vector<std::span<char>> pieces = Parcel::pieces_of(arrival->message, label.part);
   if (!descriptor.payloads.empty() ||
       !std::ranges::equal(pieces, descriptor.tensors, {}, std::ranges::size,
                           &tensorpipe::Descriptor::Tensor::length)) {
@@ -63,10 +67,10 @@ void Pipe::read(const tensorpipe::Descriptor& descriptor) {
   for (const std::span<char> piece : pieces) {
     allocation.tensors.push_back({tensorpipe::CpuBuffer{piece.data()}});
   }
-  pipe_->read(std::move(allocation), [self = shared_from_this(), ticket = ticket,
-                                      message](const tensorpipe::Error& error) {
-    if (!error) {
-      self->callbacks_.on_message(self, ticket, std::move(*message));
+  pipe_->read(std::move(allocation), [self = shared_from_this(), ticket = label.ticket,
+                                      arrival](const tensorpipe::Error& error) {
+    if (!error && --arrival->missing_parts == 0) {
+      self->callbacks_.on_message(self, ticket, std::move(arrival->message));
     }
   });
   start_reading();

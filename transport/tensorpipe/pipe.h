@@ -5,6 +5,7 @@
 #include <string>
 
 #include <tensorcall/transport/buffer_pool.h>
+#include <tensorcall/transport/tensorpipe/parcel.h>
 #include <tensorcall/wire/limits.h>
 #include <tensorcall/wire/message.h>
 
@@ -23,6 +24,8 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
   struct Callbacks {
     std::function<void(std::shared_ptr<Pipe>, uint64_t ticket, Message)> on_message;
     std::function<void(std::shared_ptr<Pipe>, std::string cause)> on_failure;
+    /// `Arrivals::meet`, for this pipe's peer.
+    std::function<std::shared_ptr<Arrival>(uint64_t, c10::function_ref<Message()>)> meet;
   };
 
   Pipe(std::shared_ptr<tensorpipe::Pipe> pipe, std::shared_ptr<BufferPool> buffers,
@@ -31,7 +34,7 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
   /// Reads until the pipe fails. The first message must be a small one, since the other end is not
   /// yet known to be a peer.
   void start_reading();
-  void write(uint64_t ticket, Message message);
+  void write(const Parcel& parcel);
   void close();
 
  private:

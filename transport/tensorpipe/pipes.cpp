@@ -35,23 +35,26 @@ Channel channel_for(const PipeOffer& offer) {
 
 }  // namespace
 
-Pipes::Pipes(Owner& owner, Poller& poller, std::shared_ptr<BufferPool> buffers,
-             const Limits& limits, const Contact& self, std::optional<PortRange> ports)
-    : owner_(owner),
+Pipes::Pipes(uint64_t set, Owner& owner, Poller& poller, Arrivals& arrivals,
+             std::shared_ptr<BufferPool> buffers, const Limits& limits, const Contact& self,
+             std::optional<PortRange> ports)
+    : set_(set),
+      owner_(owner),
       poller_(poller),
+      arrivals_(arrivals),
       buffers_(std::move(buffers)),
       limits_(limits),
       own_name_(self.name),
       factory_(self.endpoint.address, ports) {}
 
-void Pipes::send(Rank to, uint64_t ticket, Message message) {
+void Pipes::send(Rank to, Parcel parcel) {
   Peer& peer = peers_[to];
   std::unique_lock lock(peer.mutex);
   if (const std::shared_ptr<Pipe> pipe = peer.outgoing) {
     lock.unlock();
-    pipe->write(ticket, std::move(message));
+    pipe->write(parcel);
   } else if (!peer.dropped) {
-    peer.backlog.emplace_back(ticket, std::move(message));
+    peer.backlog.push_back(std::move(parcel));
     if (!std::exchange(peer.wanted, true)) {
       post(to, [this, to] { request(to); });
     }
@@ -82,7 +85,7 @@ void Pipes::request(Rank rank) {
   if (peer.config.nearby) {
     request.probe = factory_.probe();
   }
-  owner_.send_on_link(rank, control_message(ControlKind::PipeRequest, request));
+  owner_.send_on_link(rank, control_message(ControlKind::PipeRequest, request, set_));
 }
 
 void Pipes::on_request(Rank from, Bytes body) {
@@ -115,7 +118,7 @@ void Pipes::offer(Rank rank) {
   peer.postponed.clear();
   offer.port = port_of(*peer.offered.listener);
   accept(rank);
-  owner_.send_on_link(rank, control_message(ControlKind::PipeOffer, offer));
+  owner_.send_on_link(rank, control_message(ControlKind::PipeOffer, offer, set_));
 }
 
 void Pipes::offer_postponed() {
@@ -181,7 +184,7 @@ void Pipes::on_offer(Rank from, Bytes body) {
   peer.requested.pipe =
       adopt(from, factory_.connect(channel_for(offer), {peer.config.address, offer.port},
                                    attempts_under_way()));
-  peer.requested.pipe->write(0, {{}, offer.nonce});
+  peer.requested.pipe->write(Parcel::whole(0, {{}, offer.nonce}));
 }
 
 void Pipes::give_up_cross_memory(Peer& peer) const {
@@ -199,6 +202,9 @@ std::shared_ptr<Pipe> Pipes::adopt(Rank rank, std::shared_ptr<tensorpipe::Pipe> 
       },
       [this, rank](const std::shared_ptr<Pipe>& source, const std::string& cause) {
         post(rank, [this, rank, source, cause] { on_failure(rank, source, cause); });
+      },
+      [this, rank](uint64_t serial, c10::function_ref<Message()> make_room) {
+        return arrivals_.meet(rank, serial, make_room);
       }};
   auto adopted = std::make_shared<Pipe>(std::move(pipe), buffers_, limits_, std::move(callbacks));
   adopted->start_reading();
@@ -211,7 +217,7 @@ void Pipes::on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ti
   if (std::ranges::find(peer.established, pipe) != peer.established.end()) {
     owner_.on_pipe_message(rank, ticket, std::move(message));
   } else if (pipe == peer.offered.pipe && message.body == peer.offered.nonce) {
-    pipe->write(0, std::move(message));
+    pipe->write(Parcel::whole(0, std::move(message)));
     establish(rank, peer.offered);
     offer_postponed();
   } else if (pipe == peer.requested.pipe && message.body == peer.requested.nonce) {
@@ -249,8 +255,8 @@ void Pipes::establish(Rank rank, Attempt& attempt) {
       peer.outgoing = pipe;
     }
     lock.unlock();
-    for (auto& [ticket, message] : backlog) {
-      pipe->write(ticket, std::move(message));
+    for (const Parcel& parcel : backlog) {
+      pipe->write(parcel);
     }
   }
 }

@@ -46,11 +46,14 @@ class Pipes {
     bool nearby = false;
   };
 
-  Pipes(Owner& owner, Poller& poller, std::shared_ptr<BufferPool> buffers, const Limits& limits,
-        const Contact& self, std::optional<PortRange> ports);
+  /// A worker can have several sets, each with TensorPipe contexts of its own. Their requests and
+  /// offers bear `set` as their id.
+  Pipes(uint64_t set, Owner& owner, Poller& poller, Arrivals& arrivals,
+        std::shared_ptr<BufferPool> buffers, const Limits& limits, const Contact& self,
+        std::optional<PortRange> ports);
 
   void add_peer(Rank rank, PeerConfig config) { peers_[rank].config = std::move(config); }
-  void send(Rank to, uint64_t ticket, Message message);
+  void send(Rank to, Parcel parcel);
   void on_request(Rank from, Bytes body);
   void on_offer(Rank from, Bytes body);
   void on_tick();
@@ -84,7 +87,7 @@ class Pipes {
     std::shared_ptr<Pipe> outgoing;
     bool dropped = false;
     bool wanted = false;
-    std::vector<std::pair<uint64_t, Message>> backlog;
+    std::vector<Parcel> backlog;
   };
 
   void request(Rank rank);
@@ -101,8 +104,10 @@ class Pipes {
   /// Runs a step on the loop. What it throws is the end of that peer.
   void post(Rank rank, std::function<void()> step);
 
+  const uint64_t set_;
   Owner& owner_;
   Poller& poller_;
+  Arrivals& arrivals_;
   const std::shared_ptr<BufferPool> buffers_;
   const Limits limits_;
   const std::string own_name_;

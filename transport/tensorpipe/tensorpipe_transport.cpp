@@ -1,3 +1,4 @@
+#include <array>
 #include <atomic>
 
 #include <tensorcall/transport/tensorpipe/control_kind.h>
@@ -9,6 +10,9 @@
 
 namespace tensorcall::detail {
 namespace {
+
+// Below this, waking a second set of threads costs what it saves.
+constexpr uint64_t kLeastBytesToHalve = uint64_t{4} << 20U;
 
 /// Chooses between link and pipe for each message, and merges what arrives on the two.
 /// Apart from the counters, its state belongs to the poller's loop.
@@ -23,8 +27,10 @@ class TensorPipeTransport final : public Transport,
         links_(poller_, *this, config_, group.name,
                {job, self, group.dynamic ? kMaxRanks : group.world_size, Signer(group.token)},
                std::move(station.listener)),
-        pipes_(*this, poller_, config_.buffers, config_.limits, station.contact,
-               group.addressing.port_range),
+        pipes_{{{0, *this, poller_, arrivals_, config_.buffers, config_.limits, station.contact,
+                 group.addressing.port_range},
+                {1, *this, poller_, arrivals_, config_.buffers, config_.limits, station.contact,
+                 group.addressing.port_range}}},
         lender_(config_) {}
 
   ~TensorPipeTransport() override { close(); }
@@ -33,14 +39,18 @@ class TensorPipeTransport final : public Transport,
     receiver_ = &receiver;
     poller_.start(Pulse::interval_for(config_.heartbeat_timeout), [this] {
       links_.on_tick();
-      pipes_.on_tick();
+      for (Pipes& set : pipes_) {
+        set.on_tick();
+      }
     });
   }
 
   void add_peer(Rank peer, const Contact& contact) override {
     const bool nearby = config_.same_host_shortcuts && contact.network == network_;
     links_.add_peer(peer, contact, nearby);
-    pipes_.add_peer(peer, {contact.name, contact.endpoint.address, nearby});
+    for (Pipes& set : pipes_) {
+      set.add_peer(peer, {contact.name, contact.endpoint.address, nearby});
+    }
   }
 
   void drop_peer(Rank peer, const std::string& cause) override { on_peer_lost(peer, cause); }
@@ -68,7 +78,13 @@ class TensorPipeTransport final : public Transport,
       placeholder.lane = message.header.lane;
       links_.send(to, {placeholder});
     }
-    pipes_.send(to, ticket, std::move(message));
+    Parcel parcel = Parcel::whole(ticket, std::move(message));
+    if (prefers_link && bytes >= kLeastBytesToHalve && lender_.is_allowed(to)) {
+      pipes_[0].send(to, parcel.half(serial, Parcel::Part::FirstHalf));
+      pipes_[1].send(to, parcel.half(serial, Parcel::Part::SecondHalf));
+    } else {
+      pipes_[0].send(to, std::move(parcel));
+    }
   }
 
   void begin_polling() override { poller_.begin_polling(); }
@@ -78,7 +94,9 @@ class TensorPipeTransport final : public Transport,
   void close() override {
     poller_.stop();
     links_.close();
-    pipes_.close();
+    for (Pipes& set : pipes_) {
+      set.close();
+    }
     lender_.close();
     poller_.discard_tasks();
   }
@@ -116,9 +134,9 @@ class TensorPipeTransport final : public Transport,
       case ControlKind::Placeholder:
         return inbox_of(from).on_placeholder(header.lane, header.id);
       case ControlKind::PipeRequest:
-        return pipes_.on_request(from, std::move(message.body));
+        return pipes_.at(header.id).on_request(from, std::move(message.body));
       case ControlKind::PipeOffer:
-        return pipes_.on_offer(from, std::move(message.body));
+        return pipes_.at(header.id).on_offer(from, std::move(message.body));
       case ControlKind::Loan:
         return on_loan(from, header.id, std::move(message.body));
       case ControlKind::LoanReturned:
@@ -138,7 +156,10 @@ class TensorPipeTransport final : public Transport,
     if (Inbox& inbox = inboxes_[peer]; !std::exchange(inbox.lost, true)) {
       inbox.resequencer.reset();
       links_.drop(peer);
-      pipes_.drop(peer);
+      for (Pipes& set : pipes_) {
+        set.drop(peer);
+      }
+      arrivals_.drop(peer);
       lender_.drop(peer);
       receiver_->on_peer_lost(peer, cause);
     }
@@ -161,7 +182,8 @@ class TensorPipeTransport final : public Transport,
   const std::string network_;
   Poller poller_;
   Links links_;
-  Pipes pipes_;
+  Arrivals arrivals_;
+  std::array<Pipes, 2> pipes_;
   Lender lender_;
   Transport::Receiver* receiver_ = nullptr;
   PeerTable<Inbox> inboxes_;
