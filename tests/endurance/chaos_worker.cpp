@@ -176,6 +176,7 @@ class Labourer {
   void call_several() {
     const int64_t first = below(1'000'000);
     std::vector<Future<int64_t>> results;
+    results.reserve(kWorkers);
     for (int64_t i = 0; i < kWorkers; ++i) {
       results.push_back(rpc_async<&slow_negation>(anyone(), first + i));
     }

@@ -57,6 +57,7 @@ void serve(Setup& worker) {
 /// Makes `kCallsInFlight` calls: mostly small and at once, and one of each other kind.
 void make_calls(int peer, int64_t first) {
   std::vector<Future<int64_t>> results;
+  results.reserve(kCallsInFlight);
   for (int64_t i = 0; i < kCallsInFlight - 4; ++i) {
     results.push_back(rpc_async<&successor>(peer, first + i));
   }
@@ -93,6 +94,7 @@ std::vector<Usage> usage_at_rest() {
   for (int rank = 0; rank < kWorkers; ++rank) {
     expect(eventually([&] { return rpc_sync<&holds_nothing>(rank); }), "references are left");
   }
+  usage.reserve(kWorkers);
   for (int rank = 0; rank < kWorkers; ++rank) {
     usage.push_back(rpc_sync<&own_usage>(rank));
   }
@@ -102,6 +104,7 @@ std::vector<Usage> usage_at_rest() {
 void fill_pools() {
   for (int rank = 0; rank < kWorkers; ++rank) {
     std::vector<Future<void>> held;
+    held.reserve(kPoolThreads);
     for (int thread = 0; thread < kPoolThreads; ++thread) {
       held.push_back(rpc_async<&fill_pool>(rank));
     }

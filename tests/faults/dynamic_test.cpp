@@ -124,6 +124,7 @@ TEST_CASE("Workers that join at the same moment all meet", "[GROUP-6][GROUP-9]")
   }
   const Names expected = names_on(agents[0]);
   std::atomic<int> gathered = 0;
+  rounds.reserve(kCount);
   for (rpc::Agent& agent : agents) {
     rounds.push_back(std::async(std::launch::async, [&] {
       Names names = agent.all_gather(agent.get_worker_info().name);

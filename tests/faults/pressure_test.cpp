@@ -36,10 +36,8 @@ void serve(Setup& worker) {
 
 std::vector<rpc::Future<void>> fill_window(const rpc::Agent& agent, int to, Gate gate, bool large) {
   const at::Tensor load = torch::zeros({large ? kQuarterWindowOfFloats : 1});
-  std::vector<rpc::Future<void>> calls;
-  for (int i = 0; i < (large ? 4 : kSmallCallsInWindow); ++i) {
-    calls.push_back(agent.rpc_async<&take_later>(to, gate, load));
-  }
+  std::vector<rpc::Future<void>> calls(large ? 4 : kSmallCallsInWindow);
+  std::ranges::generate(calls, [&] { return agent.rpc_async<&take_later>(to, gate, load); });
   REQUIRE(eventually([&] { return arrivals(gate) == std::ssize(calls); }));
   return calls;
 }

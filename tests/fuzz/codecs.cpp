@@ -179,7 +179,8 @@ Refusal run_codecs(std::string_view bytes) {
   for (int blob = 0; blob < 2; ++blob) {
     if (const size_t steps = input.byte() % 32; steps != 0) {
       const size_t size = detail::kMaxInlineTensorBytes + steps * kBlobStep;
-      c10::Storage storage(c10::Storage::use_byte_size_t(), size, c10::GetCPUAllocator());
+      c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(size),
+                           c10::GetCPUAllocator());
       std::memset(storage.mutable_data(), 0, size);
       message.blobs.push_back({std::move(storage), 0, size});
     }

@@ -83,7 +83,7 @@ Refusal run_hello(std::string_view bytes) {
   End acceptor{Handshake(accepting, std::nullopt)};
   End dialer{Handshake(dialing, 0)};
 
-  const Refusal refusal = refusal_of([&] {
+  Refusal refusal = refusal_of([&] {
     const Bytes hello = framed(dialer.handshake.hello());
     const Bytes challenge = acceptor.receive(in_transit(hello, {}, input));
     const Bytes proof = dialer.receive(in_transit(challenge, hello, input));

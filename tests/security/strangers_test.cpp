@@ -92,6 +92,7 @@ TEST_CASE("Gloo's ports let strangers stay, and the group serves on", "[SEC-4]")
   };
   const auto before = descriptors();
   std::vector<std::vector<Stranger>> silent;
+  silent.reserve(endpoints.size());
   for (const detail::Endpoint& endpoint : endpoints) {
     silent.push_back(pester(endpoint, false));
   }
@@ -130,6 +131,7 @@ TEST_CASE("A dynamic group withstands strangers at all of its ports, and still t
   const auto endpoints = listeners_since(earlier);
   REQUIRE(endpoints.size() == 3);  // The store's is one.
   std::vector<std::vector<Stranger>> silent;
+  silent.reserve(endpoints.size());
   for (const detail::Endpoint& endpoint : endpoints) {
     silent.push_back(pester(endpoint, endpoint.port != port.number()));
   }

@@ -49,7 +49,8 @@ void probe(const rpc::Options& options) {
     }
   }
   agent.shutdown();
-  const bool piped = agent.stats().traffic.pipe_messages > 0;
+  const rpc::Traffic traffic = agent.stats().traffic;
+  const bool piped = traffic.pipe_bytes + traffic.direct_bytes > 0;
   std::cout << "worker" + std::to_string(rank) + " used " +
                    (piped ? "tensorpipe" : "process_group") + " at" + endpoints + "\n";
 }

@@ -56,6 +56,7 @@ Message Lender::borrow(Bytes bytes) const {
       make_room(std::move(loan.manifest), *config_.buffers, config_.limits.max_message_bytes);
   uint64_t seal = 0;
   std::vector<iovec> local;
+  local.reserve(message.blobs.size() + 1);
   for (const Blob& blob : message.blobs) {
     local.push_back({blob.data(), blob.size});
   }

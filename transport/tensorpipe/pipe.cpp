@@ -77,7 +77,7 @@ void Pipe::read(const tensorpipe::Descriptor& descriptor) {
 }
 
 void Pipe::fail(std::string cause) {
-  close();
+  // The owner closes it. Any sooner, and the peer's reaction could be taken for the cause.
   callbacks_.on_failure(shared_from_this(), std::move(cause));
 }
 
