@@ -26,6 +26,7 @@ tensorcall_require(OpenSSL libssl-dev COMPONENTS Crypto)
 cmake_dependent_option(TENSORCALL_WITH_TENSORPIPE "Build the TensorPipe backend" ON
   "LINUX;TensorcallTorch_HAS_TENSORPIPE" OFF)
 message(STATUS "tensorcall: TensorPipe backend ${TENSORCALL_WITH_TENSORPIPE}")
+include(TensorcallCuda)
 
 add_library(tensorcall SHARED)
 add_library(tensorcall::tensorcall ALIAS tensorcall)
@@ -39,6 +40,7 @@ target_compile_features(tensorcall PUBLIC cxx_std_20)
 target_compile_options(tensorcall PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
 target_compile_definitions(tensorcall PRIVATE
   TENSORCALL_WITH_TENSORPIPE=$<BOOL:${TENSORCALL_WITH_TENSORPIPE}>
+  TENSORCALL_WITH_CUDA=$<BOOL:${TENSORCALL_WITH_CUDA}>
   # c10d's headers are empty without these.
   USE_DISTRIBUTED USE_C10D_GLOO)
 target_link_libraries(tensorcall

@@ -1,15 +1,15 @@
-# Writes build/lint/: a unity file for each top-level folder and each folder of tests/, and their
+# Writes BUILD_DIR/lint/: a unity file for each top-level folder and each folder of tests/, and their
 # compile commands. clang-tidy then reads libtorch's headers once a unit, not once a file.
 # FOLDERS, if not empty, keeps only the sources under those folders.
 cmake_minimum_required(VERSION 3.25)
 
 get_filename_component(root "${CMAKE_CURRENT_LIST_DIR}/.." ABSOLUTE)
-set(out "${root}/build/lint")
+set(out "${BUILD_DIR}/lint")
 file(REMOVE_RECURSE "${out}")
 list(TRANSFORM FOLDERS REPLACE "^\\./|/$" "")
 list(JOIN FOLDERS "|" wanted)
 
-file(READ "${root}/build/compile_commands.json" database)
+file(READ "${BUILD_DIR}/compile_commands.json" database)
 string(JSON count LENGTH "${database}")
 math(EXPR last "${count} - 1")
 foreach(index RANGE ${last})
@@ -22,11 +22,11 @@ foreach(index RANGE ${last})
     list(GET parts 0 source)
   endif()
   file(RELATIVE_PATH path "${root}" "${source}")
-  if(path MATCHES "^build/" OR (wanted AND NOT path MATCHES "^(${wanted})/"))
+  if(path MATCHES "^build(-[^/]*)?/" OR (wanted AND NOT path MATCHES "^(${wanted})/"))
     continue()
   endif()
   string(REGEX MATCH "^(tests/[^/]+/|[^/]+/)" folder "${path}")
-  if(path MATCHES "/(without_tensorpipe|other_binary).cpp$")
+  if(path MATCHES "/(without_tensorpipe|other_binary|nccl).cpp$")
     set(folder "${CMAKE_MATCH_1}/")  # These clash with their neighbours on purpose.
   endif()
   string(MAKE_C_IDENTIFIER "${folder}unit" unit)

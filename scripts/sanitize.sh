@@ -8,7 +8,7 @@ test_sanitized() {
     thread) flags='-fsanitize=thread -Wno-tsan' ;;
     *) say "--sanitize takes address or thread" && exit 2 ;;
   esac
-  build_dir=$root/build-$kind
+  build_dir+=-$kind
   werror=OFF  # Instrumented code draws false warnings from the optimiser.
   cmake_flags+=("-DCMAKE_CXX_FLAGS=$flags -fno-omit-frame-pointer" '-DCMAKE_CXX_FLAGS_RELEASE=-O0 -g1'
     -DTENSORCALL_BUILD_{TOOLS,EXAMPLES,BENCH}=OFF)
@@ -21,7 +21,6 @@ test_sanitized() {
   export OMP_NUM_THREADS=1  # OpenMP orders its threads by means that no sanitizer sees.
   # Left out: tests that run programs built without the sanitizer or load a library ahead of it, and
   # further set-ups of suites whose layers know nothing of the transport.
-  exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error --parallel 2 \
-    --label-exclude '^(slow|mpi|package|without_tensorpipe)$' \
+  run_tests --label-exclude '^(slow|mpi|package|without_tensorpipe)$' \
     --exclude-regex '^(agent|autograd)_tests[.](tcp|pipe|process_group)$' "${@:2}"
 }

@@ -6,8 +6,17 @@ conda_tool=$(type -P micromamba || type -P mamba || type -P conda || true)
 torch_wheel='torch==2.14.*'
 cmake_flags=()
 build_dir=$root/build
+cuda=  # "-cuda" under --cuda: the suffix of its files and folders.
 
 say() { echo "dev: $*" >&2; }
+
+use_cuda() {
+  cuda=-cuda
+  build_dir+=$cuda
+  cmake_flags+=(-DTENSORCALL_WITH_CUDA=ON)
+  # Building needs no driver, and conda would refuse the packages without one.
+  export CONDA_OVERRIDE_CUDA=${CONDA_OVERRIDE_CUDA:-13.0}
+}
 
 # Makes the conda environment $1 match the file $2, of which it keeps a copy to compare with.
 sync_conda_environment() {
@@ -23,9 +32,10 @@ sync_conda_environment() {
 }
 
 use_conda_toolchain() {
-  sync_conda_environment "$deps/env" "$root/environment.yml"
-  export PATH=$deps/env/bin:$PATH CXX=${CXX:-$deps/env/bin/g++}
-  export CMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH:+$CMAKE_PREFIX_PATH:}$deps/env
+  local prefix=$deps/env$cuda
+  sync_conda_environment "$prefix" "$root/environment$cuda.yml"
+  export PATH=$prefix/bin:$PATH CXX=${CXX:-$prefix/bin/g++}
+  export CMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH:+$CMAKE_PREFIX_PATH:}$prefix
   # The code is free of warnings under the pinned compiler, and one setting for all verbs saves a
   # rebuild between them.
   [[ $CXX != "$deps"/* ]] || werror=ON
@@ -88,12 +98,13 @@ use_toolchain() {
 }
 
 use_bench_python() {
-  if [[ $conda_tool ]]; then
-    sync_conda_environment "$deps/bench" "$root/bench/environment.yml"
+  local prefix=$deps/bench$cuda
+  if [[ $conda_tool && ! $cuda ]]; then
+    sync_conda_environment "$prefix" "$root/bench/environment.yml"
   else
-    sync_venv "$deps/bench" "$torch_wheel" numpy
+    sync_venv "$prefix" "$torch_wheel" numpy  # The wheel is a CUDA build.
   fi
-  bench_python=$deps/bench/bin/python
+  bench_python=$prefix/bin/python
 }
 
 # Configures $build_dir, unless it already is. Another compiler or search path starts it afresh,
@@ -121,13 +132,17 @@ build() {
     --target "${@:-all}" >&2
 }
 
-# Builds build/bin/bench_grpc, with conda-forge's gRPC or else the system's.
+run_tests() {
+  exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error --parallel 2 "$@"
+}
+
+# Builds bin/bench_grpc, with conda-forge's gRPC or else the system's.
 build_grpc_peer() {
-  local tree=$root/build/grpc
+  local tree=$build_dir/grpc
   [[ ! $conda_tool ]] || sync_conda_environment "$deps/grpc" "$root/bench/grpc/environment.yml" || return
   [[ -f $tree/build.ninja ]] ||
     cmake -S "$root/bench/grpc" -B "$tree" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
       "-DCMAKE_CXX_COMPILER_LAUNCHER=$(type -P ccache || true)" "-DCMAKE_PREFIX_PATH=$deps/grpc" \
-      "-DCMAKE_RUNTIME_OUTPUT_DIRECTORY=$root/build/bin" >&2 || return
+      "-DCMAKE_RUNTIME_OUTPUT_DIRECTORY=$build_dir/bin" >&2 || return
   cmake --build "$tree" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" >&2
 }

@@ -4,18 +4,20 @@ set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI 3 QUIET COMPONENTS CXX)
 cmake_dependent_option(TENSORCALL_WITH_MPI "Build collectives over MPI" ON MPI_CXX_FOUND OFF)
 
-foreach(name IN ITEMS torch_cuda c10_cuda)
-  find_library(${name}_file ${name} PATHS "${TensorcallTorch_ROOT_DIR}/lib" NO_DEFAULT_PATH NO_CACHE)
-endforeach()
-if(torch_cuda_file AND c10_cuda_file)
-  find_package(CUDAToolkit QUIET)
+if(TENSORCALL_WITH_CUDA)
   # A wheel keeps its NCCL in a package beside it.
   find_path(TENSORCALL_NCCL_INCLUDE_DIR nccl.h
     HINTS "${TensorcallTorch_ROOT_DIR}/include" "${TensorcallTorch_ROOT_DIR}/../nvidia/nccl/include"
     DOC "The folder that holds nccl.h, of the NCCL that libtorch was built with")
+  # libtorch's NCCL header includes the headers of these libraries.
+  foreach(header IN ITEMS cublas_v2.h cusolverDn.h cusparse.h)
+    if(NOT EXISTS "${TENSORCALL_CUDA_INCLUDE_DIR}/${header}")
+      set(missing_cuda_header ${header})
+    endif()
+  endforeach()
 endif()
 cmake_dependent_option(TENSORCALL_WITH_NCCL "Build collectives over NCCL" ON
-  "torch_cuda_file;CUDAToolkit_FOUND;TENSORCALL_NCCL_INCLUDE_DIR" OFF)
+  "TENSORCALL_WITH_CUDA;TENSORCALL_NCCL_INCLUDE_DIR;NOT missing_cuda_header" OFF)
 message(STATUS "tensorcall: MPI ${TENSORCALL_WITH_MPI}, NCCL ${TENSORCALL_WITH_NCCL}")
 
 # Builds the plug-ins that are switched on. A program that may ask for one depends on this.
@@ -55,5 +57,5 @@ endif()
 if(TENSORCALL_WITH_NCCL)
   target_compile_definitions(tensorcall_nccl PRIVATE USE_DISTRIBUTED USE_C10D_NCCL)
   target_include_directories(tensorcall_nccl SYSTEM PRIVATE "${TENSORCALL_NCCL_INCLUDE_DIR}")
-  target_link_libraries(tensorcall_nccl PRIVATE "${torch_cuda_file}" "${c10_cuda_file}" CUDA::toolkit)
+  target_link_libraries(tensorcall_nccl PRIVATE tensorcall::torch_cuda)
 endif()
