@@ -364,9 +364,15 @@ TEST_CASE("A small call overtakes large transfers to the same peer", "[CALL-16]"
   if (pipes_everything() || uses_process_group()) {
     SKIP("all calls share one way");
   }
-  constexpr int kTransfers = 16;
-  const Process& callee = group().process(1);
-  const at::Tensor large = torch::zeros({64 << 20}, at::kByte);
+  static constexpr int kTransfers = 16;
+  static constexpr int64_t kBytes = 64 << 20;
+  ProcessCluster cluster(2, [](Setup& worker) {
+    serve(worker);
+    // A paused callee gives no room back, not even that of the first call.
+    worker.options.limits.max_queued_bytes = kBytes * kTransfers * 2;
+  });
+  const Process& callee = cluster.process(1);
+  const at::Tensor large = torch::zeros({kBytes}, at::kByte);
   rpc::rpc_sync<&storage_bytes>(1, large);
   const Gate gate = Gate::make();
 
