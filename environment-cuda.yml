@@ -25,3 +25,5 @@ dependencies:
   - clang-format=22.*
   - clang-tools=22.*
   - clang-22  # holds the built-in headers that clang-tidy reads
+  - ruff=0.16.*
+  - shellcheck=0.11.*

@@ -55,9 +55,12 @@ def ratios(scores: Sequence[Score]) -> str:
         legend += [box(x, 38, width, 12, colour), text(x + width + 6, 48, name)]
 
     heading = "Times as fast as torch.distributed.rpc, whose figures include Python"
-    return "\n".join([
+    opening = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 24}" '
-        f'viewBox="0 0 {WIDTH} {y + 24}" font-family="sans-serif" font-size="12">',
+        f'viewBox="0 0 {WIDTH} {y + 24}" font-family="sans-serif" font-size="12">'
+    )
+    return "\n".join([
+        opening,
         f"<title>{heading}</title>",
         box(0, 0, WIDTH, y + 24, "#fff"),
         f'<g font-size="15">{text(WIDTH / 2, 22, heading, "middle")}</g>',

@@ -1,5 +1,5 @@
 # The Python and PyTorch that ./dev bench installs into .deps/, to measure against. The tests
-# also take torchrun and mpirun from here.
+# also take torchrun from here.
 name: tensorcall-bench
 channels:
   - conda-forge
@@ -8,4 +8,3 @@ dependencies:
   - python=3.13.*
   - pytorch=2.14.*=cpu_mkl*
   - numpy=2.*
-  - openmpi=5.*

@@ -1,22 +1,33 @@
 #!/usr/bin/env bash
-# lint.sh [FOLDER...] checks the format and runs clang-tidy; lint.sh --format formats in place.
+# lint.sh [FOLDER...] checks the format, layers and scripts, and runs clang-tidy on the folders.
+# lint.sh --format formats in place.
 # clang-tidy reads what $BUILD_DIR compiles, so a CUDA-only file is tidied in a CUDA build alone.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 build_dir=${BUILD_DIR:-$PWD/build}
 
-sources() {
-  find "$@" \( -name '.?*' -o -path './build' -o -path './build-*' \) -prune -o \
-    \( -name '*.h' -o -name '*.cpp' \) -print0
+skipped=(\( -name '.?*' ! -name .ci -o -path ./build -o -path './build-*' \) -prune -o -type f)
+
+sources() { find "$@" "${skipped[@]}" \( -name '*.h' -o -name '*.cpp' \) -print0; }
+
+# The scripts that name a shell in their first line. They bring in those that they source.
+shell_scripts() {
+  find . "${skipped[@]}" \( -perm -u+x -o -name '*.sh' -o -name '*.sbatch' \) \
+    -exec awk 'FNR == 1 && /^#!.*sh$/ { print FILENAME } { nextfile }' {} +
 }
 
 if [[ ${1:-} == --format ]]; then
   sources . | xargs -0 clang-format -i
+  ruff format --quiet .
   exit
 fi
 
 status=0
 sources "${@:-.}" | xargs -0 clang-format --dry-run --Werror || status=1
+cmake -P scripts/lint_layers.cmake || status=1
+ruff format --quiet --check . || status=1
+ruff check --quiet . || status=1
+shell_scripts | xargs shellcheck --external-sources --check-sourced || status=1
 
 cmake "-DBUILD_DIR=$build_dir" "-DFOLDERS=$(IFS=';' && echo "$*")" -P scripts/lint_units.cmake
 printf '%s\0' "$build_dir"/lint/*.cpp |

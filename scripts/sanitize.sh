@@ -11,7 +11,7 @@ test_sanitized() {
   build_dir+=-$kind
   werror=OFF  # Instrumented code draws false warnings from the optimiser.
   cmake_flags+=("-DCMAKE_CXX_FLAGS=$flags -fno-omit-frame-pointer" '-DCMAKE_CXX_FLAGS_RELEASE=-O0 -g1'
-    -DTENSORCALL_BUILD_{TOOLS,EXAMPLES,BENCH}=OFF)
+    '-DTENSORCALL_BUILD_'{TOOLS,EXAMPLES,BENCH}'=OFF')
   build
   # A finding ends the process with a code that no test expects of it.
   export ASAN_OPTIONS=exitcode=66:allocator_may_return_null=1
