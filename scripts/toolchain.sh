@@ -3,7 +3,7 @@
 mkdir -p "$root/.deps"
 deps=$(cd "$root/.deps" && pwd -P)
 conda_tool=$(type -P micromamba || type -P mamba || type -P conda || true)
-torch_wheel='torch==2.14.*'
+torch_wheel='torch==2.16.*'
 cmake_flags=()
 build_dir=$root/build
 cuda=  # "-cuda" under --cuda: the suffix of its files and folders.
@@ -47,7 +47,7 @@ sync_venv() {
   [[ -f $prefix/packages && $(<"$prefix/packages") == "$*" ]] && return
   say "installing $* into $prefix"
   python3 -m venv "$prefix" || {
-    say "this needs Python 3 with its venv module (Debian: python3-venv), or else micromamba"
+    say "this needs Python 3 with its venv module (Debian: python3-venv)"
     exit 1
   }
   "$prefix/bin/pip" install --quiet "$@" >&2
@@ -62,10 +62,45 @@ prefix_path_has_torch() {
   return 1
 }
 
+# Whether the system's compiler finds the header $1, by itself or in CMAKE_PREFIX_PATH.
+has_header() {
+  local IFS=: prefix flags=(-std=c++20)
+  for prefix in ${CMAKE_PREFIX_PATH:-}; do flags+=("-I$prefix/include"); done
+  printf '#if !__has_include(<%s>)\n#error\n#endif\n' "$1" |
+    "${CXX:-c++}" "${flags[@]}" -E -x c++ - &>/dev/null
+}
+
+# Names all that the system lacks at once, and before gigabytes are downloaded.
+require_system_packages() {
+  local packages=() boost=libboost-dev catch2=libcatch2-dev lacks_catch2=
+  if grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then boost=libboost1.81-dev catch2=; fi
+  python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv)
+  has_header concepts || packages+=(g++)
+  has_header openssl/hmac.h || packages+=(libssl-dev)
+  has_header boost/pfr/core.hpp || packages+=("$boost")
+  has_header CLI/CLI.hpp || packages+=(libcli11-dev)
+  has_header zlib.h || packages+=(zlib1g-dev)
+  [[ $verb != lint ]] || type -P shellcheck >/dev/null || packages+=(shellcheck)
+  if [[ $tests == ON ]] && ! has_header catch2/catch_test_macros.hpp; then
+    if [[ $catch2 ]]; then packages+=("$catch2"); else lacks_catch2=1; fi
+  fi
+  [[ ${packages[*]:-} || $lacks_catch2 ]] || return 0
+
+  [[ ! ${packages[*]:-} ]] || say "packages are missing. On Debian: apt install ${packages[*]}"
+  [[ ! $lacks_catch2 ]] || say "the tests need Catch2 3, which Debian 12 does not package." \
+    "Install it from its source, and add its prefix to CMAKE_PREFIX_PATH."
+  say "or put micromamba on the PATH, and ./dev installs everything itself"
+  exit 1
+}
+
 use_system_toolchain() {
-  local packages=('cmake==4.*' 'ninja==1.*') wheel
+  local packages=('cmake==4.*' 'ninja==1.*') tests=OFF wheel
+  # Only these verbs need Catch2 3, which older systems do not package.
+  if [[ $verb == test || $verb == lint ]]; then tests=ON; fi
+  cmake_flags+=("-DTENSORCALL_BUILD_TESTS=$tests")
+  [[ $verb == format || $verb == exec ]] || require_system_packages
   if [[ $verb == lint || $verb == format || -x $deps/venv/bin/clang-tidy ]]; then
-    packages+=('clang-format==22.*' 'clang-tidy==22.*')
+    packages+=('clang-format==22.*' 'clang-tidy==22.*' 'ruff==0.16.*')
   fi
   if prefix_path_has_torch; then
     sync_venv "$deps/venv" "${packages[@]}"
@@ -75,12 +110,6 @@ use_system_toolchain() {
     export CMAKE_PREFIX_PATH=${CMAKE_PREFIX_PATH:+$CMAKE_PREFIX_PATH:}$wheel
   fi
   export PATH=$deps/venv/bin:$PATH
-  # Only these verbs need Catch2 3, which older systems do not package.
-  if [[ $verb == test || $verb == lint ]]; then
-    cmake_flags+=(-DTENSORCALL_BUILD_TESTS=ON)
-  else
-    cmake_flags+=(-DTENSORCALL_BUILD_TESTS=OFF)
-  fi
 }
 
 use_ccache() {
