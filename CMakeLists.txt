@@ -70,6 +70,7 @@ file(MAKE_DIRECTORY "${header_root}/tensorcall")
 foreach(entry IN LISTS TENSORCALL_LAYERS ITEMS tensorcall.h)
   file(CREATE_LINK "${PROJECT_SOURCE_DIR}/${entry}" "${header_root}/tensorcall/${entry}" SYMBOLIC)
 endforeach()
+configure_file(cmake/version.h.in "${header_root}/tensorcall/version.h" @ONLY)
 target_include_directories(tensorcall PUBLIC "$<BUILD_INTERFACE:${header_root}>")
 
 include(TensorcallInstall)

@@ -13,3 +13,4 @@
 #include <tensorcall/train/pipeline.h>
 #include <tensorcall/train/remote_module.h>
 #include <tensorcall/train/step_lock.h>
+#include <tensorcall/version.h>

@@ -9,7 +9,8 @@ set_target_properties(tensorcall PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 set_property(TARGET tensorcall APPEND PROPERTY INSTALL_RPATH "${TensorcallTorch_ROOT_DIR}/lib")
 
 install(TARGETS tensorcall EXPORT tensorcall INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
-install(FILES tensorcall.h DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/tensorcall")
+install(FILES tensorcall.h "${header_root}/tensorcall/version.h"
+  DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/tensorcall")
 install(DIRECTORY ${TENSORCALL_LAYERS} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/tensorcall"
   FILES_MATCHING PATTERN "*.h")
 install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATADIR}/licenses/tensorcall")
@@ -18,7 +19,7 @@ install(EXPORT tensorcall NAMESPACE tensorcall:: FILE tensorcall-targets.cmake
   DESTINATION "${package_dir}")
 configure_file(cmake/tensorcall-config.cmake.in package/tensorcall-config.cmake @ONLY)
 write_basic_package_version_file(package/tensorcall-config-version.cmake
-  COMPATIBILITY SameMajorVersion)
+  COMPATIBILITY AnyNewerVersion)
 install(FILES
   "${PROJECT_BINARY_DIR}/package/tensorcall-config.cmake"
   "${PROJECT_BINARY_DIR}/package/tensorcall-config-version.cmake"
