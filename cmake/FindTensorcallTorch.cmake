@@ -1,5 +1,6 @@
 # Finds libtorch, and defines the target tensorcall::torch and TensorcallTorch_{ROOT_DIR, VERSION,
-# HAS_TENSORPIPE}.
+# HAS_TENSORPIPE, CUDA_MAJOR}. The last is empty for a CPU build. A libtorch that will not do is an
+# error that says why.
 #
 # It looks where find_package(Torch) does, and takes the same libtorch as a project that has
 # already called that. It does not run TorchConfig.cmake: conda's warns about libraries that are
@@ -16,11 +17,57 @@ find_path(Torch_DIR TorchConfig.cmake
 if(NOT EXISTS "${Torch_DIR}/TorchConfig.cmake")
   message(FATAL_ERROR
     "tensorcall needs libtorch ${_tensorcall_oldest_torch} or newer, and found none. Add the "
-    "folder that holds its include/, lib/ and share/ to CMAKE_PREFIX_PATH.")
+    "folder that holds its include/, lib/ and share/ to CMAKE_PREFIX_PATH. For a PyTorch from pip, "
+    "that is:\n  python -c 'import torch; print(torch.__path__[0])'")
 endif()
 get_filename_component(TensorcallTorch_ROOT_DIR "${Torch_DIR}/../../.." ABSOLUTE)
 
-block(PROPAGATE TensorcallTorch_VERSION TensorcallTorch_HAS_TENSORPIPE)
+# Links a program with the libraries that follow, or fails with the reason.
+function(_tensorcall_check_torch_links root c10_file)
+  set(checked "${root} ${TensorcallTorch_VERSION} ${CMAKE_CXX_FLAGS}")
+  if(checked STREQUAL TENSORCALL_CHECKED_TORCH)
+    return()
+  endif()
+  # Declared here, since libtorch's headers take seconds to read.
+  set(uses_string [[
+    #include <string>
+    namespace c10 { std::string demangle(const char*); }
+    int main() { return c10::demangle("").empty(); }
+  ]])
+  set(uses_c10d [[
+    extern "C" const char _ZTVN4c10d8TCPStoreE, _ZTVN4c10d16ProcessGroupGlooE;
+    int c10d() { return _ZTVN4c10d8TCPStoreE + _ZTVN4c10d16ProcessGroupGlooE; }
+  ]])
+  try_compile(links SOURCE_FROM_CONTENT torch.cpp "${uses_string}${uses_c10d}"
+    LINK_LIBRARIES ${ARGN} OUTPUT_VARIABLE output NO_CACHE)
+  if(links)
+    set(TENSORCALL_CHECKED_TORCH "${checked}" CACHE INTERNAL "")
+    return()
+  endif()
+
+  string(REGEX MATCHALL "[^\n]*(undefined|not found|error)[^\n]*" complaints "${output}")
+  list(FILTER complaints EXCLUDE REGEX " -o ")  # A command line.
+  file(STRINGS "${c10_file}" new_abi REGEX "cxx11" LIMIT_COUNT 1)
+  if(complaints MATCHES "c10::demangle" AND NOT new_abi)
+    set(reason "was built with the old C++ ABI (_GLIBCXX_USE_CXX11_ABI=0). Use a cxx11-abi build.")
+  elseif(complaints MATCHES "c10::demangle")
+    string(CONCAT reason "was built with libstdc++'s cxx11 ABI, and this project is not. Remove "
+      "-D_GLIBCXX_USE_CXX11_ABI=0 or -stdlib=libc++ from its flags.")
+  elseif(complaints MATCHES "c10d")
+    string(CONCAT reason "has no c10d with Gloo, which tensorcall needs. Use a build made with "
+      "USE_DISTRIBUTED=1 and USE_GLOO=1, as PyTorch's and conda-forge's are.")
+  elseif(complaints MATCHES "@(GLIBCXX|CXXABI|GCC)_")
+    string(CONCAT reason "needs a newer C++ runtime than that of ${CMAKE_CXX_COMPILER}. Use a newer "
+      "compiler, such as conda-forge's gxx beside its libtorch.")
+  else()
+    list(SUBLIST complaints 0 5 complaints)
+    list(JOIN complaints "\n  " complaints)
+    set(reason "cannot be linked by ${CMAKE_CXX_COMPILER}:\n  ${complaints}")
+  endif()
+  message(FATAL_ERROR "The libtorch in ${root} ${reason}")
+endfunction()
+
+block(PROPAGATE TensorcallTorch_VERSION TensorcallTorch_HAS_TENSORPIPE TensorcallTorch_CUDA_MAJOR)
   set(root "${TensorcallTorch_ROOT_DIR}")
 
   include("${Torch_DIR}/TorchConfigVersion.cmake" OPTIONAL)
@@ -37,23 +84,47 @@ block(PROPAGATE TensorcallTorch_VERSION TensorcallTorch_HAS_TENSORPIPE)
     set(TensorcallTorch_HAS_TENSORPIPE ON)
   endif()
 
-  foreach(name IN ITEMS torch torch_cpu c10)
+  set(libraries "")
+  foreach(name IN ITEMS torch torch_cpu c10 torch_cuda c10_cuda)
+    unset(${name}_file)
     find_library(${name}_file ${name} PATHS "${root}/lib" NO_DEFAULT_PATH NO_CACHE)
-    if(NOT ${name}_file)
+    if(${name}_file)
+      list(APPEND libraries "${${name}_file}")
+    elseif(NOT name MATCHES cuda)
       message(FATAL_ERROR "The libtorch in ${root} has no library ${name} in lib/.")
     endif()
   endforeach()
+
+  set(TensorcallTorch_CUDA_MAJOR "")
+  if(LINUX AND torch_cuda_file AND c10_cuda_file)
+    file(STRINGS "${c10_cuda_file}" soname REGEX "^libcudart[-0-9a-f]*\\.so\\.[0-9]+$" LIMIT_COUNT 1)
+    string(REGEX MATCH "[0-9]+$" TensorcallTorch_CUDA_MAJOR "${soname}")
+  endif()
+  if(TensorcallTorch_CUDA_MAJOR)
+    # conda keeps the runtime in libtorch's prefix, and pip in a package beside it.
+    find_library(TENSORCALL_CUDA_RUNTIME "${soname}"
+      HINTS "${root}" "${root}/../nvidia/cu${TensorcallTorch_CUDA_MAJOR}"
+        "${root}/../nvidia/cuda_runtime" ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT
+      PATHS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda /opt/cuda PATH_SUFFIXES lib lib64
+      DOC "The CUDA runtime library that libtorch loads")
+    if(TENSORCALL_CUDA_RUNTIME)
+      list(APPEND libraries "${TENSORCALL_CUDA_RUNTIME}")
+    endif()
+  endif()
+
   if(LINUX)
-    # No symbol comes from libtorch.so itself, but loading it is what registers CUDA's kernels.
-    set(torch_file "-Wl,--push-state,--no-as-needed,\"${torch_file}\",--pop-state")
+    # A program keeps them all, even those that it takes no symbol from. Loading them registers
+    # CUDA's kernels, and lets an installed tensorcall work with a libtorch in another place.
+    list(JOIN libraries "\",\"" quoted)
+    list(PREPEND libraries "-Wl,--push-state,--no-as-needed,\"${quoted}\",--pop-state")
+    _tensorcall_check_torch_links("${root}" "${c10_file}" ${libraries})
   endif()
 
   if(NOT TARGET tensorcall::torch)
     add_library(tensorcall::torch INTERFACE IMPORTED GLOBAL)
     target_include_directories(tensorcall::torch INTERFACE
       "${root}/include" "${root}/include/torch/csrc/api/include")
-    target_link_libraries(tensorcall::torch INTERFACE
-      "${torch_file}" "${torch_cpu_file}" "${c10_file}")
+    target_link_libraries(tensorcall::torch INTERFACE ${libraries})
   endif()
 endblock()
 

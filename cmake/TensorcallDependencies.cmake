@@ -10,7 +10,8 @@ find_path(TENSORCALL_PFR_INCLUDE_DIR boost/pfr/core.hpp
 if(NOT TENSORCALL_PFR_INCLUDE_DIR)
   message(FATAL_ERROR
     "tensorcall needs the Boost.PFR headers, part of Boost 1.75 and newer. Install Boost's "
-    "headers (Debian 12: libboost1.81-dev; 13: libboost-dev), or set TENSORCALL_PFR_INCLUDE_DIR to the folder that holds boost/pfr/.")
+    "headers (Debian 12: libboost1.81-dev; 13: libboost-dev), or set TENSORCALL_PFR_INCLUDE_DIR "
+    "to the folder that holds boost/pfr/.")
 endif()
 if(NOT TARGET tensorcall::pfr)
   add_library(tensorcall::pfr INTERFACE IMPORTED GLOBAL)

@@ -26,3 +26,16 @@ install(FILES
   cmake/FindTensorcallTorch.cmake
   cmake/TensorcallDependencies.cmake
   DESTINATION "${package_dir}")
+
+if(PROJECT_IS_TOP_LEVEL)
+  # The archive serves one minor release of libtorch, so its name says which.
+  string(REGEX MATCH "^[0-9]+\\.[0-9]+" variant "${TensorcallTorch_VERSION}")
+  if(TENSORCALL_WITH_CUDA)
+    string(APPEND variant "-cuda${TensorcallTorch_CUDA_MAJOR}")
+  endif()
+  string(TOLOWER "libtorch${variant}-${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR}" CPACK_SYSTEM_NAME)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_SOURCE_GENERATOR "")
+  set(CPACK_VERBATIM_VARIABLES ON)
+  include(CPack)
+endif()
