@@ -53,7 +53,7 @@ function(_tensorcall_check_torch_links root c10_file)
   elseif(complaints MATCHES "c10::demangle")
     string(CONCAT reason "was built with libstdc++'s cxx11 ABI, and this project is not. Remove "
       "-D_GLIBCXX_USE_CXX11_ABI=0 or -stdlib=libc++ from its flags.")
-  elseif(complaints MATCHES "c10d")
+  elseif(complaints MATCHES "c10d::")
     string(CONCAT reason "has no c10d with Gloo, which tensorcall needs. Use a build made with "
       "USE_DISTRIBUTED=1 and USE_GLOO=1, as PyTorch's and conda-forge's are.")
   elseif(complaints MATCHES "@(GLIBCXX|CXXABI|GCC)_")
@@ -113,11 +113,11 @@ block(PROPAGATE TensorcallTorch_VERSION TensorcallTorch_HAS_TENSORPIPE Tensorcal
   endif()
 
   if(LINUX)
+    _tensorcall_check_torch_links("${root}" "${c10_file}" ${libraries})
     # A program keeps them all, even those that it takes no symbol from. Loading them registers
     # CUDA's kernels, and lets an installed tensorcall work with a libtorch in another place.
     list(JOIN libraries "\",\"" quoted)
     list(PREPEND libraries "-Wl,--push-state,--no-as-needed,\"${quoted}\",--pop-state")
-    _tensorcall_check_torch_links("${root}" "${c10_file}" ${libraries})
   endif()
 
   if(NOT TARGET tensorcall::torch)

@@ -1,12 +1,18 @@
-# Installs the library, its headers and the files that find_package(tensorcall) reads.
+# Installs the library, its headers, the tools and the files that find_package(tensorcall) reads.
 
 include(CMakePackageConfigHelpers)
 
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/tensorcall")
 
 # The library finds libtorch where it was at build time, wherever the prefix is moved.
+# INSTALL_RPATH_USE_LINK_PATH alone would leave out one inside the checkout.
+set(torch_rpath "${TensorcallTorch_ROOT_DIR}/lib")
+if(TensorcallTorch_CUDA_MAJOR AND TENSORCALL_CUDA_RUNTIME)
+  cmake_path(GET TENSORCALL_CUDA_RUNTIME PARENT_PATH folder)
+  list(APPEND torch_rpath "${folder}")
+endif()
 set_target_properties(tensorcall PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-set_property(TARGET tensorcall APPEND PROPERTY INSTALL_RPATH "${TensorcallTorch_ROOT_DIR}/lib")
+set_property(TARGET tensorcall APPEND PROPERTY INSTALL_RPATH ${torch_rpath})
 
 install(TARGETS tensorcall EXPORT tensorcall INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(FILES tensorcall.h "${header_root}/tensorcall/version.h"
@@ -26,6 +32,21 @@ install(FILES
   cmake/FindTensorcallTorch.cmake
   cmake/TensorcallDependencies.cmake
   DESTINATION "${package_dir}")
+
+# Installs every program that tools/ has declared. The target tensorcall_tools builds them.
+function(tensorcall_install_tools)
+  add_custom_target(tensorcall_tools)
+  file(RELATIVE_PATH bin_to_lib "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}")
+  get_directory_property(targets DIRECTORY tools BUILDSYSTEM_TARGETS)
+  foreach(target IN LISTS targets)
+    get_target_property(type ${target} TYPE)
+    if(type STREQUAL "EXECUTABLE")
+      set_target_properties(${target} PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib};${torch_rpath}")
+      install(TARGETS ${target})
+      add_dependencies(tensorcall_tools ${target})
+    endif()
+  endforeach()
+endfunction()
 
 if(PROJECT_IS_TOP_LEVEL)
   # The archive serves one minor release of libtorch, so its name says which.

@@ -21,6 +21,6 @@ test_sanitized() {
   export OMP_NUM_THREADS=1  # OpenMP orders its threads by means that no sanitizer sees.
   # Left out: tests that run programs built without the sanitizer or load a library ahead of it, and
   # further set-ups of suites whose layers know nothing of the transport.
-  run_tests --label-exclude '^(slow|mpi|package|without_tensorpipe)$' \
+  run_tests --parallel 2 --label-exclude '^(slow|mpi|package|without_tensorpipe)$' \
     --exclude-regex '^(agent|autograd)_tests[.](tcp|pipe|process_group)$' "${@:2}"
 }

@@ -155,14 +155,15 @@ configure() {
 }
 
 # Ninja's default runs more compilers than there are cores, and each takes over a gigabyte.
+build_jobs() { echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}"; }
+
 build() {
   configure
-  cmake --build "$build_dir" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" \
-    --target "${@:-all}" >&2
+  cmake --build "$build_dir" --parallel "$(build_jobs)" --target "${@:-all}" >&2
 }
 
 run_tests() {
-  exec ctest --test-dir "$build_dir" --output-on-failure --no-tests=error --parallel 2 "$@"
+  cd "$root" && exec ctest --preset default --test-dir "$build_dir" "$@"
 }
 
 # Builds bin/bench_grpc, with conda-forge's gRPC or else the system's.
@@ -173,5 +174,5 @@ build_grpc_peer() {
     cmake -S "$root/bench/grpc" -B "$tree" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
       "-DCMAKE_CXX_COMPILER_LAUNCHER=$(type -P ccache || true)" "-DCMAKE_PREFIX_PATH=$deps/grpc" \
       "-DCMAKE_RUNTIME_OUTPUT_DIRECTORY=$build_dir/bin" >&2 || return
-  cmake --build "$tree" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" >&2
+  cmake --build "$tree" --parallel "$(build_jobs)" >&2
 }

@@ -5,5 +5,15 @@ add_test(NAME "The installed package serves a project of its own, after being mo
     "-DGENERATOR=${CMAKE_GENERATOR}"
     "-DCOMPILER=${CMAKE_CXX_COMPILER}"
     -P "${CMAKE_CURRENT_SOURCE_DIR}/install_and_use.cmake")
+if(LINUX)
+  add_test(NAME "An unsupported libtorch is explained at configure time"
+    COMMAND "${CMAKE_COMMAND}"
+      "-DSOURCE_DIR=${PROJECT_SOURCE_DIR}"
+      "-DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/unsupported"
+      "-DGENERATOR=${CMAKE_GENERATOR}"
+      "-DMAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}"
+      "-DCOMPILER=${CMAKE_CXX_COMPILER}"
+      -P "${CMAKE_CURRENT_SOURCE_DIR}/unsupported_torch.cmake")
+endif()
 get_directory_property(tests TESTS)
 set_tests_properties(${tests} PROPERTIES LABELS package TIMEOUT 300)
