@@ -47,7 +47,7 @@ function(_tensorcall_check_torch_links root c10_file)
 
   string(REGEX MATCHALL "[^\n]*(undefined|not found|error)[^\n]*" complaints "${output}")
   list(FILTER complaints EXCLUDE REGEX " -o ")  # A command line.
-  file(STRINGS "${c10_file}" new_abi REGEX "cxx11" LIMIT_COUNT 1)
+  file(STRINGS "${c10_file}" new_abi REGEX "demangleB5cxx11" LIMIT_COUNT 1)
   if(complaints MATCHES "c10::demangle" AND NOT new_abi)
     set(reason "was built with the old C++ ABI (_GLIBCXX_USE_CXX11_ABI=0). Use a cxx11-abi build.")
   elseif(complaints MATCHES "c10::demangle")
@@ -57,8 +57,7 @@ function(_tensorcall_check_torch_links root c10_file)
     string(CONCAT reason "has no c10d with Gloo, which tensorcall needs. Use a build made with "
       "USE_DISTRIBUTED=1 and USE_GLOO=1, as PyTorch's and conda-forge's are.")
   elseif(complaints MATCHES "@(GLIBCXX|CXXABI|GCC)_")
-    string(CONCAT reason "needs a newer C++ runtime than that of ${CMAKE_CXX_COMPILER}. Use a newer "
-      "compiler, such as conda-forge's gxx beside its libtorch.")
+    set(reason "needs a newer C++ runtime than that of ${CMAKE_CXX_COMPILER}. Use a newer compiler.")
   else()
     list(SUBLIST complaints 0 5 complaints)
     list(JOIN complaints "\n  " complaints)
@@ -110,6 +109,11 @@ block(PROPAGATE TensorcallTorch_VERSION TensorcallTorch_HAS_TENSORPIPE Tensorcal
     if(TENSORCALL_CUDA_RUNTIME)
       list(APPEND libraries "${TENSORCALL_CUDA_RUNTIME}")
     endif()
+  endif()
+
+  # conda's libtorch needs the C++ runtime beside it, which is newer than most systems'.
+  if(EXISTS "${root}/conda-meta" AND EXISTS "${root}/lib/libstdc++.so.6")
+    list(APPEND libraries "${root}/lib/libstdc++.so.6")
   endif()
 
   if(LINUX)
