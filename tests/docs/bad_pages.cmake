@@ -1,0 +1,35 @@
+# Gives extract.cmake each way in which a page could hold C++ that is not compiled.
+cmake_minimum_required(VERSION 3.25)
+
+function(extract text)
+  file(WRITE "${OUT}/page.md" "# Title\n\n${text}\n")
+  execute_process(COMMAND "${CMAKE_COMMAND}" "-DROOT=${OUT}" -DPAGES=page.md "-DOUT=${OUT}"
+    -P "${CMAKE_CURRENT_LIST_DIR}/extract.cmake" RESULT_VARIABLE failed ERROR_VARIABLE complaint)
+  return(PROPAGATE failed complaint)
+endfunction()
+
+function(expect_refusal reason text)
+  extract("${text}")
+  if(NOT failed OR NOT complaint MATCHES "page.md:[0-9]+: ${reason}")
+    message(SEND_ERROR "Expected '${reason}' for:\n${text}\nand got: ${complaint}")
+  endif()
+endfunction()
+
+expect_refusal("a block starts" "```\nf();\n```")
+expect_refusal("a block starts" "```c++\nf();\n```")
+expect_refusal("a block starts" "```cpp ignore\nf();\n```")
+expect_refusal("a block starts" "~~~cpp\nf();\n~~~")
+expect_refusal("a block starts" "- An item:\n  ```cpp\n  f();\n  ```")
+expect_refusal("a block starts" "> ```cpp\n> f();\n> ```")
+expect_refusal("indented code" "    f();")
+expect_refusal("this looks like" "```text\nrpc::barrier();\n```")
+expect_refusal("a block is never closed" "```cpp\nf();")
+expect_refusal("only a page" "```cpp program\nint main() {}\n```")
+
+set(code "f(a[0], \"\\n\"); g(b[\n\n1]);\n")
+extract("```cpp\n${code}```")
+file(READ "${OUT}/fragments.cpp" fragments)
+string(FIND "${fragments}" "#line 4 \"${OUT}/page.md\"\n${code}" position)
+if(failed OR position EQUAL -1)
+  message(SEND_ERROR "A good block did not come out as it went in: ${complaint}${fragments}")
+endif()

@@ -1,0 +1,31 @@
+# Checks that the messages which docs/troubleshooting.md quotes are in the sources of LAYERS. A
+# message is a table's first cell, in code font, with … for each part that varies.
+cmake_minimum_required(VERSION 3.25)
+include("${CMAKE_CURRENT_LIST_DIR}/markdown.cmake")
+
+foreach(layer IN LISTS LAYERS)
+  file(GLOB_RECURSE files "${ROOT}/${layer}/*.h" "${ROOT}/${layer}/*.cpp")
+  foreach(file IN LISTS files)
+    file(READ "${file}" text)
+    string(REGEX REPLACE "\"[ \n+]+\"" "" text "${text}")  # Joins a literal that spans lines.
+    string(APPEND sources "${text}")
+  endforeach()
+endforeach()
+
+read_prose("${ROOT}/docs/troubleshooting.md" rows)
+list(FILTER rows INCLUDE REGEX "^\\| `[^`]+` \\|")
+if(NOT rows)
+  message(FATAL_ERROR "docs/troubleshooting.md quotes no message")
+endif()
+foreach(row IN LISTS rows)
+  string(REGEX MATCH "`([^`]+)`" quotation "${row}")
+  string(REPLACE "…" ";" pieces "${CMAKE_MATCH_1}")
+  foreach(piece IN LISTS pieces)
+    restore(piece)
+    string(STRIP "${piece}" piece)
+    string(FIND "${sources}" "${piece}" position)
+    if(position EQUAL -1)
+      message(SEND_ERROR "docs/troubleshooting.md quotes what the library never says: ${piece}")
+    endif()
+  endforeach()
+endforeach()

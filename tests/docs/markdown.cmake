@@ -1,0 +1,42 @@
+# Reads a page as a list of lines. CMake's lists give a meaning to ; [ ] and \, so in a line each of
+# those is a control character until `restore` puts it back.
+
+string(ASCII 1 semicolon)
+string(ASCII 2 left_bracket)
+string(ASCII 3 right_bracket)
+string(ASCII 4 backslash)
+
+function(read_lines path out)
+  file(READ "${path}" text)
+  string(REPLACE ";" "${semicolon}" text "${text}")
+  string(REPLACE "[" "${left_bracket}" text "${text}")
+  string(REPLACE "]" "${right_bracket}" text "${text}")
+  string(REPLACE "\\" "${backslash}" text "${text}")
+  string(REGEX REPLACE "\r?\n" ";" text "${text}")
+  set(${out} "${text}" PARENT_SCOPE)
+endfunction()
+
+function(restore variable)
+  string(REPLACE "${semicolon}" ";" text "${${variable}}")
+  string(REPLACE "${left_bracket}" "[" text "${text}")
+  string(REPLACE "${right_bracket}" "]" text "${text}")
+  string(REPLACE "${backslash}" "\\" text "${text}")
+  set(${variable} "${text}" PARENT_SCOPE)
+endfunction()
+
+# The lines that are outside fenced blocks.
+function(read_prose path out)
+  read_lines("${path}" lines)
+  set(prose "")
+  set(fenced OFF)
+  foreach(line IN LISTS lines)
+    if(fenced AND line STREQUAL "```")
+      set(fenced OFF)
+    elseif(line MATCHES "^```")
+      set(fenced ON)
+    elseif(NOT fenced)
+      list(APPEND prose "${line}")
+    endif()
+  endforeach()
+  set(${out} "${prose}" PARENT_SCOPE)
+endfunction()
