@@ -163,12 +163,15 @@ void install() {
         new torch::Library(kernel_table("aten", c10::DispatchKey::PrivateUse1));
     static auto* const sparse =
         new torch::Library(kernel_table("aten", c10::DispatchKey::SparsePrivateUse1));
+    static auto* const sparse_others =
+        new torch::Library(kernel_table("_", c10::DispatchKey::SparsePrivateUse1));
 
     c10::register_privateuse1_backend("late");
     c10::impl::registerDeviceGuard(kDeviceType, guard);
     at::RegisterPrivateUse1HooksInterface(hooks);
     c10::SetAllocator(kDeviceType, device_allocator());
     add_fallback(*others);
+    add_sparse_fallback(*sparse_others);
     add_tensor_kernels(*dense);
     add_layer_kernels(*dense);
     add_sparse_kernels(*sparse);

@@ -31,6 +31,22 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
+// The index of the argument that a written result is.
+std::size_t index_behind(const c10::OperatorHandle& op, const c10::Argument& result) {
+  const auto& formals = op.schema().arguments();
+  const auto found = std::ranges::find_if(formals, [&](const c10::Argument& formal) {
+    return is_written(formal) && *formal.alias_info() == *result.alias_info();
+  });
+  return found - formals.begin();
+}
+
+void refuse_views(const c10::OperatorHandle& op) {
+  for (const c10::Argument& result : op.schema().returns()) {
+    TORCH_CHECK_NOT_IMPLEMENTED(result.alias_info() == nullptr || is_written(result),
+                                "the late device has no kernel for the view ", op.schema().name());
+  }
+}
+
 // One call of an operator, with its arguments as the CPU's kernel needs them.
 class HostCall {
  public:
@@ -78,7 +94,7 @@ class HostCall {
     torch::jit::Stack results;
     for (const c10::Argument& result : op_.schema().returns()) {
       results.push_back(is_written(result)
-                            ? argument_behind(result)
+                            ? arguments_.at(index_behind(op_, result))
                             : map_tensors(stack_[results.size()], [&](const at::Tensor& tensor) {
                                 return deliver(tensor, device);
                               }));
@@ -152,14 +168,6 @@ class HostCall {
     return shapes;
   }
 
-  [[nodiscard]] c10::IValue argument_behind(const c10::Argument& result) const {
-    const auto& formals = op_.schema().arguments();
-    const auto found = std::ranges::find_if(formals, [&](const c10::Argument& formal) {
-      return is_written(formal) && *formal.alias_info() == *result.alias_info();
-    });
-    return arguments_.at(found - formals.begin());
-  }
-
   c10::OperatorHandle op_;
   torch::jit::Stack arguments_;
   torch::jit::Stack stack_;
@@ -170,10 +178,7 @@ class HostCall {
 };
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  for (const c10::Argument& result : op.schema().returns()) {
-    TORCH_CHECK_NOT_IMPLEMENTED(result.alias_info() == nullptr || is_written(result),
-                                "the late device has no kernel for the view ", op.schema().name());
-  }
+  refuse_views(op);
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU),
                               "neither the late device nor the CPU has ", op.schema().name());
   const at::AutoDispatchBelowADInplaceOrView plain;
@@ -183,7 +188,45 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
+// A sparse operator may replace its operands' parts, so it gets copies of them and not aliases.
+void run_on_copies(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  refuse_views(op);
+  const at::AutoDispatchBelowADInplaceOrView plain;
+  const auto& formals = op.schema().arguments();
+  const torch::jit::Stack arguments = torch::jit::pop(*stack, formals.size());
+  c10::Device device = current_device();
+  torch::jit::Stack copies;
+  std::vector<std::pair<at::Tensor, at::Tensor>> written;
+  for (const c10::IValue& argument : arguments) {
+    const auto fetch = [&](const at::Tensor& tensor) {
+      device = tensor.is_cpu() ? device : tensor.device();
+      at::Tensor copy = tensor.cpu();
+      if (is_written(formals[copies.size()])) {
+        written.emplace_back(tensor, copy);
+      }
+      return copy;
+    };
+    copies.push_back(argument.isDevice() ? c10::Device(c10::kCPU) : map_tensors(argument, fetch));
+  }
+
+  op.callBoxed(copies);
+  for (const auto& [tensor, copy] : written) {
+    (tensor.is_sparse() ? tensor : tensor.resize_(copy.sizes())).copy_(copy);
+  }
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    const c10::Argument& result = op.schema().returns()[i];
+    stack->push_back(is_written(result) ? arguments.at(index_behind(op, result))
+                                        : map_tensors(copies[i], [&](const at::Tensor& tensor) {
+                                            return tensor.to(device);
+                                          }));
+  }
+}
+
 }  // namespace
+
+void add_sparse_fallback(torch::Library& table) {
+  table.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_copies>());
+}
 
 void add_fallback(torch::Library& table) {
   table.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_host>());

@@ -19,6 +19,7 @@ void add_sparse_kernels(torch::Library& table);
 void add_layer_kernels(torch::Library& table);
 /// Every other operator.
 void add_fallback(torch::Library& table);
+void add_sparse_fallback(torch::Library& table);
 
 /// A CPU tensor over the memory of `tensor`, which it does not keep alive.
 at::Tensor host_alias(const at::Tensor& tensor);

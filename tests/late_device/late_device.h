@@ -7,8 +7,8 @@
 //   third query of an event or a stream, or a forced stream that waits for it. Streams have no
 //   order among themselves.
 // - Copies, in-place operators and those that libtorch turns into an out= call (add, mul, mm, sum,
-//   tanh...) are queued. The others, and the random ones, force their stream and queue only the
-//   writing of their results.
+//   tanh...) are queued. The others, and the random and sparse ones, force their stream and queue
+//   only the writing of their results.
 // - A copy from pageable memory reads its source at once and queues the write. Unlike CUDA's, it
 //   does not synchronize the stream even without `non_blocking`.
 // - Fresh memory is full of 0xFF, which is NaN. So is a block that was freed too early, to the work

@@ -155,7 +155,7 @@ TEST_CASE_METHOD(LateDevice, "a model trains on the late device as on the CPU") 
   CHECK(at::allclose(train(c10::Device("late:1")), train(c10::kCPU), 1e-3, 1e-6));
 }
 
-TEST_CASE_METHOD(LateDevice, "a sparse tensor is built and taken apart on the late device") {
+TEST_CASE_METHOD(LateDevice, "a sparse tensor is built, taken apart and added on the late device") {
   const at::Tensor expected = at::eye(3).to_sparse();
   const at::Tensor built =
       at::_sparse_coo_tensor_unsafe(expected._indices().to(device), expected._values().to(device),
@@ -164,4 +164,6 @@ TEST_CASE_METHOD(LateDevice, "a sparse tensor is built and taken apart on the la
   CHECK(built.detach()._values().device() == device);
   CHECK(built._indices().cpu().equal(expected._indices()));
   CHECK(expected.to(device).clone().cpu().to_dense().equal(at::eye(3)));
+  const at::Tensor sum = at::ones({3, 3}, device).add_((built + built).coalesce());
+  CHECK(sum.cpu().equal(1 + 2 * at::eye(3)));
 }
