@@ -2,6 +2,7 @@ target_sources(tensorcall PRIVATE
   agent.cpp
   batcher.cpp
   call.cpp
+  call_book.cpp
   callee.cpp
   caller.cpp
   cancellation.cpp
@@ -10,16 +11,21 @@ target_sources(tensorcall PRIVATE
   future_state.cpp
   gatherer.cpp
   graceful_stop.cpp
+  histogram.cpp
   live_agents.cpp
   member_events.cpp
   membership.cpp
+  monitor.cpp
   notices.cpp
   registry.cpp
   request.cpp
   scope.cpp
   spinner.cpp
+  status_protocol.cpp
+  status_server.cpp
   store_keeper.cpp
   thread_pool.cpp
   timers.cpp
+  tracer.cpp
   waiting.cpp
   windows.cpp)

@@ -9,6 +9,7 @@
 #include <tensorcall/agent/graceful_stop.h>
 #include <tensorcall/agent/live_agents.h>
 #include <tensorcall/agent/notices.h>
+#include <tensorcall/agent/tracer.h>
 #include <tensorcall/agent/waiting.h>
 #include <tensorcall/agent/windows.h>
 #include <tensorcall/transport/log.h>
@@ -46,10 +47,12 @@ AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Tran
       caller_spinner_(*transport_),
       pool_spinner_(*transport_),
       pool_(config.num_worker_threads, config.max_threads,
-            [this](c10::function_ref<bool()> ready) { pool_spinner_.spin_until(ready); }) {
+            [this](c10::function_ref<bool()> ready) { pool_spinner_.spin_until(ready); }),
+      monitor_(*this, std::move(config.monitor)) {
+  config.status_endpoints.resize(config.workers.size());
   for (const WorkerInfo& worker : config.workers) {
     if (worker.rank != rank()) {
-      members_.introduce(worker.rank, worker);
+      members_.introduce(worker.rank, worker, config.status_endpoints[worker.rank]);
       members_.admit(worker.rank);
     }
   }
@@ -91,6 +94,9 @@ void AgentCore::start() {
     stop_now();
     throw;
   }
+  if (const std::scoped_lock lock(teardown_); !stopped_) {
+    monitor_.start(mark_);
+  }
   add_live_agent(shared_from_this());
   events_.start();
 }
@@ -107,6 +113,7 @@ void AgentCore::shutdown(Duration timeout) {
   const std::scoped_lock one_at_a_time(graceful_stop_);
   const auto teardown = c10::make_scope_exit([this] { stop_now(); });
   if (!stopped_) {
+    monitor_.on_shutdown();
     service<Gatherer>().refuse_new_rounds();
     service<GracefulStop>().run(deadline);
   }
@@ -119,11 +126,13 @@ void AgentCore::stop_now() {
     return;
   }
   remove_live_agent(*this);
+  monitor_.begin_stop();
   mark_ = Descriptor();
   transport_->close();
   timers_.stop();
   for_each_service([](Service& service) { service.on_stop(); });
   pool_.stop();
+  monitor_.end_stop();
   lock.unlock();  // A destructor that runs now may stop the agent again.
   for_each_service([](Service& service) { service.release(); });
   events_.release();
@@ -134,6 +143,7 @@ void AgentCore::freeze() {
     pool_.freeze();
     timers_.stop();
     transport_->close();
+    monitor_.freeze();
   }
 }
 
@@ -150,8 +160,8 @@ void AgentCore::set_rpc_timeout(Duration timeout) {
 
 Stats AgentCore::stats() const {
   Stats stats;
-  stats.num_worker_threads = pool_.size();
-  stats.live_threads = pool_.threads();
+  pool_.add_stats(stats);
+  monitor_.add_stats(stats);
   stats.traffic = transport_->traffic();
   for_each_service([&](const Service& service) { service.add_stats(stats); });
   return stats;
@@ -168,7 +178,6 @@ std::optional<uint64_t> AgentCore::idle_epoch() const {
 }
 
 Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {
-  out.check_size();
   std::vector<Section> sections;
   // From the top layer down. Sharing a reference cannot be undone, so nothing may throw after it.
   for (size_t id = services_.size(); id-- > 0;) {
@@ -187,6 +196,9 @@ Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {
 }
 
 void AgentCore::send(Rank to, Message message) {
+  if (Tracer* tracer = monitor_.tracer()) [[unlikely]] {
+    tracer->on_send(to, message);
+  }
   if (to != rank()) {
     transport_->send(to, std::move(message));
   } else if (!stopped_) {
@@ -207,7 +219,11 @@ void AgentCore::on_message(Rank from, Message message) {
   const NoUserCode receiving;
   try {
     Service& receiver = service(message.header.service);
-    Inbound inbound{from, Windows::charge_of(message), Reader(std::move(message), limits_)};
+    if (Tracer* tracer = monitor_.tracer()) [[unlikely]] {
+      tracer->on_receive(from, message);
+    }
+    Inbound inbound{from, Windows::charge_of(message), message.total_bytes(),
+                    Reader(std::move(message), limits_)};
     open_attachments(inbound);
     receiver.on_message(std::move(inbound));
   } catch (const std::exception& error) {
@@ -241,6 +257,7 @@ void AgentCore::note_leaving(Rank peer) {
     members_.mark_leaving(peer);
   }
   if (was_present) {
+    monitor_.on_loss(peer);
     events_.post_loss({members_.info(peer), members_.describe_loss(peer), true});
   }
 }
@@ -251,6 +268,7 @@ void AgentCore::on_peer_lost(Rank peer, const std::string& cause) {
   members_.mark_lost(peer, cause);
   for_each_service([&](Service& service) { service.on_peer_lost(peer); });
   if (was_present && !service<GracefulStop>().is_over()) {
+    monitor_.on_loss(peer);
     events_.post_loss({members_.info(peer), members_.describe_loss(peer)});
   }
 }

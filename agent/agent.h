@@ -7,6 +7,7 @@
 
 #include <tensorcall/agent/member_events.h>
 #include <tensorcall/agent/membership.h>
+#include <tensorcall/agent/monitor.h>
 #include <tensorcall/agent/registry.h>
 #include <tensorcall/agent/service.h>
 #include <tensorcall/agent/spinner.h>
@@ -23,6 +24,9 @@ struct AgentConfig {
   WorkerInfo self = {};
   /// All of a fixed group, by rank. Empty for a dynamic one.
   std::vector<WorkerInfo> workers = {};
+  /// Likewise, unless they have none.
+  std::vector<Endpoint> status_endpoints = {};
+  MonitorConfig monitor = {};
   MemberCallbacks callbacks = {};
   /// Kept open until the agent stops.
   Descriptor mark = {};
@@ -71,6 +75,7 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   const Membership& members() const { return members_; }
   Membership& members() { return members_; }
   MemberEvents& events() { return events_; }
+  Monitor& monitor() { return monitor_; }
   Rank rank() const { return members_.own_rank(); }
   /// While receiving, and with no lock held: checks a rank that came in a message. In a dynamic
   /// group one that is unknown could not reach this worker when it joined, and so counts as lost.
@@ -87,7 +92,8 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   void set_rpc_timeout(Duration timeout);
   Stats stats() const;
 
-  /// Finishes a message of a user's values: checks its size and adds the services' attachments.
+  /// Finishes a message of a user's values, whose size has been checked: adds the services'
+  /// attachments.
   Message seal(Writer out, Rank to, const CallScope& scope);
   /// Makes a message independent of the tensors that it was made from.
   void snapshot(Message& message) { buffers_->snapshot(message); }
@@ -126,6 +132,7 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   std::array<std::unique_ptr<Service>, kServiceCount> services_;
   ThreadPool pool_;
   Timers timers_;
+  Monitor monitor_;
 };
 
 /// Marks a stretch in which this thread must not run a user's code, which could block.

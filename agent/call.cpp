@@ -30,14 +30,20 @@ Call::Call(const std::shared_ptr<AgentCore>& agent, Destination to, const Header
       operation_(operation),
       to_(to.rank),
       timeout_(to.timeout.value_or(agent->rpc_timeout())),
-      deadline_(deadline_after(timeout_)),
-      is_nested_(style == CallStyle::Blocking && scope_.cancellation != nullptr),
-      inherits_cancellation_(is_nested_ && !to.timeout),
+      started_(Clock::now()),
+      deadline_(deadline_after(timeout_, started_)),
+      // What fills the window may be waiting for a handler's blocking call too. Of those there are
+      // no more than there are threads.
+      waits_for_room_(style == CallStyle::Async ||
+                      (style == CallStyle::Blocking && !scope_.cancellation)),
       out_(agent->limits()) {
   agent->check_running();
-  if (style == CallStyle::Blocking && !to.timeout && scope_.deadline != kNoDeadline) {
-    deadline_ = scope_.deadline;
-    timeout_ = time_until(deadline_);
+  if (style == CallStyle::Blocking && !to.timeout) {
+    inherited_ = scope_.cancellation.get();
+    if (scope_.deadline != kNoDeadline) {
+      deadline_ = scope_.deadline;
+      timeout_ = time_until(deadline_);
+    }
   }
   out_.message().header = header;
   write_scope(out_, scope_, deadline_ == kNoDeadline ? Duration::zero() : timeout_);
@@ -60,15 +66,13 @@ std::exception_ptr Call::wait_for_room(Window window) {
   const auto refusal = [&](const Failure& failure) {
     return failure.to_exception(operation_.name, agent.members().name(to_));
   };
-  if (inherits_cancellation_ && scope_.cancellation->happened()) {
+  if (inherited_ != nullptr && inherited_->happened()) {
     return refusal({ErrorKind::Cancelled, "the call that it is part of was cancelled"});
   }
-  // What fills the window may be waiting for a handler's call, or for a barrier. Of those that
-  // block there are no more than there are threads, and a handler's other calls have a reserve.
+  // A handler's calls have a reserve, since what fills the window may be waiting for them.
   const bool reserve = scope_.cancellation != nullptr;
   auto& windows = agent.service<Windows>();
-  if (windows.has_room(to_, window, reserve) || is_nested_ ||
-      out_.message().header.service == ServiceId::Gather) {
+  if (!waits_for_room_ || windows.has_room(to_, window, reserve)) {
     return nullptr;
   }
   if (const Waiting waiting; !windows.wait_for_room(to_, window, deadline_, reserve)) {
@@ -87,15 +91,17 @@ FuturePtr Call::send(Decoder decode, std::shared_ptr<const void> held) && {
   auto future = std::make_shared<FutureState>(scope_.agent);
   const Window window = fits_frame(out_.message()) ? Window::SmallCalls : Window::LargeCalls;
   if (auto error = wait_for_room(window)) {
+    agent.service<Caller>().count_refusal(operation_, to_, started_);
     future->set_error(std::move(error));
     return future;
   }
   Message message = agent.seal(std::move(out_), to_, scope_);
   agent.service<Windows>().charge(to_, window, message);
-  agent.service<Caller>().start({future, decode, &operation_, to_, timeout_, std::move(held)},
-                                deadline_, std::move(message));
-  if (inherits_cancellation_) {
-    scope_.cancellation->pass_on_to(future);
+  agent.service<Caller>().start(
+      {future, decode, &operation_, to_, timeout_, started_, std::move(held)}, deadline_,
+      std::move(message));
+  if (inherited_ != nullptr) {
+    inherited_->pass_on_to(future);
   }
   return future;
 }

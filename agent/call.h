@@ -8,8 +8,14 @@
 
 namespace tensorcall::detail {
 
-/// How the caller waits. Only a blocking call inherits its handler's deadline and cancellation.
-enum class CallStyle : uint8_t { Blocking, Async };
+/// How the caller waits.
+enum class CallStyle : uint8_t {
+  /// In a handler, it inherits the deadline and the cancellation, unless it has a timeout.
+  Blocking,
+  Async,
+  /// Like Async, but it never waits for room: what fills the window may be waiting for it.
+  Barrier
+};
 
 /// A Target that has been looked up.
 struct Destination {
@@ -47,9 +53,11 @@ class Call {
   const FunctionInfo& operation_;
   Rank to_;
   Duration timeout_;
+  Clock::time_point started_;
   Deadline deadline_;
-  bool is_nested_;
-  bool inherits_cancellation_;
+  bool waits_for_room_;
+  /// The handler's, if this call is cancelled along with it.
+  Cancellation* inherited_ = nullptr;
   Writer out_;
 };
 

@@ -1,11 +1,14 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/caller.h>
 #include <tensorcall/agent/cancellation.h>
+#include <tensorcall/agent/tracer.h>
 #include <tensorcall/agent/windows.h>
 #include <tensorcall/wire/frame.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
+
+Caller::Caller(AgentCore& agent) : agent_(agent), book_(CallBook::Side::Made, agent.members()) {}
 
 void Caller::start(Pending call, Deadline deadline, Message request) {
   ++unfinished_;
@@ -13,9 +16,15 @@ void Caller::start(Pending call, Deadline deadline, Message request) {
   const Rank peer = call.peer;
   call.future->set_call(id);
   call.may_be_overtaken = !fits_frame(request) || request.header.lane != 0;
+  call.bytes = request.total_bytes();
+  if (Tracer* tracer = agent_.monitor().tracer()) [[unlikely]] {
+    tracer->record(TraceKind::CallBegin, call.started, peer, id, call.bytes, call.operation->name);
+  }
   std::unique_lock lock(mutex_);
   // Both flags are set before the table is swept, so a call is either refused here or swept.
   if (agent_.stopped() || !agent_.members().takes_calls(peer)) {
+    call.bytes = 0;
+    count(id, call, nullptr, Clock::now());
     lock.unlock();
     fail(std::move(call), agent_.stopped() ? stop() : loss_of(peer));
     return;
@@ -27,8 +36,25 @@ void Caller::start(Pending call, Deadline deadline, Message request) {
   agent_.send(peer, std::move(request));
 }
 
+void Caller::count_refusal(const FunctionInfo& operation, Rank peer, Clock::time_point started) {
+  const ClosedCall call{.function = &operation, .peer = peer, .latency = Clock::now() - started};
+  const std::scoped_lock lock(mutex_);
+  book_.count(call);
+}
+
+void Caller::count(uint64_t id, const Pending& call, const Inbound* reply, Clock::time_point now) {
+  const bool succeeded =
+      reply != nullptr && static_cast<ReplyKind>(reply->in.header().kind) == ReplyKind::Value;
+  const uint64_t received = reply != nullptr ? reply->bytes : 0;
+  book_.count({call.operation, call.peer, succeeded, call.bytes, received, now - call.started});
+  if (Tracer* tracer = agent_.monitor().tracer()) [[unlikely]] {
+    tracer->record(succeeded ? TraceKind::CallEnd : TraceKind::CallFailed, now, call.peer, id,
+                   received);
+  }
+}
+
 bool Caller::cancel(uint64_t id) {
-  auto call = take(id, std::nullopt);
+  auto call = take(id);
   if (!call) {
     return false;
   }
@@ -52,7 +78,7 @@ std::vector<FuturePtr> Caller::pending_calls(std::optional<Rank> peer) const {
 
 void Caller::on_message(Inbound message) {
   agent_.service<Windows>().give_back(message.from, message.charge);
-  auto call = take(message.in.header().id, message.from);
+  auto call = take(message.in.header().id, &message);
   if (!call) {
     return;  // It timed out, or was cancelled.
   }
@@ -74,7 +100,7 @@ void Caller::on_message(Inbound message) {
 
 void Caller::expire(uint64_t id) {
   const NoUserCode timing;
-  if (auto call = take(id, std::nullopt)) {
+  if (auto call = take(id)) {
     if (call->may_be_overtaken) {
       agent_.service<Cancellations>().send(call->peer, id, Cancellations::Kind::ExpireEarly);
     }
@@ -87,6 +113,8 @@ void Caller::on_peer_lost(Rank peer) {
   for (Pending& call : take_all(peer)) {
     fail(std::move(call), loss_of(peer));
   }
+  const std::scoped_lock lock(mutex_);
+  book_.retire(peer);
 }
 
 void Caller::on_stop() {
@@ -96,16 +124,25 @@ void Caller::on_stop() {
 }
 
 void Caller::add_stats(Stats& stats) const {
-  const std::scoped_lock lock(mutex_);
-  stats.pending_calls = pending_.size();
+  std::vector<OpenCall> open;
+  std::unique_lock lock(mutex_);
+  for (const auto& [id, call] : pending_) {
+    open.push_back({call.operation, call.peer, CallState::Sent, call.started});
+  }
+  CallBook book = book_;
+  lock.unlock();
+  stats.pending_calls = open.size();
+  std::move(book).report(std::move(open), stats);
 }
 
-std::optional<Caller::Pending> Caller::take(uint64_t id, std::optional<Rank> peer) {
+std::optional<Caller::Pending> Caller::take(uint64_t id, const Inbound* reply) {
+  const auto now = Clock::now();
   const std::scoped_lock lock(mutex_);
   const auto found = pending_.find(id);
-  if (found == pending_.end() || (peer && found->second.peer != *peer)) {
+  if (found == pending_.end() || (reply != nullptr && found->second.peer != reply->from)) {
     return std::nullopt;
   }
+  count(id, found->second, reply, now);
   agent_.timers().cancel(found->second.timer);
   return std::move(pending_.extract(found).mapped());
 }
@@ -115,6 +152,7 @@ std::vector<Caller::Pending> Caller::take_all(std::optional<Rank> peer) {
   const std::scoped_lock lock(mutex_);
   for (auto next = pending_.begin(); next != pending_.end();) {
     if (const auto entry = next++; !peer || entry->second.peer == *peer) {
+      count(entry->first, entry->second, nullptr, Clock::now());
       agent_.timers().cancel(entry->second.timer);
       calls.push_back(std::move(pending_.extract(entry).mapped()));
     }

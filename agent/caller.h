@@ -5,6 +5,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include <tensorcall/agent/call_book.h>
 #include <tensorcall/agent/function.h>
 #include <tensorcall/agent/service.h>
 #include <tensorcall/agent/timers.h>
@@ -26,15 +27,19 @@ class Caller final : public Service {
     const FunctionInfo* operation;
     Rank peer;
     Duration timeout;
+    Clock::time_point started;
     std::shared_ptr<const void> held;
     Timers::Id timer = {};
+    uint64_t bytes = 0;
     /// It is large, or in a lane, where it may wait for one that is.
     bool may_be_overtaken = false;
   };
 
-  explicit Caller(AgentCore& agent) : agent_(agent) {}
+  explicit Caller(AgentCore& agent);
 
   void start(Pending call, Deadline deadline, Message request);
+  /// For the stats: a call has failed before `start`.
+  void count_refusal(const FunctionInfo& operation, Rank peer, Clock::time_point started);
   /// Returns whether the call was still pending.
   bool cancel(uint64_t id);
   /// The futures of those to one peer, or to all.
@@ -49,9 +54,12 @@ class Caller final : public Service {
   void add_stats(Stats& stats) const override;
 
  private:
-  std::optional<Pending> take(uint64_t id, std::optional<Rank> peer);
+  /// `reply` is what ends it, if anything does. It must come from the callee.
+  std::optional<Pending> take(uint64_t id, const Inbound* reply = nullptr);
   /// Those to one peer, or to all.
   std::vector<Pending> take_all(std::optional<Rank> peer);
+  /// Under the lock, for each call that ends.
+  void count(uint64_t id, const Pending& call, const Inbound* reply, Clock::time_point now);
   void expire(uint64_t id);
   void fail(Pending call, const Failure& failure);
   Failure loss_of(Rank peer) const;
@@ -63,6 +71,7 @@ class Caller final : public Service {
   std::atomic<size_t> unfinished_ = 0;
   mutable std::mutex mutex_;
   std::unordered_map<uint64_t, Pending> pending_;
+  CallBook book_;
 };
 
 }  // namespace tensorcall::detail

@@ -34,17 +34,50 @@ void Cancellation::pass_on_to(const FuturePtr& call) {
   call->cancel();
 }
 
+Cancellations::Cancellations(AgentCore& agent)
+    : agent_(agent), book_(CallBook::Side::Handled, agent.members()) {}
+
 void Cancellations::send(Rank callee, uint64_t call, Kind kind) {
   agent_.send(callee, {make_header(kService, kind, call)});
 }
 
-std::shared_ptr<Cancellation> Cancellations::enter(Rank caller, uint64_t call) {
+std::shared_ptr<Cancellation> Cancellations::enter(RequestRecord& request) {
   auto cancellation = std::make_shared<Cancellation>();
   const std::scoped_lock lock(mutex_);
-  return requests_.try_emplace({caller, call}, std::move(cancellation)).first->second;
+  const auto entry =
+      requests_.try_emplace({request.caller, request.id}, std::move(cancellation)).first;
+  request.index = open_.size();
+  open_.push_back(&request);
+  return entry->second;
 }
 
-void Cancellations::leave(Rank caller, uint64_t call) {
+void Cancellations::leave(const RequestRecord& request) {
+  const auto now = Clock::now();
+  const auto started = std::min(request.started.load(std::memory_order_relaxed), now);
+  const std::scoped_lock lock(mutex_);
+  requests_.erase({request.caller, request.id});
+  open_.back()->index = request.index;
+  open_[request.index] = open_.back();
+  open_.pop_back();
+  book_.count({request.function.load(std::memory_order_relaxed), request.caller, request.succeeded,
+               request.bytes_sent, request.bytes_received, now - request.arrived,
+               started - request.arrived});
+}
+
+void Cancellations::add_stats(Stats& stats) const {
+  std::vector<OpenCall> open;
+  std::unique_lock lock(mutex_);
+  for (const RequestRecord* request : open_) {
+    const bool is_queued = request->started.load(std::memory_order_relaxed) == kNoDeadline;
+    open.push_back({request->function.load(std::memory_order_acquire), request->caller,
+                    is_queued ? CallState::Queued : CallState::Running, request->arrived});
+  }
+  CallBook book = book_;
+  lock.unlock();
+  std::move(book).report(std::move(open), stats);
+}
+
+void Cancellations::shield(Rank caller, uint64_t call) {
   const std::scoped_lock lock(mutex_);
   requests_.erase({caller, call});
 }
@@ -60,7 +93,7 @@ void Cancellations::on_message(Inbound message) {
     }
     found = requests_.emplace(key, std::make_shared<Cancellation>()).first;
     agent_.timers().schedule(Clock::now() + kLongestTransfer,
-                             [this, key] { leave(key.first, key.second); });
+                             [this, key] { shield(key.first, key.second); });
   }
   const auto cancellation = found->second;
   lock.unlock();
@@ -74,6 +107,7 @@ void Cancellations::on_peer_lost(Rank peer) {
        next != requests_.end() && next->first.first == peer; ++next) {
     theirs.push_back(next->second);
   }
+  book_.retire(peer);
   lock.unlock();
   for (const auto& cancellation : theirs) {
     cancellation->cancel();

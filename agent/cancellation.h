@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include <tensorcall/agent/call_book.h>
 #include <tensorcall/agent/service.h>
 
 namespace tensorcall::detail {
@@ -29,13 +30,13 @@ class Cancellation {
   std::vector<std::weak_ptr<FutureState>> nested_;
 };
 
-/// The requests that this worker has yet to finish, for their callers to cancel. The loss of a
-/// caller cancels all of its own. Any thread may call any method.
+/// The requests that this worker has yet to finish, for their callers to cancel and for the stats.
+/// The loss of a caller cancels all of its own. Any thread may call any method.
 class Cancellations final : public Service {
  public:
   static constexpr ServiceId kService = ServiceId::Cancellations;
 
-  explicit Cancellations(AgentCore& agent) : agent_(agent) {}
+  explicit Cancellations(AgentCore& agent);
 
   enum class Kind : uint8_t {
     Cancel,
@@ -47,16 +48,22 @@ class Cancellations final : public Service {
   /// On the caller.
   void send(Rank callee, uint64_t call, Kind kind);
 
-  std::shared_ptr<Cancellation> enter(Rank caller, uint64_t call);
-  void leave(Rank caller, uint64_t call);
+  /// The record must stay where it is until `leave`, which counts it.
+  std::shared_ptr<Cancellation> enter(RequestRecord& request);
+  void leave(const RequestRecord& request);
+  /// Nothing cancels that request from now on.
+  void shield(Rank caller, uint64_t call);
 
   void on_message(Inbound message) override;
   void on_peer_lost(Rank peer) override;
+  void add_stats(Stats& stats) const override;
 
  private:
   AgentCore& agent_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::map<std::pair<Rank, uint64_t>, std::shared_ptr<Cancellation>> requests_;
+  std::vector<RequestRecord*> open_;
+  CallBook book_;
 };
 
 }  // namespace tensorcall::detail

@@ -30,7 +30,8 @@ DynamicGroup::DynamicGroup(AgentCore& agent, std::unique_ptr<Directory> director
 void DynamicGroup::learn_of(const Listing& listing) {
   check_worker_name(listing.contact.name);
   agent_.transport().add_peer(listing.id, listing.contact);
-  agent_.members().introduce(listing.id, {listing.contact.name, listing.rank});
+  agent_.members().introduce(listing.id, {listing.contact.name, listing.rank},
+                             listing.contact.endpoint);
 }
 
 void DynamicGroup::join() {
@@ -192,6 +193,7 @@ void DynamicGroup::admit(Rank member) {
     agent_.transport().drop_peer(other, "another worker has taken its name or rank");
   }
   members.admit(member);
+  agent_.monitor().on_join(member);
   agent_.events().post_join(newcomer);
 }
 

@@ -12,6 +12,11 @@ namespace {
 // that it has all values, and answers them before its caller can change the list.
 constexpr uint64_t kGatherLane = 1;
 
+const FunctionInfo& barrier_operation() {
+  static const auto& operation = *new FunctionInfo("barrier");
+  return operation;
+}
+
 }  // namespace
 
 Value all_gather(AgentCore& agent, const GatherOptions& options, const Value& mine,
@@ -78,9 +83,8 @@ Bytes Gatherer::join_round(const std::vector<Rank>& ranks, const std::string& ta
 
 FuturePtr Gatherer::ask(Destination member, const Bytes& round, const ValueType& type,
                         Decoder decode) {
-  static const auto& operation = *new FunctionInfo("barrier");
   Call call(agent_.shared_from_this(), member, {.service = kService, .lane = kGatherLane},
-            operation, CallStyle::Async);
+            barrier_operation(), CallStyle::Barrier);
   call.arguments().write(round);
   call.arguments().write(type.wire_name());
   return std::move(call).send(decode);
@@ -108,6 +112,8 @@ void Gatherer::post(const Bytes& round, const Result& content, std::span<const R
 
 void Gatherer::on_message(Inbound message) {
   auto request = std::make_shared<Request>(agent_, std::move(message));
+  request->count_as(barrier_operation());
+  request->count_as_started();
   const auto round = request->arguments().read<Bytes>();
   std::unique_lock lock(mutex_);
   Mailbox& mailbox = mailboxes_[round];

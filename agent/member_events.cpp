@@ -19,7 +19,7 @@ void MemberEvents::post_join(const WorkerInfo& worker) {
   }
 }
 
-void MemberEvents::post_loss(const Loss& loss) {
+void MemberEvents::post_loss(const PeerLoss& loss) {
   if (callbacks_.on_loss) {
     post([this, loss] { callbacks_.on_loss(loss); });
   }

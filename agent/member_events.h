@@ -12,7 +12,7 @@ class AgentCore;
 
 struct MemberCallbacks {
   std::function<void(const WorkerInfo&)> on_join;
-  std::function<void(const Loss&)> on_loss;
+  std::function<void(const PeerLoss&)> on_loss;
 };
 
 /// Runs the user's callbacks for joins and losses on the pool, in order and one at a time.
@@ -25,7 +25,7 @@ class MemberEvents {
   /// Events wait for this, since a worker that is still joining must make no calls.
   void start();
   void post_join(const WorkerInfo& worker);
-  void post_loss(const Loss& loss);
+  void post_loss(const PeerLoss& loss);
   /// Once the agent's threads are gone: lets go of what the callbacks hold.
   void release() { callbacks_ = {}; }
 

@@ -86,8 +86,9 @@ std::vector<Rank> Membership::visible() const {
   return list(Standing::Present, dynamic_ ? Standing::Present : Standing::Lost);
 }
 
-void Membership::introduce(Rank rank, WorkerInfo info) {
+void Membership::introduce(Rank rank, WorkerInfo info, Endpoint status) {
   entries_[rank].info = std::move(info);
+  entries_[rank].status = std::move(status);
   entries_[rank].standing = Standing::Introduced;
 }
 
@@ -100,6 +101,7 @@ void Membership::admit(Rank rank) {
 
 void Membership::mark_leaving(Rank peer) {
   entries_[peer].loss = name(peer) + " has left the group";
+  entries_[peer].has_left = true;
   entries_[peer].standing = Standing::Leaving;
 }
 

@@ -9,6 +9,7 @@
 
 #include <tensorcall/agent/worker.h>
 #include <tensorcall/transport/peer_table.h>
+#include <tensorcall/transport/socket.h>
 
 namespace tensorcall::detail {
 
@@ -43,6 +44,10 @@ class Membership {
   bool takes_calls(Rank peer) const { return standing(peer) < Standing::Leaving; }
   /// "worker1 was lost: ...", for a peer that takes no calls.
   const std::string& describe_loss(Rank peer) const { return entries_.find(peer)->loss; }
+  /// Whether such a peer said that it would go.
+  bool has_left(Rank peer) const { return entries_.find(peer)->has_left; }
+  /// Where a member is asked for its status. The port is 0 if there is none.
+  const Endpoint& status_endpoint(Rank peer) const { return entries_.find(peer)->status; }
 
   const WorkerInfo& info(Rank rank) const;
   const std::string& name(Rank rank) const { return info(rank).name; }
@@ -53,17 +58,19 @@ class Membership {
   /// Those that users see: all of a fixed group, and those present in a dynamic one.
   std::vector<Rank> visible() const;
 
-  void introduce(Rank rank, WorkerInfo info);
+  void introduce(Rank rank, WorkerInfo info, Endpoint status = {});
   /// Lets users see one that was introduced, in the place of any earlier one of its name or rank.
   void admit(Rank rank);
   void mark_leaving(Rank peer);
   void mark_lost(Rank peer, const std::string& cause);
 
  private:
-  // Neither text changes once the standing shows that it is there.
+  // Nothing changes once the standing shows that it is there.
   struct Entry {
     WorkerInfo info;
+    Endpoint status;
     std::string loss;
+    bool has_left = false;
     std::atomic<Standing> standing = Standing::Unknown;
   };
 

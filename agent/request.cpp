@@ -1,16 +1,19 @@
+#include <c10/util/ScopeExit.h>
+
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/caller.h>
 #include <tensorcall/agent/cancellation.h>
 #include <tensorcall/agent/request.h>
+#include <tensorcall/agent/tracer.h>
 #include <tensorcall/agent/windows.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
 namespace {
 
-CallScope read_scope(Reader& in) {
+CallScope read_scope(Reader& in, Clock::time_point now) {
   CallScope scope;
-  scope.deadline = deadline_after(Duration(in.read<uint64_t>() & (UINT64_MAX >> 1U)));
+  scope.deadline = deadline_after(Duration(in.read<uint64_t>() & (UINT64_MAX >> 1U)), now);
   scope.grad_enabled = in.read<bool>();
   scope.context = in.read_size();
   scope.chain.resize(in.read_count(sizeof(uint64_t)));
@@ -42,47 +45,68 @@ Result result_of(FutureState& future) {
 }
 
 Request::Request(AgentCore& agent, Inbound message)
-    : agent_(agent), message_(std::move(message)), scope_(read_scope(message_.in)) {
+    : agent_(agent),
+      message_(std::move(message)),
+      record_{from(), message_.in.header().id, Clock::now(), message_.bytes},
+      scope_(read_scope(message_.in, record_.arrived)) {
   scope_.agent = agent.shared_from_this();
-  scope_.cancellation = agent.service<Cancellations>().enter(from(), message_.in.header().id);
+  trace(TraceKind::RequestBegin, message_.bytes);
+  scope_.cancellation = agent.service<Cancellations>().enter(record_);
 }
 
 Request::~Request() {
-  agent_.service<Cancellations>().leave(from(), message_.in.header().id);
+  trace(record_.succeeded ? TraceKind::RequestEnd : TraceKind::RequestFailed, record_.bytes_sent);
+  agent_.service<Cancellations>().leave(record_);
   agent_.service<Windows>().give_back(from(), message_.charge);
+}
+
+void Request::trace(TraceKind kind, uint64_t amount) const {
+  if (Tracer* tracer = agent_.monitor().tracer()) [[unlikely]] {
+    tracer->record(kind, Clock::now(), from(), record_.id, amount, record_.function.load()->name);
+  }
+}
+
+void Request::count_as(const FunctionInfo& operation) {
+  record_.function.store(&operation, std::memory_order_release);
+}
+
+void Request::count_as_started(Clock::time_point now) {
+  record_.started.store(now, std::memory_order_relaxed);
 }
 
 void Request::outlive_caller() {
   scope_.deadline = kNoDeadline;
-  agent_.service<Cancellations>().leave(from(), message_.in.header().id);
+  agent_.service<Cancellations>().shield(from(), record_.id);
 }
 
 std::optional<Failure> Request::find_handler() {
   try {
     const auto id = message_.in.read<uint64_t>();
     handler_ = &agent_.registry().find(id, message_.in.read<uint64_t>());
+    count_as(handler_->info);
     return std::nullopt;
   } catch (const ProtocolError& error) {
     return Failure{ErrorKind::Protocol, error.what()};
   }
 }
 
-std::optional<Failure> Request::obstacle() const {
+std::optional<Failure> Request::obstacle(Clock::time_point now) const {
   if (agent_.stopped()) {
     return Failure{ErrorKind::Cancelled, "it stopped before the call could start"};
   }
   if (scope_.cancellation->happened()) {
     return Failure{ErrorKind::Cancelled, "it was cancelled before it could start"};
   }
-  if (scope_.cancellation->expired() ||
-      (scope_.deadline != kNoDeadline && Clock::now() >= scope_.deadline)) {
+  if (scope_.cancellation->expired() || now >= scope_.deadline) {
     return Failure{ErrorKind::Timeout, "timed out before it could start"};
   }
   return std::nullopt;
 }
 
 void Request::run(const Value& object, std::function<void(Result)> finish) {
-  if (auto failure = obstacle()) {
+  const auto now = Clock::now();
+  count_as_started(now);
+  if (auto failure = obstacle(now)) {
     finish(std::move(*failure));
     return;
   }
@@ -93,6 +117,8 @@ void Request::run(const Value& object, std::function<void(Result)> finish) {
   Outcome outcome;
   try {
     const ScopeGuard guard(scope_);
+    trace(TraceKind::HandlerBegin);
+    const auto traced = c10::make_scope_exit([this] { trace(TraceKind::HandlerEnd); });
     outcome = handler_->run(object.object.get(), message_.in);
   } catch (...) {
     Failure failure = Failure::thrown(std::current_exception());
@@ -103,14 +129,17 @@ void Request::run(const Value& object, std::function<void(Result)> finish) {
     return;
   }
   if (!outcome.deferred) {
+    record_.succeeded = true;
     finish(std::move(outcome.value));
     return;
   }
   const FuturePtr future = outcome.deferred;
-  Task conclude = [object, outcome = std::move(outcome), finish = std::move(finish)] {
+  Task conclude = [self = shared_from_this(), object, outcome = std::move(outcome),
+                   finish = std::move(finish)] {
     Result result = result_of(*outcome.deferred);
     if (auto* value = std::get_if<Value>(&result)) {
       *value = value->copy();  // Others may wait on the same future.
+      self->record_.succeeded = true;
     }
     finish(std::move(result));
   };
@@ -130,6 +159,7 @@ void Request::reply(Result result, uint64_t lane) {
       Writer out(agent_.limits());
       out.message().header = make_header(ServiceId::Caller, ReplyKind::Value, id);
       value->type->encode(out, value->object.get());
+      out.check_size();
       message = agent_.seal(std::move(out), from(), scope_);
       *value = {};  // What only the result held need not be copied.
       agent_.snapshot(message);
@@ -153,6 +183,9 @@ void Request::reply(Result result, uint64_t lane) {
     windows.charge(from(), Window::Replies, message);
   }
   message.header.lane = lane;
+  record_.succeeded = std::holds_alternative<Value>(result);
+  record_.bytes_sent = message.total_bytes();
+  trace(TraceKind::ReplySent);
   agent_.send(from(), std::move(message));
 }
 

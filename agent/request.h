@@ -4,8 +4,10 @@
 #include <memory>
 #include <variant>
 
+#include <tensorcall/agent/call_book.h>
 #include <tensorcall/agent/registry.h>
 #include <tensorcall/agent/service.h>
+#include <tensorcall/agent/trace_format.h>
 #include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
@@ -22,7 +24,7 @@ void rewrite_timeout(Writer& out, Duration timeout);
 
 /// What a `Call` sent, on the callee. It passes from thread to thread, but only one uses it.
 /// It counts against its caller's window for as long as it lives.
-class Request {
+class Request : public std::enable_shared_from_this<Request> {
  public:
   Request(AgentCore& agent, Inbound message);
   Request(const Request&) = delete;
@@ -39,10 +41,14 @@ class Request {
   std::optional<Failure> find_handler();
   const Handler& handler() const { return *handler_; }
 
+  /// For the stats of a request that has no handler. `operation` must live for ever.
+  void count_as(const FunctionInfo& operation);
+  void count_as_started(Clock::time_point now = Clock::now());
+
   /// For work that others may come to need: it has no deadline, and survives its caller.
   void outlive_caller();
   /// Why the work must not start any more, if that is so.
-  std::optional<Failure> obstacle() const;
+  std::optional<Failure> obstacle(Clock::time_point now = Clock::now()) const;
 
   /// Runs the handler on this thread, in the request's scope, unless there is an obstacle. `finish`
   /// gets the result: before this returns, or when a deferred handler's future is done.
@@ -56,8 +62,11 @@ class Request {
   void acknowledge() const;
 
  private:
+  void trace(TraceKind kind, uint64_t amount = 0) const;
+
   AgentCore& agent_;
   Inbound message_;
+  RequestRecord record_;
   CallScope scope_;
   const Handler* handler_ = nullptr;
 };

@@ -20,6 +20,8 @@ struct Charge {
 struct Inbound {
   Rank from;
   Charge charge;
+  /// Of the whole message.
+  uint64_t bytes;
   Reader in;
   /// If not null, a handler must not see the message before this is done.
   FuturePtr gate = nullptr;

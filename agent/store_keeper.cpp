@@ -54,7 +54,7 @@ FuturePtr StoreKeeper::suspect_vacancy() {
 }
 
 void StoreKeeper::run() {
-  c10::setThreadName("tensorcall-store");
+  c10::setThreadName("tensorcall-keep");
   bool watching = false;
   std::unique_lock lock(mutex_);
   while (!stopped_) {

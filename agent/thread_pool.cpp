@@ -210,9 +210,12 @@ uint64_t ThreadPool::submitted() const {
   return submitted_;
 }
 
-int ThreadPool::threads() const {
+void ThreadPool::add_stats(Stats& stats) const {
   const Lock lock(mutex_);
-  return static_cast<int>(threads_.size());
+  stats.num_worker_threads = size_;
+  stats.live_threads = static_cast<int>(threads_.size());
+  stats.busy_threads = running_;
+  stats.queued_tasks = queue_.size();
 }
 
 }  // namespace tensorcall::detail

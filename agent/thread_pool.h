@@ -11,6 +11,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <tensorcall/agent/stats.h>
 #include <tensorcall/agent/task.h>
 
 namespace tensorcall::detail {
@@ -47,8 +48,7 @@ class ThreadPool {
   bool idle() const;
   /// Tasks submitted so far.
   uint64_t submitted() const;
-  int size() const { return size_; }
-  int threads() const;
+  void add_stats(Stats& stats) const;
 
  private:
   class Worker;

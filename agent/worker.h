@@ -21,7 +21,7 @@ struct WorkerInfo {
 };
 
 /// The end of a member, as another sees it.
-struct Loss {
+struct PeerLoss {
   WorkerInfo worker;
   /// Such as "worker1 was lost: it closed the connection".
   std::string cause;

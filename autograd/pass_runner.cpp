@@ -62,6 +62,8 @@ PassRunner::PassRunner(AgentCore& agent, const PassAddress& address, std::shared
 
 void PassRunner::lead(const std::vector<at::Tensor>& roots, bool retain_graph, Duration timeout) {
   const Deadline deadline = deadline_after(timeout);
+  const Monitor::BackwardSpan span(agent_.monitor(), agent_.rank(), address_.context,
+                                   /*whole=*/true);
   const BackwardScope scope(agent_, address_.context);
   pass_.start(roots, retain_graph);
   for (work(); !pass_.over(); work()) {
@@ -132,6 +134,8 @@ void PassRunner::work() {
 }
 
 void PassRunner::run_nodes() try {
+  const Monitor::BackwardSpan span(agent_.monitor(), creator_of(address_.pass), address_.context,
+                                   /*whole=*/false);
   run_in_graph_task(pass_.retains_graph(), [this] {
     while (pass_.runnable()) {
       pass_.step();

@@ -5,6 +5,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <tensorcall/agent/monitor.h>
 #include <tensorcall/rpc/rpc.h>
 #include <tensorcall/transport/connect.h>
 
@@ -19,6 +20,6 @@ void explain_start_up(const std::string& where, c10::function_ref<void()> step);
 /// `mark` is kept open until the agent stops.
 Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
                      const Options& options, std::shared_ptr<BufferPool> buffers,
-                     std::unique_ptr<Transport> transport, Descriptor mark = {});
+                     Connection connection, MonitorConfig monitor, Descriptor mark = {});
 
 }  // namespace tensorcall::detail

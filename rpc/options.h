@@ -8,6 +8,7 @@
 
 #include <tensorcall/agent/worker.h>
 #include <tensorcall/transport/backend.h>
+#include <tensorcall/transport/logging.h>
 #include <tensorcall/transport/time.h>
 #include <tensorcall/wire/limits.h>
 
@@ -66,7 +67,14 @@ struct Options {
   /// two callbacks run on the pool, in order and one at a time, possibly before `init_rpc` returns.
   std::function<void(const WorkerInfo&)> on_join = {};
   /// Is called once for each member that dies, cannot be reached, or leaves a dynamic group.
-  std::function<void(const Loss&)> on_loss = {};
+  std::function<void(const PeerLoss&)> on_loss = {};
+
+  /// TENSORCALL_LOG_LEVEL: debug, info, warning or off. If set, it is given to `set_log_level`.
+  std::optional<LogLevel> log_level = {};
+  /// TENSORCALL_TRACE: a folder in which to record a trace. Empty, the default, records none.
+  std::optional<std::string> trace = {};
+  /// TENSORCALL_STATUS, default on: whether this worker answers tensorcall-status.
+  std::optional<bool> status = {};
 };
 
 }  // namespace tensorcall

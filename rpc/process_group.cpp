@@ -25,6 +25,22 @@ c10::intrusive_ptr<c10d::Backend> init_mpi_group(const Options& options, Duratio
   return group;
 }
 
+/// What a rendezvous would have told of the members.
+std::vector<detail::Member> meet_over(c10d::Backend& group, const std::string& name,
+                                      Duration timeout) {
+  const auto names = detail::exchange_names(group, name, timeout);
+  const auto greetings = detail::exchange_names(
+      group, std::to_string(detail::kWireVersion) + " " + detail::random_nonce(), timeout);
+  std::vector<detail::Member> members;
+  for (const std::string& greeting : greetings) {
+    members.push_back({.name = names[members.size()],
+                       .rank = static_cast<detail::Rank>(members.size()),
+                       .nonce = greeting.substr(greeting.find(' ') + 1),
+                       .version = static_cast<uint32_t>(std::stoul(greeting))});
+  }
+  return members;
+}
+
 }  // namespace
 
 bool has_collectives(Collectives collectives) {
@@ -67,18 +83,20 @@ Agent init_rpc(const std::string& name, const Registry& registry,
   if (options.backend == Backend::TensorPipe) {
     throw UsageError("init_rpc was given a process group, and options.backend is TensorPipe");
   }
+  detail::require_fixed_size(options);
   detail::check_worker_name(name);
   const detail::TransportConfig config = detail::resolve_transport(options);
+  detail::MonitorConfig monitor = detail::prepare_monitoring(options);
   const detail::Rank rank = group->getRank();
   std::vector<detail::Member> members;
-  detail::explain_start_up("over the given process group", [&] {
-    for (std::string& other : detail::exchange_names(*group, name, options.startup_timeout)) {
-      members.push_back({std::move(other), static_cast<detail::Rank>(members.size())});
-    }
-  });
+  detail::explain_start_up("over the given process group",
+                           [&] { members = meet_over(*group, name, options.startup_timeout); });
+  monitor.job = members.front().nonce;
   detail::check_no_conflict(members);
-  return detail::assemble_agent(members, rank, registry, options, config.buffers,
-                                detail::make_process_group_transport(std::move(group), config));
+  return detail::assemble_agent(
+      members, rank, registry, options, config.buffers,
+      {detail::make_process_group_transport(std::move(group), config), Backend::ProcessGroup},
+      std::move(monitor));
 }
 
 }  // namespace tensorcall

@@ -1,5 +1,6 @@
 #include <sstream>
 
+#include <tensorcall/agent/tracer.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/transport/environment.h>
 #include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
@@ -37,6 +38,22 @@ Backend backend_from_environment() {
   require(name == "auto",
           "TENSORCALL_BACKEND must be auto, tensorpipe or process_group, not '" + name + "'");
   return Backend::Auto;
+}
+
+std::optional<LogLevel> log_level_from_environment() {
+  const auto name = env_string("TENSORCALL_LOG_LEVEL");
+  if (!name) {
+    return std::nullopt;
+  }
+  for (const auto& [known, level] : {std::pair("debug", LogLevel::Debug),
+                                     {"info", LogLevel::Info},
+                                     {"warning", LogLevel::Warning},
+                                     {"off", LogLevel::Off}}) {
+    if (*name == known) {
+      return level;
+    }
+  }
+  throw UsageError("TENSORCALL_LOG_LEVEL must be debug, info, warning or off, not '" + *name + "'");
 }
 
 std::optional<PortRange> port_range_from_environment() {
@@ -113,9 +130,13 @@ void resolve_meeting(const Options& options, GroupConfig& group) {
 
 }  // namespace
 
+void require_fixed_size(const Options& options) {
+  require(!options.dynamic, "a process group has a fixed size, so options.dynamic must be off");
+}
+
 GroupConfig resolve_group(const Options& options) {
   check_ranges(options);
-  require(!options.dynamic, "a process group has a fixed size, so options.dynamic must be off");
+  require_fixed_size(options);
   GroupConfig group;
   group.rank = required(options.rank ? options.rank : rank_from_environment(), "rank", "RANK");
   group.world_size =
@@ -132,10 +153,10 @@ GroupConfig resolve_group(const Options& options) {
   return group;
 }
 
-GroupConfig resolve_dynamic_group(const Options& options) {
+GroupConfig resolve_dynamic_group(const Options& options, Backend backend) {
   require(!options.world_size,
           "a dynamic group has no world size, so leave options.world_size unset");
-  require(resolve_transport(options).backend != Backend::ProcessGroup,
+  require(backend != Backend::ProcessGroup,
           "a dynamic group needs the tensorpipe backend, and process_group was asked for");
   if (const auto obstacle = tensorpipe_obstacle()) {
     throw UsageError("a dynamic group needs TensorPipe, and this worker cannot use it: " +
@@ -159,6 +180,18 @@ TransportConfig resolve_transport(const Options& options) {
           options.limits,
           std::make_shared<BufferPool>(options.buffer_pool_bytes),
           resolve_heartbeat_timeout(options)};
+}
+
+MonitorConfig prepare_monitoring(const Options& options) {
+  if (const auto level = options.log_level ? options.log_level : log_level_from_environment()) {
+    set_log_level(*level);
+  }
+  MonitorConfig config{options.trace ? *options.trace : env_string("TENSORCALL_TRACE").value_or(""),
+                       flag(options.status, "TENSORCALL_STATUS", true)};
+  if (!config.trace_folder.empty()) {
+    prepare_trace_folder(config.trace_folder);
+  }
+  return config;
 }
 
 }  // namespace tensorcall::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <tensorcall/agent/monitor.h>
 #include <tensorcall/rpc/options.h>
 #include <tensorcall/transport/connect.h>
 
@@ -8,9 +9,14 @@
 
 namespace tensorcall::detail {
 
+/// For whatever uses a process group.
+void require_fixed_size(const Options& options);
+
 /// All but the worker's name.
 GroupConfig resolve_group(const Options& options);
-GroupConfig resolve_dynamic_group(const Options& options);
+GroupConfig resolve_dynamic_group(const Options& options, Backend backend);
 TransportConfig resolve_transport(const Options& options);
+/// All but what the meeting gives. Also sets the level of the log, and makes the folder of a trace.
+MonitorConfig prepare_monitoring(const Options& options);
 
 }  // namespace tensorcall::detail

@@ -62,7 +62,10 @@ class Seat {
 /// `config` comes with the members filled in.
 std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registry,
                                      const Options& options, std::shared_ptr<BufferPool> buffers,
-                                     std::unique_ptr<Transport> transport) {
+                                     Connection connection) {
+  config.status_endpoints = std::move(connection.status_endpoints);
+  config.monitor.backend = connection.backend;
+  config.monitor.status_socket = std::move(connection.status_socket);
   config.callbacks = {options.on_join, options.on_loss};
   config.num_worker_threads = options.num_worker_threads;
   config.max_threads = options.max_threads;
@@ -70,7 +73,7 @@ std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registr
   config.limits = options.limits;
   config.buffers = std::move(buffers);
   auto core = std::make_shared<AgentCore>(std::move(config), with_training_functions(registry),
-                                          std::move(transport));
+                                          std::move(connection.transport));
   core->install<References>();
   core->install<Contexts>();
   return core;
@@ -78,14 +81,21 @@ std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registr
 
 Agent join_dynamic_group(const std::string& name, const Registry& registry, const Options& options,
                          const TransportWrapper& wrap) {
-  GroupConfig group = resolve_dynamic_group(options);
-  group.name = name;
   const TransportConfig config = resolve_transport(options);
+  GroupConfig group = resolve_dynamic_group(options, config.backend);
+  group.name = name;
+  MonitorConfig monitor = prepare_monitoring(options);
+  monitor.group = group;
   std::shared_ptr<AgentCore> core;
   explain_start_up("at " + group.store.to_string(), [&] {
     auto directory = std::make_unique<Directory>(group);
-    core = make_core({.rank = directory->self().id, .self = {name, directory->self().rank}},
-                     registry, options, config.buffers, wrap(connect(*directory, config)));
+    monitor.job = directory->job();
+    Connection connection = connect(*directory, config);
+    connection.transport = wrap(std::move(connection.transport));
+    core = make_core({.rank = directory->self().id,
+                      .self = {name, directory->self().rank},
+                      .monitor = std::move(monitor)},
+                     registry, options, config.buffers, std::move(connection));
     core->install<DynamicGroup>(std::move(directory));
     core->start();
   });
@@ -107,16 +117,16 @@ void explain_start_up(const std::string& where, c10::function_ref<void()> step) 
 
 Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
                      const Options& options, std::shared_ptr<BufferPool> buffers,
-                     std::unique_ptr<Transport> transport, Descriptor mark) {
-  if (options.dynamic) {
-    throw UsageError("a process group has a fixed size, so options.dynamic must be off");
-  }
-  AgentConfig config{.rank = rank, .self = {members[rank].name, rank}, .mark = std::move(mark)};
+                     Connection connection, MonitorConfig monitor, Descriptor mark) {
+  AgentConfig config{.rank = rank,
+                     .self = {members[rank].name, rank},
+                     .monitor = std::move(monitor),
+                     .mark = std::move(mark)};
   for (const Member& member : members) {
     config.workers.push_back({member.name, member.rank});
   }
   const auto core =
-      make_core(std::move(config), registry, options, std::move(buffers), std::move(transport));
+      make_core(std::move(config), registry, options, std::move(buffers), std::move(connection));
   core->start();
   return Agent(core);
 }
@@ -131,18 +141,22 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   group.name = name;
   group.is_of_agents = true;
   const TransportConfig config = resolve_transport(options);
+  MonitorConfig monitor = prepare_monitoring(options);
+  monitor.group = group;
   Seat seat(group);
   std::vector<Member> members;
   Descriptor mark;
-  std::unique_ptr<Transport> transport;
+  Connection connection;
   explain_start_up("at " + group.store.to_string(), [&] {
     Rendezvous rendezvous(group);
     members = rendezvous.members();
     mark = rendezvous.take_mark();
-    transport = connect(rendezvous, config);
+    monitor.job = rendezvous.job();
+    connection = connect(rendezvous, config);
   });
+  connection.transport = wrap(std::move(connection.transport));
   Agent agent = assemble_agent(members, group.rank, registry, options, config.buffers,
-                               wrap(std::move(transport)), std::move(mark));
+                               std::move(connection), std::move(monitor), std::move(mark));
   seat.fill(agent.core());
   return agent;
 }

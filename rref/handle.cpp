@@ -112,11 +112,10 @@ void with_local_object(const RefTarget& ref, const std::type_info& type,
 }
 
 FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode) {
-  static const auto& operation = *new FunctionInfo("to_here");
   if (is_owned_here(ref.handle)) {
     return ref.handle->object()->copy_async(scope_for(ref.handle->agent()).chain, timeout_of(ref));
   }
-  Call call = begin_request(ref, RefRequest::Fetch, operation, CallStyle::Async);
+  Call call = begin_request(ref, RefRequest::Fetch, fetch_operation(), CallStyle::Async);
   call.arguments().write(ref.handle->claim().ref);
   call.arguments().write(type.wire_name());
   return std::move(call).send(decode, ref.handle);

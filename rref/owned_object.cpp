@@ -10,6 +10,11 @@ uint64_t lane_of(const RefId& ref) {
   return stable_hash({reinterpret_cast<const char*>(&ref), sizeof ref}) | uint64_t{1} << 63U;
 }
 
+const FunctionInfo& fetch_operation() {
+  static const auto& operation = *new FunctionInfo("to_here");
+  return operation;
+}
+
 OwnedObject::OwnedObject(AgentCore& agent, const RefId& ref)
     : agent_(agent),
       turnstile_(std::make_shared<Turnstile>(static_cast<uint32_t>(lane_of(ref)), created_)) {}
@@ -70,9 +75,11 @@ void OwnedObject::call_method(const RequestPtr& request, std::function<void(Resu
 }
 
 void OwnedObject::fetch(const RequestPtr& request) {
+  request->count_as(fetch_operation());
   auto wanted = request->arguments().read<std::string>();
   take_turn(request->scope().chain, nullptr,
             [self = shared_from_this(), request, wanted = std::move(wanted)](const CallChain&) {
+              request->count_as_started();
               Result result = self->value();
               if (auto obstacle = request->obstacle()) {
                 result = std::move(*obstacle);

@@ -11,6 +11,8 @@ namespace tensorcall::detail {
 
 /// The lane of a value's calls, which keeps each caller's in order.
 uint64_t lane_of(const RefId& ref);
+/// What names a fetch in errors and stats.
+const FunctionInfo& fetch_operation();
 
 /// A value on its owner, from before it is created until it is freed. Any thread may use it.
 class OwnedObject : public std::enable_shared_from_this<OwnedObject> {

@@ -3,11 +3,14 @@ target_sources(tensorcall PRIVATE
   auth.cpp
   buffer_pool.cpp
   connect.cpp
+  contact.cpp
+  datagram.cpp
   directory.cpp
   environment.cpp
   log.cpp
   manifest.cpp
   meeting_place.cpp
+  path.cpp
   process_group/collectives.cpp
   process_group/exchange.cpp
   process_group/gloo.cpp

@@ -44,33 +44,47 @@ Backend agree_on_backend(Rendezvous& rendezvous, Backend wanted) {
   return Backend::ProcessGroup;
 }
 
-std::unique_ptr<Transport> connect_tensorpipe(Rendezvous& rendezvous,
-                                              const TransportConfig& config) {
+Connection connect_tensorpipe(Rendezvous& rendezvous, const TransportConfig& config) {
   const GroupConfig& group = rendezvous.config();
   Station station = open_station(group, rendezvous.local_address());
   std::vector<Bytes> contacts = rendezvous.all_gather(pack(station.contact));
-  auto transport =
+  Connection connection{nullptr, Backend::TensorPipe, std::move(station.status_socket)};
+  connection.transport =
       make_tensorpipe_transport(group, config, rendezvous.job(), group.rank, std::move(station));
   for (Rank peer = 0; peer < group.world_size; ++peer) {
+    const auto contact = unpack<Contact>(std::move(contacts[peer]));
+    connection.status_endpoints.push_back(contact.endpoint);
     if (peer != group.rank) {
-      transport->add_peer(peer, unpack<Contact>(std::move(contacts[peer])));
+      connection.transport->add_peer(peer, contact);
     }
   }
-  return transport;
+  return connection;
+}
+
+Connection connect_process_group(Rendezvous& rendezvous, const TransportConfig& config) {
+  Connection connection{nullptr, Backend::ProcessGroup,
+                        bind_datagram_socket({rendezvous.local_address(), 0})};
+  for (Bytes& endpoint : rendezvous.all_gather(pack(local_endpoint(connection.status_socket)))) {
+    connection.status_endpoints.push_back(unpack<Endpoint>(std::move(endpoint)));
+  }
+  connection.transport = make_gloo_transport(rendezvous, config);
+  return connection;
 }
 
 }  // namespace
 
-std::unique_ptr<Transport> connect(Directory& directory, const TransportConfig& config) {
-  return make_tensorpipe_transport(directory.config(), config, directory.job(), directory.self().id,
-                                   directory.take_station());
+Connection connect(Directory& directory, const TransportConfig& config) {
+  Station station = directory.take_station();
+  Descriptor status_socket = std::move(station.status_socket);
+  return {make_tensorpipe_transport(directory.config(), config, directory.job(),
+                                    directory.self().id, std::move(station)),
+          Backend::TensorPipe, std::move(status_socket)};
 }
 
-std::unique_ptr<Transport> connect(Rendezvous& rendezvous, const TransportConfig& config) {
-  if (agree_on_backend(rendezvous, config.backend) == Backend::TensorPipe) {
-    return connect_tensorpipe(rendezvous, config);
-  }
-  return make_gloo_transport(rendezvous, config);
+Connection connect(Rendezvous& rendezvous, const TransportConfig& config) {
+  return agree_on_backend(rendezvous, config.backend) == Backend::TensorPipe
+             ? connect_tensorpipe(rendezvous, config)
+             : connect_process_group(rendezvous, config);
 }
 
 }  // namespace tensorcall::detail

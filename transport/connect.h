@@ -21,10 +21,18 @@ struct TransportConfig {
   Duration heartbeat_timeout = {};
 };
 
-/// Agrees with the group on a backend, and makes this worker's transport. Every rank must call it.
-std::unique_ptr<Transport> connect(Rendezvous& rendezvous, const TransportConfig& config);
+struct Connection {
+  std::unique_ptr<Transport> transport;
+  Backend backend = Backend::Auto;
+  /// Where this worker is asked for its status, and by rank where a fixed group's members are.
+  Descriptor status_socket = {};
+  std::vector<Endpoint> status_endpoints = {};
+};
 
-/// The transport of a dynamic group's member, which knows no peer yet.
-std::unique_ptr<Transport> connect(Directory& directory, const TransportConfig& config);
+/// Agrees with the group on a backend, and makes this worker's transport. Every rank must call it.
+Connection connect(Rendezvous& rendezvous, const TransportConfig& config);
+
+/// For a dynamic group's member. Its transport knows no peer yet.
+Connection connect(Directory& directory, const TransportConfig& config);
 
 }  // namespace tensorcall::detail

@@ -19,12 +19,10 @@ struct Contact {
 struct Station {
   Descriptor listener;
   Contact contact;
+  /// The UDP port of the same number, where the worker is asked for its status.
+  Descriptor status_socket;
 };
 
-inline Station open_station(const GroupConfig& group, const std::string& address) {
-  Descriptor listener = listen_on(PortLease(address, group.addressing.port_range).endpoint);
-  Contact contact{group.name, local_endpoint(listener), network_identity()};
-  return {std::move(listener), std::move(contact)};
-}
+Station open_station(const GroupConfig& group, const std::string& address);
 
 }  // namespace tensorcall::detail

@@ -30,7 +30,12 @@ std::string find_conflict(const std::vector<Member>& members) {
   std::map<std::string, const Member*> by_name;
   for (const Member& member : members) {
     const std::string rank = std::to_string(member.rank);
-    if (const Member& first = members.front(); member.world_size != first.world_size) {
+    const Member& first = members.front();
+    if (member.version != first.version) {
+      return "rank " + rank + " has protocol version " + std::to_string(member.version) +
+             ", and rank " + std::to_string(first.rank) + " has " + std::to_string(first.version);
+    }
+    if (member.world_size != first.world_size) {
       return "rank " + rank + " has world size " + std::to_string(member.world_size) +
              ", and rank " + std::to_string(first.rank) + " has " +
              std::to_string(first.world_size);

@@ -7,6 +7,7 @@
 
 namespace tensorcall::detail {
 
+/// Every version must be able to read this, in order to refuse another.
 struct Member {
   std::string name;
   Rank rank = 0;
@@ -15,9 +16,11 @@ struct Member {
   /// What the store's host is to this member. Empty for a file.
   std::string store_address = {};
   std::string nonce = {};
+  uint32_t version = kWireVersion;
 };
 
-/// Throws a UsageError if two members share a rank or a name, or disagree on the world size.
+/// Throws a UsageError if two members share a rank or a name, or disagree on the world size or the
+/// protocol version.
 void check_no_conflict(const std::vector<Member>& members);
 
 /// The meeting of a fixed group at its store, used by one thread.

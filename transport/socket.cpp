@@ -138,10 +138,7 @@ bool is_loopback(const std::string& address) {
 }
 
 std::string local_address_towards(const std::string& remote) {
-  const AddressList address = parse({remote, 1});
-  const Descriptor socket = open_socket(*address, SOCK_DGRAM);
-  check_call(::connect(socket.get(), address->ai_addr, address->ai_addrlen), "finding a route");
-  return local_endpoint(socket).address;
+  return local_endpoint(connect_datagram_socket({remote, 1})).address;
 }
 
 std::vector<InterfaceAddress> interface_addresses() {
@@ -162,13 +159,17 @@ std::vector<InterfaceAddress> interface_addresses() {
   return found;
 }
 
+std::string host_name() {
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  return host.data();
+}
+
 std::string network_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
   std::error_code absent;
-  return host.data() + boot + std::filesystem::read_symlink("/proc/self/ns/net", absent).string();
+  return host_name() + boot + std::filesystem::read_symlink("/proc/self/ns/net", absent).string();
 }
 
 Descriptor bind_to(const Endpoint& endpoint) {
@@ -192,6 +193,13 @@ Descriptor bind_datagram_socket(const Endpoint& endpoint, bool shared) {
     switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
   }
   check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
+  return socket;
+}
+
+Descriptor connect_datagram_socket(const Endpoint& endpoint) {
+  const AddressList address = parse(endpoint);
+  Descriptor socket = open_socket(*address, SOCK_DGRAM);
+  check_call(::connect(socket.get(), address->ai_addr, address->ai_addrlen), "finding a route");
   return socket;
 }
 

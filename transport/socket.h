@@ -77,6 +77,7 @@ bool is_loopback(const std::string& address);
 std::string local_address_towards(const std::string& remote);
 /// The addresses of the interfaces that are up, IPv4 first, without link-local ones.
 std::vector<InterfaceAddress> interface_addresses();
+std::string host_name();
 /// Equal for two processes exactly when they share a loopback interface.
 std::string network_identity();
 
@@ -86,6 +87,8 @@ Descriptor bind_to(const Endpoint& endpoint);
 Descriptor listen_on(const Endpoint& endpoint);
 /// It conflicts with any other on that port, unless both are `shared`.
 Descriptor bind_datagram_socket(const Endpoint& endpoint, bool shared = false);
+/// It sends to that endpoint, and hears no other.
+Descriptor connect_datagram_socket(const Endpoint& endpoint);
 Endpoint local_endpoint(const Descriptor& socket);
 /// The next waiting connection, or an empty descriptor if there is none.
 Descriptor accept_from(const Descriptor& listener);

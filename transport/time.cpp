@@ -6,12 +6,16 @@
 namespace tensorcall::detail {
 
 Deadline deadline_after(Duration timeout) {
+  return deadline_after(timeout, Clock::now());
+}
+
+Deadline deadline_after(Duration timeout, Clock::time_point now) {
   if (timeout < Duration::zero()) {
     throw UsageError("a timeout cannot be negative (" + to_text(timeout) + "); 0 means unlimited");
   }
   // Anything longer could overflow the clock.
   constexpr std::chrono::years kLongest{100};
-  return timeout == Duration::zero() || timeout > kLongest ? kNoDeadline : Clock::now() + timeout;
+  return timeout == Duration::zero() || timeout > kLongest ? kNoDeadline : now + timeout;
 }
 
 std::string to_text(Duration duration) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include <tensorcall/transport/path.h>
 #include <tensorcall/wire/message.h>
 
 namespace tensorcall {
@@ -65,6 +66,7 @@ class Transport {
   virtual void close() = 0;
 
   virtual Traffic traffic() const = 0;
+  virtual Path path_to(Rank /*peer*/) const { return {}; }
 };
 
 }  // namespace detail

@@ -75,6 +75,8 @@ std::exception_ptr Failure::to_exception(const std::string& operation,
   return std::make_exception_ptr(ProtocolError(what, worker));
 }
 
+}  // namespace detail
+
 std::string printable(const std::string& text) {
   constexpr std::string_view kDigits = "0123456789abcdef";
   std::string result;
@@ -97,5 +99,4 @@ std::string printable(const std::string& text) {
   return result;
 }
 
-}  // namespace detail
 }  // namespace tensorcall

@@ -70,6 +70,9 @@ class UsageError : public Error {
   using Error::Error;
 };
 
+/// Makes text from a peer safe to print: control characters become escapes such as \x1b.
+std::string printable(const std::string& text);
+
 namespace detail {
 
 enum class ErrorKind : uint8_t {
@@ -96,9 +99,6 @@ struct Failure {
   /// The exception for a caller whose `operation` on `worker` failed in this way.
   std::exception_ptr to_exception(const std::string& operation, const std::string& worker) const;
 };
-
-/// Makes text from a peer safe to print: control characters become escapes.
-std::string printable(const std::string& text);
 
 }  // namespace detail
 }  // namespace tensorcall

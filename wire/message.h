@@ -12,6 +12,9 @@ namespace tensorcall::detail {
 
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
+/// Workers of two versions refuse each other.
+inline constexpr uint32_t kWireVersion = 3;
+
 /// The number by which the library knows a worker. In a fixed group it is the worker's rank. In a
 /// dynamic one each life of a member has a new one, whatever rank its users see.
 using Rank = int32_t;

@@ -265,7 +265,7 @@ c10::Device Codec<c10::Device>::decode(Reader& in) {
   try {
     return {text};
   } catch (const c10::Error&) {
-    Reader::fail("'" + detail::printable(text) + "' is not a device");
+    Reader::fail("'" + printable(text) + "' is not a device");
   }
 }
 

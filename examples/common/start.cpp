@@ -41,7 +41,7 @@ int start(CommandLine command_line, int argc, char** argv, const Work& work, con
     return work(rank, options) ? EXIT_SUCCESS : EXIT_FAILURE;
   } catch (const std::exception& error) {
     // The text may be a peer's.
-    std::cerr << speaker + ": " + tensorcall::detail::printable(error.what()) + "\n";
+    std::cerr << speaker + ": " + tensorcall::printable(error.what()) + "\n";
     return EXIT_FAILURE;
   }
 }

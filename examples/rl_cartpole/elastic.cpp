@@ -145,10 +145,10 @@ bool lead_elastic_run(const Flags& flags, const rpc::Registry& registry) {
 }
 
 void join_elastic_run(const Flags& flags, const rpc::Registry& registry) {
-  const rpc::Promise<rpc::Loss> agent_gone;
+  const rpc::Promise<rpc::PeerLoss> agent_gone;
   rpc::Options options;
   options.dynamic = true;
-  options.on_loss = [&](const rpc::Loss& loss) {
+  options.on_loss = [&](const rpc::PeerLoss& loss) {
     if (loss.worker.name == kAgentName && !agent_gone.get_future().done()) {
       agent_gone.set_value(loss);
     }
@@ -159,7 +159,7 @@ void join_elastic_run(const Flags& flags, const rpc::Registry& registry) {
   if (flags.join) {
     examples::Console().print(name + " waits for the agent to give it episodes");
   }
-  const rpc::Loss loss = agent_gone.get_future().get();
+  const rpc::PeerLoss loss = agent_gone.get_future().get();
   leave(worker, name, flags);
   if (!loss.graceful) {
     throw std::runtime_error(name + " lost the agent: " + loss.cause);

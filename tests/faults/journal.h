@@ -20,7 +20,7 @@ class Journal {
       const std::scoped_lock lock(state->mutex);
       state->entries.push_back("+" + member.name);
     };
-    worker.options.on_loss = [state = state_](const Loss& loss) {
+    worker.options.on_loss = [state = state_](const PeerLoss& loss) {
       const std::scoped_lock lock(state->mutex);
       state->entries.push_back((loss.graceful ? "-" : "!") + loss.worker.name);
       state->last_cause = loss.cause;

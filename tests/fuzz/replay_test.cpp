@@ -27,7 +27,7 @@ TEST_CASE("Each fuzz seed is accepted, and each part of one is accepted or refus
   const Target target = GENERATE(from_range(all_targets()));
   int refused = 0;
   for (const std::string& seed : target.seeds()) {
-    CAPTURE(target.name, detail::printable(seed));
+    CAPTURE(target.name, printable(seed));
     CHECK(target.run(seed).value_or("") == "");
     for (size_t at = 0; at < seed.size(); at += 1 + seed.size() / 40) {
       std::string damaged = seed;

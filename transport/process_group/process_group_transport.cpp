@@ -65,6 +65,9 @@ class ProcessGroupTransport final : public Transport {
   }
 
   Traffic traffic() const override { return {.process_group_messages = messages_}; }
+  Path path_to(Rank /*peer*/) const override {
+    return {LinkKind::ProcessGroup, {TensorChannel::ProcessGroup}};
+  }
 
  private:
   void check_pulses() {

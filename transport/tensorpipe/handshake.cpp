@@ -37,7 +37,7 @@ Handshake::Handshake(const Credentials& credentials, std::optional<Rank> peer)
 
 Message Handshake::hello() const {
   return control_message(ControlKind::Hello,
-                         Hello{kVersion, credentials_.job, dialer_, acceptor_, dialer_nonce_});
+                         Hello{kWireVersion, credentials_.job, dialer_, acceptor_, dialer_nonce_});
 }
 
 Message Handshake::refusal(const std::string& reason) {
@@ -66,9 +66,9 @@ std::optional<Message> Handshake::receive(Message message) {
 }
 
 Message Handshake::on_hello(Bytes body) {
-  if (const auto version = Reader(Message{{}, body}).read<uint32_t>(); version != kVersion) {
+  if (const auto version = Reader(Message{{}, body}).read<uint32_t>(); version != kWireVersion) {
     throw ProtocolError("protocol version " + std::to_string(version) + " is not version " +
-                        std::to_string(kVersion));
+                        std::to_string(kWireVersion));
   }
   auto hello = unpack<Hello>(std::move(body));
   if (hello.job != credentials_.job) {

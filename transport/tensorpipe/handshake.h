@@ -26,7 +26,6 @@ struct Credentials {
 ///     Proof(signature)            ->
 class Handshake {
  public:
-  static constexpr uint32_t kVersion = 2;
   static constexpr size_t kMaxBodyBytes = 512;
 
   /// With a peer, this side dials. Without, it accepts.

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include <tensorcall/transport/path.h>
 #include <tensorcall/transport/tensorpipe/handshake.h>
 #include <tensorcall/transport/tensorpipe/outlet.h>
 #include <tensorcall/transport/tensorpipe/poller.h>
@@ -42,6 +43,8 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   void close();
 
   std::optional<Rank> peer() const { return handshake_.peer(); }
+  /// Of one that is open.
+  LinkKind kind() const { return ring_ ? LinkKind::Ring : LinkKind::Socket; }
 
  private:
   enum class State : uint8_t { Handshake, Choosing, OnSocket, OnRing, Closed };

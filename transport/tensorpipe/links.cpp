@@ -97,10 +97,20 @@ void Links::on_link_open(Link& link) {
     return;
   }
   route.pulse.note_heard();
+  log_debug(own_name_, "opened a " + to_string(link.kind()) + " link with " +
+                           (route.contact.name.empty() ? "a new member" : route.contact.name));
   const std::scoped_lock lock(route.mutex);
   if (!route.link) {
     route.link = entry.link;
   }
+  if (route.link == entry.link) {
+    route.kind = link.kind();
+  }
+}
+
+LinkKind Links::kind(Rank peer) const {
+  const Route* route = routes_.find(peer);
+  return route == nullptr ? LinkKind::None : route->kind.load();
 }
 
 void Links::on_link_message(Rank from, Message message) {

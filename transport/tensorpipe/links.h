@@ -16,7 +16,7 @@ namespace tensorcall::detail {
 /// Two workers that dial each other at once get two links. Each reads both and keeps sending on the
 /// one that it had first, which needs no tie-break and keeps its messages in order.
 ///
-/// Any thread may `send`. All else happens on the poller's loop.
+/// Any thread may `send`, and ask for a `kind`. All else happens on the poller's loop.
 class Links final : private Link::Owner, private Poller::Watcher {
  public:
   /// `receiver` hears of every failed link, so possibly twice of one peer.
@@ -27,6 +27,7 @@ class Links final : private Link::Owner, private Poller::Watcher {
   void add_peer(Rank peer, Contact contact, bool nearby);
   /// Returns whether it went through a ring.
   bool send(Rank to, const Message& message);
+  LinkKind kind(Rank peer) const;
   /// Delivers what has already arrived from a peer. Its last words may be on any link.
   void drain(Rank peer);
   /// Closes the links to a peer, for good.
@@ -41,6 +42,7 @@ class Links final : private Link::Owner, private Poller::Watcher {
     Contact contact;
     bool nearby = false;
     Pulse pulse;
+    std::atomic<LinkKind> kind = LinkKind::None;
 
     std::mutex mutex;  // Guards the rest. The loop, which alone sets `dropped`, reads it freely.
     std::shared_ptr<Link> link;

@@ -241,9 +241,10 @@ void Pipes::on_failure(Rank rank, const std::shared_ptr<Pipe>& pipe, const std::
 
 void Pipes::establish(Rank rank, Attempt& attempt) {
   Peer& peer = peers_[rank];
-  if (attempt.channel == Channel::CrossMemory) {
-    owner_.on_memory_shared(rank);
-  }
+  const TensorChannel channel =
+      attempt.channel == Channel::CrossMemory ? TensorChannel::Cma : TensorChannel::Basic;
+  log_debug(own_name_, "opened a " + to_string(channel) + " pipe with " + peer.config.name);
+  owner_.on_pipe_open(rank, channel);
   const std::shared_ptr<Pipe> pipe = std::move(attempt.pipe);
   abandon(attempt);
   peer.established.push_back(pipe);

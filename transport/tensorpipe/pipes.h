@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <tensorcall/transport/contact.h>
+#include <tensorcall/transport/path.h>
 #include <tensorcall/transport/peer_table.h>
 #include <tensorcall/transport/tensorpipe/pipe.h>
 #include <tensorcall/transport/tensorpipe/pipe_factory.h>
@@ -34,8 +35,8 @@ class Pipes {
     virtual ~Owner() = default;
     virtual void send_on_link(Rank to, const Message& message) = 0;
     virtual void on_pipe_message(Rank from, uint64_t ticket, Message message) = 0;
-    /// A pipe has opened over which each side reads the other's memory.
-    virtual void on_memory_shared(Rank peer) = 0;
+    /// Over `Cma`, each side has shown that it can read the other's memory.
+    virtual void on_pipe_open(Rank peer, TensorChannel channel) = 0;
     virtual void on_pipe_failed(Rank peer, const std::string& cause) = 0;
   };
 

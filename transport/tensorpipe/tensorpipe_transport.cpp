@@ -15,7 +15,7 @@ namespace {
 constexpr uint64_t kLeastBytesToHalve = uint64_t{4} << 20U;
 
 /// Chooses between link and pipe for each message, and merges what arrives on the two.
-/// Apart from the counters, its state belongs to the poller's loop.
+/// Apart from the counters and `channels_`, its state belongs to the poller's loop.
 class TensorPipeTransport final : public Transport,
                                   private Transport::Receiver,
                                   private Pipes::Owner {
@@ -67,6 +67,7 @@ class TensorPipeTransport final : public Transport,
     const uint64_t bytes = message.total_bytes();
     if (const auto loan = prefers_link ? lender_.lend(to, message) : std::nullopt) {
       lent_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+      channels_[to].add(TensorChannel::DirectRead);
       links_.send(to, *loan);
       return;
     }
@@ -111,6 +112,12 @@ class TensorPipeTransport final : public Transport,
             lent_bytes_};
   }
 
+  Path path_to(Rank peer) const override {
+    const ChannelSet* channels = channels_.find(peer);
+    return {links_.kind(peer),
+            channels == nullptr ? std::vector<TensorChannel>() : channels->list()};
+  }
+
  private:
   struct Inbox {
     std::optional<Resequencer> resequencer;
@@ -148,6 +155,7 @@ class TensorPipeTransport final : public Transport,
 
   void on_loan(Rank from, uint64_t serial, Bytes loan) {
     Message message = lender_.borrow(std::move(loan));
+    channels_[from].add(TensorChannel::DirectRead);
     links_.send(from, {make_header(ServiceId::Transport, ControlKind::LoanReturned, serial)});
     inbox_of(from).on_link_message(std::move(message));
   }
@@ -171,7 +179,12 @@ class TensorPipeTransport final : public Transport,
     inbox_of(from).on_pipe_message(ticket, std::move(message));
   }
 
-  void on_memory_shared(Rank peer) override { lender_.allow(peer); }
+  void on_pipe_open(Rank peer, TensorChannel channel) override {
+    channels_[peer].add(channel);
+    if (channel == TensorChannel::Cma) {
+      lender_.allow(peer);
+    }
+  }
 
   void on_pipe_failed(Rank peer, const std::string& cause) override {
     links_.drain(peer);
@@ -187,6 +200,7 @@ class TensorPipeTransport final : public Transport,
   Lender lender_;
   Transport::Receiver* receiver_ = nullptr;
   PeerTable<Inbox> inboxes_;
+  PeerTable<ChannelSet> channels_;
   std::atomic<uint64_t> socket_messages_ = 0;
   std::atomic<uint64_t> ring_messages_ = 0;
   std::atomic<uint64_t> pipe_messages_ = 0;

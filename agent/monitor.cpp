@@ -1,0 +1,121 @@
+#include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/monitor.h>
+#include <tensorcall/agent/status_server.h>
+#include <tensorcall/agent/tracer.h>
+#include <tensorcall/transport/log.h>
+
+namespace tensorcall::detail {
+
+Monitor::BackwardSpan::BackwardSpan(Monitor& monitor, Rank leader, uint64_t context, bool whole)
+    : monitor_(monitor), id_(++monitor.spans_) {
+  static const auto& pass = *new FunctionInfo("backward");
+  static const auto& nodes = *new FunctionInfo("backward nodes");
+  const FunctionInfo& operation = whole ? pass : nodes;
+  const auto now = Clock::now();
+  if (Tracer* tracer = monitor.tracer()) {
+    tracer->record(TraceKind::BackwardBegin, now, leader, id_, context, operation.name);
+  }
+  const std::scoped_lock lock(monitor.mutex_);
+  entry_ =
+      monitor.passes_.insert(monitor.passes_.end(), {&operation, leader, CallState::Running, now});
+}
+
+Monitor::BackwardSpan::~BackwardSpan() {
+  if (Tracer* tracer = monitor_.tracer()) {
+    tracer->record(TraceKind::BackwardEnd, Clock::now(), entry_->peer, id_);
+  }
+  const std::scoped_lock lock(monitor_.mutex_);
+  monitor_.passes_.erase(entry_);
+}
+
+Monitor::Monitor(AgentCore& agent, MonitorConfig config)
+    : agent_(agent),
+      config_(std::move(config)),
+      tracer_(config_.trace_folder.empty()
+                  ? nullptr
+                  : std::make_unique<Tracer>(config_.trace_folder, config_.job, agent.members())) {}
+
+Monitor::~Monitor() = default;
+
+void Monitor::add_stats(Stats& stats) const {
+  const Membership& members = agent_.members();
+  stats.worker = members.self();
+  for (const Rank peer : members.visible()) {
+    Path& path = entry_of(members.info(peer), stats).path;
+    if (peer == agent_.rank()) {
+      path.link = LinkKind::Local;
+    } else if (!members.is_lost(peer) && !agent_.stopped()) {
+      path = agent_.transport().path_to(peer);
+    }
+  }
+  std::unique_lock lock(mutex_);
+  std::vector<OpenCall> passes(passes_.begin(), passes_.end());
+  lock.unlock();
+  add_oldest_calls(std::move(passes), members, stats);
+}
+
+void Monitor::start(const Descriptor& mark) {
+  const Membership& members = agent_.members();
+  const std::string& name = members.self().name;
+  log_info(name,
+           "started as rank " + std::to_string(members.self().rank) + " of " +
+               (members.dynamic() ? "a dynamic group" : std::to_string(members.visible().size())) +
+               (config_.group ? " at " + config_.group->store.to_string() : "") + ", on the " +
+               (config_.backend == Backend::TensorPipe ? "tensorpipe" : "process_group") +
+               " backend, in process " + std::to_string(process_id()));
+  Descriptor socket = std::move(config_.status_socket);
+  try {
+    if (config_.serves_status) {
+      status_ = std::make_unique<StatusServer>(agent_, config_, std::move(socket), mark);
+    }
+  } catch (const std::exception& error) {
+    log_warning(name, std::string("tensorcall-status will not see this worker: ") + error.what());
+  }
+}
+
+void Monitor::on_join(Rank peer) {
+  const Membership& members = agent_.members();
+  log_info(members.self().name,
+           members.name(peer) + " has joined as rank " + std::to_string(members.info(peer).rank));
+  if (tracer_) {
+    tracer_->record(TraceKind::Join, Clock::now(), peer, 0, 0, members.name(peer) + " has joined");
+  }
+}
+
+void Monitor::on_loss(Rank peer) {
+  const Membership& members = agent_.members();
+  log_info(members.self().name, members.describe_loss(peer));
+  if (tracer_) {
+    tracer_->record(TraceKind::Loss, Clock::now(), peer, 0, 0, members.describe_loss(peer));
+  }
+}
+
+void Monitor::on_shutdown() {
+  Phase serving = Phase::Serving;
+  if (phase_.compare_exchange_strong(serving, Phase::AwaitingOthers)) {
+    log_info(agent_.members().self().name, "is ready to stop, and serves until the group is too");
+  }
+}
+
+void Monitor::begin_stop() {
+  phase_ = Phase::Stopping;
+  if (status_) {
+    status_->leave_meeting_place();
+  }
+}
+
+void Monitor::end_stop() {
+  log_info(agent_.members().self().name, "has stopped");
+  config_.status_socket = Descriptor();  // It is still here if the start failed.
+  freeze();
+}
+
+void Monitor::freeze() {
+  status_.reset();
+  if (tracer_) {
+    tracer_->close();
+  }
+  flush_log();
+}
+
+}  // namespace tensorcall::detail

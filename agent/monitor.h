@@ -1,0 +1,85 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include <tensorcall/agent/call_book.h>
+#include <tensorcall/transport/group_config.h>
+
+namespace tensorcall::detail {
+
+class AgentCore;
+class StatusServer;
+class Tracer;
+
+struct MonitorConfig {
+  /// Empty for no trace.
+  std::string trace_folder = {};
+  bool serves_status = false;
+  /// The same on all workers of a job, and on no others.
+  std::string job = {};
+  /// For the log.
+  Backend backend = Backend::Auto;
+  /// Neither is there if the user brought a process group.
+  std::optional<GroupConfig> group = {};
+  Descriptor status_socket = {};
+};
+
+/// All that lets people see inside an agent: its lines in the log, its trace and its status.
+///
+/// The agent calls `start` and the three that stop, one at a time. Any thread may call the rest.
+class Monitor {
+ public:
+  enum class Phase : uint8_t { Serving, AwaitingOthers, Stopping };
+
+  /// Shows a worker's part in a backward pass in its stats and its trace, while this lives.
+  class BackwardSpan {
+   public:
+    /// With `whole`, it is the wait for all of the pass, and otherwise a run of nodes.
+    BackwardSpan(Monitor& monitor, Rank leader, uint64_t context, bool whole);
+    BackwardSpan(const BackwardSpan&) = delete;
+    BackwardSpan& operator=(const BackwardSpan&) = delete;
+    ~BackwardSpan();
+
+   private:
+    Monitor& monitor_;
+    const uint64_t id_;
+    std::list<OpenCall>::iterator entry_;
+  };
+
+  Monitor(AgentCore& agent, MonitorConfig config);
+  ~Monitor();
+
+  /// Null unless a trace is being recorded.
+  Tracer* tracer() const { return tracer_.get(); }
+  Phase phase() const { return phase_; }
+  void add_stats(Stats& stats) const;
+
+  /// `mark` is `AgentConfig::mark`.
+  void start(const Descriptor& mark);
+  void on_join(Rank peer);
+  /// After the membership has the cause.
+  void on_loss(Rank peer);
+  void on_shutdown();
+  /// Lets go of the group's meeting place. A stop that hangs can still be seen.
+  void begin_stop();
+  void end_stop();
+  /// For a process that exits without a stop.
+  void freeze();
+
+ private:
+  AgentCore& agent_;
+  MonitorConfig config_;
+  const std::unique_ptr<Tracer> tracer_;
+  std::atomic<Phase> phase_ = Phase::Serving;
+  std::atomic<uint64_t> spans_ = 0;
+  mutable std::mutex mutex_;  // Guards the next.
+  std::list<OpenCall> passes_;
+  std::unique_ptr<StatusServer> status_;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,148 @@
+#include <filesystem>
+#include <system_error>
+#include <unistd.h>
+
+#include <c10/util/thread_name.h>
+
+#include <tensorcall/agent/tracer.h>
+#include <tensorcall/transport/log.h>
+#include <tensorcall/wire/frame.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+// What a worker that is killed loses of its trace.
+constexpr std::chrono::milliseconds kTraceWriteInterval{100};
+constexpr size_t kMostUnwrittenBytes = size_t{64} << 20U;
+
+template <class TimePoint>
+int64_t nanoseconds_of(TimePoint time) {
+  return std::chrono::nanoseconds(time.time_since_epoch()).count();
+}
+
+uint32_t number_of_this_thread() {
+  static std::atomic<uint32_t> threads = 0;
+  thread_local const uint32_t number = ++threads;
+  return number;
+}
+
+std::string clock_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code absent;
+  return (boot.empty() ? network_identity() : boot) +
+         std::filesystem::read_symlink("/proc/self/ns/time", absent).string();
+}
+
+std::string trace_path(const std::string& folder, const std::string& job,
+                       const Membership& members) {
+  return folder + "/" + job.substr(0, 8) + "-" + std::to_string(members.own_rank()) + "-" +
+         members.self().name + std::string(kTraceExtension);
+}
+
+}  // namespace
+
+void prepare_trace_folder(const std::string& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (!error && ::access(folder.c_str(), W_OK | X_OK) != 0) {
+    error.assign(errno, std::generic_category());
+  }
+  if (error) {
+    throw UsageError("cannot write a trace into the folder " + folder + ": " + error.message());
+  }
+}
+
+Tracer::Tracer(const std::string& folder, const std::string& job, const Membership& members)
+    : worker_(members.self().name),
+      path_(trace_path(folder, job, members)),
+      file_(path_, std::ios::binary) {
+  const TraceHeader header{job,
+                           members.dynamic(),
+                           members.own_rank(),
+                           members.self(),
+                           clock_identity(),
+                           nanoseconds_of(Clock::now()),
+                           nanoseconds_of(std::chrono::system_clock::now())};
+  if (!(file_ << kTraceMagic << pack(header) << std::flush)) {
+    throw UsageError("cannot write the trace " + path_ + ": " +
+                     std::generic_category().message(errno));
+  }
+  log_info(worker_, "records a trace in " + path_);
+  thread_ = std::thread([this] { write_until_closed(); });
+}
+
+Tracer::~Tracer() {
+  close();
+}
+
+void Tracer::record(TraceKind kind, Clock::time_point time, Rank peer, uint64_t id, uint64_t amount,
+                    std::string_view name) {
+  const TraceEvent event{kind,   nanoseconds_of(time), number_of_this_thread(), peer, id,
+                         amount, std::string(name)};
+  const std::scoped_lock lock(mutex_);
+  if (closed_ || unwritten_.message().body.size() >= kMostUnwrittenBytes) {
+    ++dropped_;
+  } else {
+    unwritten_.write(event);
+  }
+}
+
+void Tracer::on_send(Rank to, Message& message) {
+  Header& header = message.header;
+  if (header.service == ServiceId::Autograd) {
+    header.id = ++pass_messages_;  // They have no use for one, but their two ends must be paired.
+  }
+  record_transfer(TraceKind::TransferSent, to, message);
+}
+
+void Tracer::on_receive(Rank from, const Message& message) {
+  record_transfer(TraceKind::TransferReceived, from, message);
+}
+
+void Tracer::record_transfer(TraceKind kind, Rank peer, const Message& message) {
+  const ServiceId service = message.header.service;
+  if (service == ServiceId::Autograd || !fits_frame(message)) {
+    record(kind, Clock::now(), peer, message.header.id, message.total_bytes(),
+           service == ServiceId::Autograd ? "backward message"
+           : service == ServiceId::Caller ? "result"
+                                          : "arguments");
+  }
+}
+
+void Tracer::close() {
+  if (!thread_.joinable()) {
+    return;
+  }
+  record(TraceKind::Stop, Clock::now(), 0, 0);
+  {
+    const std::scoped_lock lock(mutex_);
+    closed_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+  file_.close();
+}
+
+void Tracer::write_until_closed() {
+  c10::setThreadName("tensorcall-rec");
+  for (bool is_last = false; !is_last;) {
+    std::unique_lock lock(mutex_);
+    is_last = wake_.wait_for(lock, kTraceWriteInterval, [this] { return closed_; });
+    Writer events = std::exchange(unwritten_, Writer());
+    if (const uint64_t dropped = std::exchange(dropped_, 0); dropped != 0) {
+      events.write(TraceEvent{.time = nanoseconds_of(Clock::now()), .amount = dropped});
+    }
+    lock.unlock();
+    if (!(file_ << events.message().body << std::flush)) {
+      log_warning(worker_, "cannot write the trace " + path_ +
+                               ", so it ends here: " + std::generic_category().message(errno));
+      lock.lock();
+      closed_ = true;
+      return;
+    }
+  }
+}
+
+}  // namespace tensorcall::detail
