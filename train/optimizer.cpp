@@ -218,7 +218,7 @@ void DistributedOptimizer::load(const std::filesystem::path& path) {
   const auto staged = with_checkpoint_errors("load", path, [&] {
     checkpoint = detail::read_checkpoint(path);
     if (checkpoint.optimizer != self.optimizer_name) {
-      throw std::runtime_error("it was saved with " + detail::printable(checkpoint.optimizer) +
+      throw std::runtime_error("it was saved with " + printable(checkpoint.optimizer) +
                                ", and this optimizer has " + self.optimizer_name);
     }
     if (checkpoint.parameters.size() != self.parameter_count) {
