@@ -75,7 +75,7 @@ void call_until_timeout(Gate never, Gate timed_out) {
   try {
     rpc::rpc_sync<&pass_later>(0, never);
   } catch (const rpc::TimeoutError&) {
-    open_gate(timed_out);
+    pass_later(timed_out);
   }
 }
 
@@ -165,10 +165,12 @@ TEST_CASE("Only a nested rpc_sync with no timeout of its own inherits its handle
 
 TEST_CASE("A nested call ends when its handler's deadline passes", "[scope]") {
   LocalCluster workers(2, serve);
-  workers[0].rpc_sync<&own_name>(1);
   const Gate timed_out = Gate::make();
-  workers[0].rpc_async<&call_until_timeout>({1, 500ms}, Gate::make(), timed_out);
-  CHECK(pass_later(timed_out).wait_for(kPatience));
+  // A deadline can pass before the handler starts, so it is tried until one does not.
+  CHECK(eventually([&] {
+    workers[0].rpc_async<&call_until_timeout>({1, 100ms}, Gate::make(), timed_out);
+    return eventually([&] { return arrivals(timed_out) != 0; }, 1s);
+  }));
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 #include <functional>
 #include <future>
 #include <memory>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -12,6 +11,7 @@
 #include <tensorcall/train/data_parallel.h>
 
 #include "catch_and_torch.h"
+#include "support/expect.h"
 #include "support/support.h"
 
 namespace tensorcall::test {
@@ -21,13 +21,6 @@ using Tensors = std::vector<at::Tensor>;
 
 /// Small enough to give each of a test model's weights a bucket of its own.
 inline constexpr DataParallelOptions kTinyBuckets{.bucket_bytes = 64};
-
-/// For threads and processes in which Catch2's checks do not work.
-inline void expect(bool holds, const std::string& complaint) {
-  if (!holds) {
-    throw std::logic_error(complaint);
-  }
-}
 
 template <class E, class F>
 void expect_error(F action, const Mentions& text) {

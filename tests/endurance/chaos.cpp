@@ -14,8 +14,8 @@
 
 #include "endurance/chaos_board.h"
 #include "endurance/endurance.h"
-#include "rpc/scratch_file.h"
 #include "support/cluster.h"
+#include "support/files.h"
 
 namespace tensorcall::test {
 namespace chaos {

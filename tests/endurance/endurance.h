@@ -2,9 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <stdexcept>
-#include <string>
 
+#include "support/expect.h"
 #include "support/patience.h"
 
 namespace tensorcall::test {
@@ -30,12 +29,6 @@ struct FloodPlan {
   int64_t window_mebibytes = 16;
 };
 void run_flood(const FloodPlan& plan);
-
-inline void expect(bool holds, const std::string& otherwise) {
-  if (!holds) {
-    throw std::runtime_error(otherwise);
-  }
-}
 
 /// What this process takes from the system.
 struct Usage {

@@ -3,8 +3,8 @@ if(NOT TENSORCALL_BUILD_EXAMPLES)
 endif()
 
 tensorcall_add_test(examples_test
-  SOURCES cartpole_test.cpp elastic_test.cpp output_file_test.cpp program.cpp programs_test.cpp
-  LIBRARIES cartpole)
+  SOURCES cartpole_test.cpp elastic_test.cpp output_file_test.cpp programs_test.cpp
+  LIBRARIES cartpole tensorcall_test_programs TIMEOUT 300)
 target_compile_definitions(examples_test PRIVATE
   DATA_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/data"
   HELLO_PROGRAM="$<TARGET_FILE:hello>"
@@ -12,8 +12,8 @@ target_compile_definitions(examples_test PRIVATE
 add_dependencies(examples_test hello rl_cartpole)
 
 tensorcall_add_test(training_examples_test
-  SOURCES program.cpp training_test.cpp
-  LIBRARIES rnn_corpus tensorcall_test_support OWN_MAIN)
+  SOURCES training_test.cpp
+  LIBRARIES rnn_corpus tensorcall_test_programs tensorcall_test_support OWN_MAIN TIMEOUT 300)
 target_compile_definitions(training_examples_test PRIVATE
   PIPELINE_PROGRAM="$<TARGET_FILE:pipeline_parallel>"
   RNN_PROGRAM="$<TARGET_FILE:rnn_model_parallel>"
@@ -21,7 +21,7 @@ target_compile_definitions(training_examples_test PRIVATE
 add_dependencies(training_examples_test parameter_server pipeline_parallel rnn_model_parallel)
 
 tensorcall_add_test(data_parallel_examples_test
-  SOURCES data_parallel_test.cpp program.cpp LIBRARIES apex mnist_data TIMEOUT 300)
+  SOURCES data_parallel_test.cpp LIBRARIES apex mnist_data tensorcall_test_programs TIMEOUT 300)
 target_compile_definitions(data_parallel_examples_test PRIVATE
   APEX_PROGRAM="$<TARGET_FILE:apex_dqn>"
   HYBRID_PROGRAM="$<TARGET_FILE:hybrid_parallel>"

@@ -2,12 +2,12 @@
 #include <vector>
 
 #include "catch_and_torch.h"
-#include "examples/files.h"
 #include "examples/saved_policy.h"
 #include "rl_cartpole/curve.h"
 #include "rl_cartpole/environment.h"
 #include "rl_cartpole/policy.h"
 #include "rl_cartpole/reinforce.h"
+#include "support/files.h"
 
 namespace cartpole {
 namespace {
@@ -20,7 +20,7 @@ Trajectory with_rewards(std::vector<double> rewards, bool truncated = false) {
 }
 
 TEST_CASE("The CartPole environment reproduces Gymnasium's trajectories", "[examples]") {
-  const auto rows = examples::testing::read_csv(DATA_FOLDER "/cartpole-v1.csv");
+  const auto rows = tensorcall::test::read_csv(DATA_FOLDER "/cartpole-v1.csv");
   Environment environment(State{});
   int endings = 0;
   for (std::size_t line = 1; line < rows.size(); ++line) {
@@ -73,7 +73,7 @@ TEST_CASE("A truncated episode's returns do not fall towards its end", "[example
 }
 
 TEST_CASE("A saved policy gives the same logits with libtorch alone", "[examples]") {
-  const examples::testing::ScratchFolder folder;
+  const tensorcall::test::ScratchFolder folder;
   at::manual_seed(1);
   const auto policy = make_local_policy();
   policy->save(folder / "policy.pt");

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <fstream>
 #include <map>
-#include <regex>
 #include <string>
 #include <vector>
 #include <zlib.h>
@@ -12,14 +11,15 @@
 #include "apex_dqn/replay.h"
 #include "catch_and_torch.h"
 #include "dist_mnist/data.h"
-#include "examples/files.h"
-#include "examples/program.h"
 #include "support/checks.h"
+#include "support/files.h"
+#include "support/program.h"
 
 namespace examples::testing {
 namespace {
 
 namespace fs = std::filesystem;
+using namespace tensorcall::test;
 using Catch::Matchers::ContainsSubstring;
 using Catch::Matchers::WithinAbs;
 using Command = std::vector<std::string>;
@@ -31,9 +31,7 @@ double reached_figure(const Command& command, const std::string& pattern,
   INFO(run.output);
   CHECK(run.exit_code == 0);
   CHECK_FALSE(run.left_processes);
-  std::smatch match;
-  REQUIRE(std::regex_search(run.output, match, std::regex(pattern)));
-  return std::stod(match[1]);
+  return run.figure(pattern);
 }
 
 void check_fails_with(const Command& command, int exit_code, const std::string& text) {

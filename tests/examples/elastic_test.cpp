@@ -7,12 +7,13 @@
 #include <tensorcall/launch/posix.h>
 
 #include "catch_and_torch.h"
-#include "examples/program.h"
+#include "support/program.h"
 
 #if TENSORCALL_WITH_TENSORPIPE
 namespace examples::testing::elastic {
 namespace {
 
+using namespace tensorcall::test;
 using Catch::Matchers::ContainsSubstring;
 
 // With no regard for later rewards it never learns, so it cannot finish before the test does.

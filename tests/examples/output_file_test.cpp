@@ -1,39 +1,18 @@
 #include "common/output_file.h"
 
-#include <csignal>
 #include <filesystem>
 #include <string>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include "catch_and_torch.h"
-#include "examples/files.h"
+#include "support/files.h"
 
 namespace examples::testing {
 namespace {
 
 namespace fs = std::filesystem;
+using namespace tensorcall::test;
 using Catch::Matchers::ContainsSubstring;
-
-/// Makes writes fail part of the way, as on a full disk.
-class FileSizeLimit {
- public:
-  explicit FileSizeLimit(rlim_t bytes) : handler_(std::signal(SIGXFSZ, SIG_IGN)) {
-    ::getrlimit(RLIMIT_FSIZE, &before_);
-    const rlimit limit{.rlim_cur = bytes, .rlim_max = before_.rlim_max};
-    ::setrlimit(RLIMIT_FSIZE, &limit);
-  }
-  FileSizeLimit(const FileSizeLimit&) = delete;
-  FileSizeLimit& operator=(const FileSizeLimit&) = delete;
-  ~FileSizeLimit() {
-    ::setrlimit(RLIMIT_FSIZE, &before_);
-    std::signal(SIGXFSZ, handler_);
-  }
-
- private:
-  void (*handler_)(int);
-  rlimit before_{};
-};
 
 TEST_CASE("A write that fails half-way leaves the old file and nothing else", "[examples]") {
   const ScratchFolder folder;

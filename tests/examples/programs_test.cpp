@@ -7,29 +7,21 @@
 
 #include "catch_and_torch.h"
 #include "common/output_file.h"
-#include "examples/files.h"
-#include "examples/program.h"
 #include "examples/saved_policy.h"
 #include "rl_cartpole/environment.h"
+#include "support/files.h"
+#include "support/program.h"
 
 namespace examples::testing {
 namespace {
 
+using namespace tensorcall::test;
 using Catch::Matchers::ContainsSubstring;
 using Strings = std::vector<std::string>;
 
 Finished run_cartpole(Strings flags, const Strings& settings = {}) {
   flags.insert(flags.begin(), CARTPOLE_PROGRAM);
   return Program(flags, settings).finish();
-}
-
-/// The number, such as "1,234", in the one group of `pattern`.
-std::uint64_t number_in(const std::string& output, const std::string& pattern) {
-  std::smatch match;
-  REQUIRE(std::regex_search(output, match, std::regex(pattern)));
-  std::string digits = match[1];
-  std::erase(digits, ',');
-  return std::stoull(digits);
 }
 
 int steps_balanced_by(const SavedPolicy& policy) {
@@ -54,8 +46,8 @@ TEST_CASE("rl_cartpole solves CartPole and saves a policy that balances the pole
   const Finished run = run_cartpole({"--save", folder / "policy.pt"});
   INFO(run.output);
   REQUIRE(run.exit_code == 0);
-  CHECK(number_in(run.output, R"(Solved in \d+ episodes: the running reward is (\d+))") >= 475);
-  CHECK(number_in(run.output, R"(([\d,]+) steps a second)") > 0);
+  CHECK(run.figure(R"(Solved in \d+ episodes: the running reward is (\d+))") >= 475);
+  CHECK(run.figure(R"(([\d,]+) steps a second)") > 0);
   CHECK(
       std::ranges::all_of(run.output, [](char c) { return c == '\n' || (c >= ' ' && c <= '~'); }));
   CHECK_FALSE(run.left_processes);
@@ -71,17 +63,17 @@ TEST_CASE("rl_cartpole solves CartPole with its layers on different workers", "[
   REQUIRE(run.exit_code == 0);
   CHECK(steps_balanced_by(SavedPolicy(folder / "policy.pt")) == 500);
   // Besides its own two calls at each step, the observer answers one for the hidden layer.
-  CHECK(number_in(run.output, R"(observer1 sent ([\d,]+) message)") +
-            number_in(run.output, R"(observer1 sent .* and ([\d,]+) through)") >=
-        3 * number_in(run.output, R"(([\d,]+) steps in)"));
+  CHECK(run.figure(R"(observer1 sent ([\d,]+) message)") +
+            run.figure(R"(observer1 sent .* and ([\d,]+) through)") >=
+        3 * run.figure(R"(([\d,]+) steps in)"));
 }
 
 TEST_CASE("rl_cartpole solves CartPole with its observers' steps in batches", "[examples][batch]") {
   const Finished run = run_cartpole({"--batch", "--world-size", "3"});
   INFO(run.output);
   REQUIRE(run.exit_code == 0);
-  const std::uint64_t steps = number_in(run.output, R"(([\d,]+) steps in)");
-  const std::uint64_t batches = number_in(run.output, R"(([\d,]+) batched forward passes)");
+  const double steps = run.figure(R"(([\d,]+) steps in)");
+  const double batches = run.figure(R"(([\d,]+) batched forward passes)");
   CHECK(batches < steps);
   CHECK(2 * batches >= steps);
   CHECK_FALSE(run.left_processes);
@@ -111,10 +103,10 @@ TEST_CASE("rl_cartpole solves CartPole with every call on TensorPipe", "[example
   INFO(run.output);
   REQUIRE(run.exit_code == 0);
   CHECK_THAT(run.output, ContainsSubstring("Solved in"));
-  const std::uint64_t calls = 2 * number_in(run.output, R"(([\d,]+) steps in)");
+  const double calls = 2 * run.figure(R"(([\d,]+) steps in)");
   for (const std::string worker : {"agent", "observer1"}) {
-    CHECK(number_in(run.output, worker + R"( sent ([\d,]+) messages? over control links)") == 0);
-    CHECK(number_in(run.output, worker + R"( sent .* and ([\d,]+) through TensorPipe)") >= calls);
+    CHECK(run.figure(worker + R"( sent ([\d,]+) messages? over control links)") == 0);
+    CHECK(run.figure(worker + R"( sent .* and ([\d,]+) through TensorPipe)") >= calls);
   }
 }
 #endif
@@ -147,16 +139,16 @@ TEST_CASE("rl_cartpole fails when it misses its target, and still writes curves"
   REQUIRE(rows.size() == 6);
   CHECK(rows[0] == Strings{"episode", "steps", "reward", "running_reward"});
   double running = 0;
-  std::uint64_t steps = 0;
+  double steps = 0;
   for (std::size_t episode = 1; episode < rows.size(); ++episode) {
     const Strings& row = rows[episode];
-    steps += std::stoull(row.at(1));
+    steps += std::stod(row.at(1));
     running = 0.95 * running + 0.05 * std::stod(row.at(2));
     CHECK(row.at(0) == std::to_string(episode));
     CHECK(std::stod(row.at(1)) == 2 * std::stod(row.at(2)));
     CHECK_THAT(std::stod(row.at(3)), Catch::Matchers::WithinAbs(running, 1e-3));
   }
-  CHECK(steps == number_in(run.output, R"(([\d,]+) steps in)"));
+  CHECK(steps == run.figure(R"(([\d,]+) steps in)"));
 
   const std::string svg = read_file(folder / "curve.svg");
   CHECK_THAT(svg, Catch::Matchers::StartsWith("<svg ") && Catch::Matchers::EndsWith("</svg>\n"));

@@ -5,7 +5,7 @@
 #include <tuple>
 
 #include "catch_and_torch.h"
-#include "examples/files.h"
+#include "support/files.h"
 
 namespace examples::testing {
 
@@ -14,7 +14,7 @@ namespace examples::testing {
 class SavedPolicy {
  public:
   explicit SavedPolicy(const std::string& path) {
-    const std::string bytes = read_file(path);
+    const std::string bytes = tensorcall::test::read_file(path);
     const c10::IValue pairs = torch::pickle_load({bytes.begin(), bytes.end()});
     for (const c10::IValue& pair : pairs.toTupleRef().elements()) {
       const auto [name, weight] = pair.to<std::tuple<std::string, at::Tensor>>();

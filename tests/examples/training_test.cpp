@@ -2,29 +2,26 @@
 
 #include <fstream>
 #include <random>
-#include <regex>
 #include <string>
 #include <vector>
 
 #include <c10/util/ScopeExit.h>
 
 #include "catch_and_torch.h"
-#include "examples/files.h"
-#include "examples/program.h"
 #include "pipeline_parallel/model.h"
 #include "rnn_model_parallel/corpus.h"
 #include "rnn_model_parallel/harbour_log.h"
 #include "rnn_model_parallel/model.h"
 #include "rnn_model_parallel/words.h"
+#include "support/files.h"
+#include "support/program.h"
 #include "support/support.h"
 
 namespace examples::testing {
 namespace {
 
-namespace rpc = tensorcall;
+using namespace tensorcall::test;
 using Catch::Matchers::ContainsSubstring;
-using rpc::test::ProcessCluster;
-using rpc::test::Setup;
 using Words = std::vector<std::string>;
 using Weights = std::vector<at::Tensor>;
 using RemoteWeights = std::vector<rpc::RRef<at::Tensor>>;
@@ -53,13 +50,6 @@ Weights clones_of(Weights weights) {
     weight = weight.detach().clone();
   }
   return weights;
-}
-
-/// The number in the one group of `pattern`.
-double figure_in(const Finished& run, const std::string& pattern) {
-  std::smatch match;
-  REQUIRE(std::regex_search(run.output, match, std::regex(pattern)));
-  return std::stod(match[1]);
 }
 
 TEST_CASE("The RNN's weights match one process's after 20 steps", "[examples][OPT-1]") {
@@ -108,6 +98,7 @@ TEST_CASE("The pipeline's weights match one process's after 20 steps", "[example
       [dtype = torch::get_default_dtype()] { torch::set_default_dtype(dtype); });
   const ProcessCluster cluster(4, [](Setup& worker) {
     use_doubles();
+    torch::set_num_threads(1);  // Four workers' idle threads would spin on the cores.
     torch::manual_seed(worker.rank);
     worker.registry.add_module<resnet::Stage, int, int>();
   });
@@ -180,8 +171,8 @@ TEST_CASE("rnn_model_parallel beats a unigram model on its own text", "[examples
   const Finished run = Program({RNN_PROGRAM}).finish();
   INFO(run.output);
   CHECK(run.exit_code == 0);
-  CHECK(figure_in(run, R"(Held-out perplexity ([\d.]+) beats)") < 3);
-  CHECK(figure_in(run, R"(unigram model's ([\d.]+))") > 30);
+  CHECK(run.figure(R"(Held-out perplexity ([\d.]+) beats)") < 3);
+  CHECK(run.figure(R"(unigram model's ([\d.]+))") > 30);
   CHECK_FALSE(run.left_processes);
 }
 
@@ -209,7 +200,7 @@ TEST_CASE("pipeline_parallel learns its shapes, and fails when cut short", "[exa
   const Finished run = Program({PIPELINE_PROGRAM, "--micro-batches", "2"}).finish();
   INFO(run.output);
   CHECK(run.exit_code == 0);
-  CHECK(figure_in(run, R"(Accuracy ([\d.]+)%)") >= 90);
+  CHECK(run.figure(R"(Accuracy ([\d.]+)%)") >= 90);
   CHECK_FALSE(run.left_processes);
 
   const Finished cut = Program({PIPELINE_PROGRAM, "--world-size", "5", "--steps", "1"}).finish();
@@ -221,7 +212,7 @@ TEST_CASE("parameter_server learns in one update a round, and fails when cut sho
   const Finished run = Program({SERVER_PROGRAM, "--world-size", "4", "--rounds", "200"}).finish();
   INFO(run.output);
   CHECK(run.exit_code == 0);
-  CHECK(figure_in(run, R"(Accuracy ([\d.]+)% after 200 updates)") >= 95);
+  CHECK(run.figure(R"(Accuracy ([\d.]+)% after 200 updates)") >= 95);
   CHECK_FALSE(run.left_processes);
 
   const Finished cut = Program({SERVER_PROGRAM, "--seed", "2", "--rounds", "1"}).finish();

@@ -3,7 +3,7 @@
 #include <tensorcall/autograd/autograd.h>
 
 #include "faults/journal.h"
-#include "rpc/scratch_file.h"
+#include "support/files.h"
 #include "support/probes.h"
 
 using namespace tensorcall::test;

@@ -65,7 +65,8 @@ TEST_CASE("A frozen peer is lost, all that it held is reclaimed, and its return 
   const auto waiting = rpc::rpc_async<&hold_context>({1, 0s}, 2, gate);
   REQUIRE(reached(1, gate));
   CHECK(stats_of(2).autograd_contexts == 1);
-  CHECK(live_objects() == 1);
+  // An owner confirms a reference before it makes the value.
+  CHECK(eventually([] { return live_objects() == 1 && rpc::rpc_sync<&live_objects>(2) == 1; }));
 
   const bool by_freezing = GENERATE(true, false);
   by_freezing ? cluster.process(1).pause() : cluster.kill(1);

@@ -6,7 +6,8 @@ add_executable(self_spawning self_spawning.cpp)
 target_link_libraries(self_spawning PRIVATE tensorcall)
 tensorcall_enable_warnings(self_spawning)
 
-tensorcall_add_test(launch_tests SOURCES launch_test.cpp NO_TORCH TIMEOUT 60)
+tensorcall_add_test(launch_tests SOURCES launch_test.cpp
+  LIBRARIES tensorcall_test_programs NO_TORCH TIMEOUT 60)
 add_dependencies(launch_tests self_spawning tensorcall-run)
 target_compile_definitions(launch_tests PRIVATE
   "LAUNCHER_PATH=\"$<TARGET_FILE:tensorcall-run>\""

@@ -1,57 +1,54 @@
 #include <algorithm>
 #include <csignal>
-#include <cstdio>
-#include <filesystem>
 #include <fstream>
+#include <sstream>
 #include <string>
-#include <sys/wait.h>
-#include <unistd.h>
 #include <vector>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
+#include "support/files.h"
+#include "support/program.h"
+
 namespace {
 
+using namespace tensorcall::test;
 using Lines = std::vector<std::string>;
 
 // Runs a command in a clean environment. Every process that it starts inherits the output pipe,
 // so finish() returns only once none is left; the workers here sleep past the test's time-out.
 class ShellJob {
  public:
-  explicit ShellJob(const std::string& command) {
-    const auto script = "echo $$; exec env -i --default-signal PATH=\"$PATH\" " + command + " 2>&1";
-    output_ = ::popen(script.c_str(), "r");  // NOLINT(bugprone-command-processor)
-    REQUIRE(output_ != nullptr);
-    pid_ = std::stoi(next_line());
-  }
+  explicit ShellJob(const std::string& command)
+      : program_({"/bin/sh", "-c", "exec env -i PATH=\"$PATH\" " + command}) {}
 
   std::string next_line() {
-    std::string line;
-    for (int byte = std::fgetc(output_); byte != EOF && byte != '\n'; byte = std::fgetc(output_)) {
-      line += static_cast<char>(byte);
-    }
-    return line;
+    ++lines_read_;
+    return program_.next_match("^.*$");
   }
 
-  void send(int signal) const { REQUIRE(::kill(pid_, signal) == 0); }
+  void send(int signal) const { REQUIRE(::kill(program_.id(), signal) == 0); }
 
-  /// Checks the exit code, and returns the lines not yet read, sorted.
+  /// Checks the exit code, which is minus the signal if one killed it. Returns the lines not yet
+  /// read, sorted.
   Lines finish(int expected_code) {
+    const Finished run = program_.finish();
     Lines lines;
-    for (auto line = next_line(); std::feof(output_) == 0; line = next_line()) {
+    std::istringstream output(run.output);
+    for (std::string line; std::getline(output, line);) {
       lines.push_back(line);
     }
-    const int status = ::pclose(output_);
     CAPTURE(lines);
-    CHECK((WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status)) == expected_code);
+    CHECK((run.was_killed ? 128 - run.exit_code : run.exit_code) == expected_code);
+    lines.erase(lines.begin(), lines.begin() + lines_read_);
     std::ranges::sort(lines);
     return lines;
   }
 
  private:
-  FILE* output_;
-  pid_t pid_;
+  Program program_;
+  int lines_read_ = 0;
 };
 
 ShellJob launch_script(const std::string& flags, const std::string& script,
@@ -84,19 +81,18 @@ TEST_CASE("A job on one host shares a fresh token, unless it has one", "[launch]
 
 TEST_CASE("A token file replaces the environment's token, on any number of hosts",
           "[launch][SEC-2]") {
-  const auto folder = std::filesystem::canonical(std::filesystem::temp_directory_path());
-  const std::string name = "tensorcall-token-" + std::to_string(::getpid());
+  const ScratchFolder folder;
+  const std::string name = "token";
   const auto run = [&](const std::string& flags) {
     return launch_script(flags + " --token-file " + name,
                          "cd /; echo $(cat $TENSORCALL_TOKEN_FILE)/$TENSORCALL_TOKEN",
-                         "TENSORCALL_TOKEN=stale env -C '" + folder.string() + "'");
+                         "TENSORCALL_TOKEN=stale env -C '" + folder / "." + "'");
   };
   std::ofstream(folder / name) << "\n";
   CHECK(run("").finish(2) == Lines{"tensorcall-run: the token file " + name + " is empty"});
   std::ofstream(folder / name) << "secret\n";
   CHECK(run("").finish(0) == Lines{"secret/"});
   CHECK(run("--nnodes 2 --master-addr head").finish(0) == Lines{"secret/"});
-  std::filesystem::remove(folder / name);
 }
 
 TEST_CASE("Workers share out the cores, unless told otherwise", "[launch]") {
@@ -166,6 +162,11 @@ TEST_CASE("A user signal reaches the workers and does not fail the job", "[launc
   REQUIRE(job.next_line() == "up");
   job.send(SIGUSR1);
   CHECK(job.finish(0) == Lines{"got"});
+}
+
+TEST_CASE("A launcher that inherits a blocked SIGCHLD still sees its workers end", "[launch]") {
+  CHECK(launch_script("", "sleep 0.1; echo done", "env --block-signal=CHLD").finish(0) ==
+        Lines{"done"});
 }
 
 TEST_CASE("Bad launcher flags are explained", "[launch]") {

@@ -1,7 +1,7 @@
 #include <cstdlib>
 #include <future>
 
-#include "rpc/scratch_file.h"
+#include "support/files.h"
 #include "support/probes.h"
 
 using namespace tensorcall::test;

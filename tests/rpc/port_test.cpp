@@ -11,7 +11,7 @@
 #include <tensorcall/transport/tensorpipe/handshake.h>
 #include <tensorcall/wire/frame.h>
 
-#include "rpc/scratch_file.h"
+#include "support/files.h"
 #include "support/probes.h"
 #include "support/stranger.h"
 

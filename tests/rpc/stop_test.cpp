@@ -1,7 +1,7 @@
 #include <future>
-#include <sstream>
 
-#include "rpc/scratch_file.h"
+#include "support/captured_log.h"
+#include "support/files.h"
 #include "support/probes.h"
 
 using namespace tensorcall::test;
@@ -58,17 +58,6 @@ void serve(Setup& worker) {
   worker.registry.add<&wander, &keep, &wait_for_ever, &occupy_until_stopped>();
 }
 
-/// Collects what the library logs in this process.
-class Log {
- public:
-  ~Log() { std::cerr.rdbuf(original_); }
-  std::string text() const { return text_.str(); }
-
- private:
-  std::ostringstream text_;
-  std::streambuf* original_ = std::cerr.rdbuf(text_.rdbuf());
-};
-
 bool is_ready(const std::future<void>& future, std::chrono::milliseconds time) {
   return future.wait_for(time) == std::future_status::ready;
 }
@@ -107,7 +96,7 @@ TEST_CASE("A graceful stop waits for work that nobody else waits for", "[STOP-1]
 TEST_CASE("References that are held at a graceful stop are released, without complaint",
           "[STOP-2]") {
   ProcessCluster cluster(2, serve);
-  const Log log;
+  const CapturedLog log;
   rpc::rpc_sync<&keep>(1, rpc::remote<Tracked>(0, 1));
   const auto theirs = rpc::remote<Tracked>(1, 2);
   CHECK(theirs.rpc_sync<&Tracked::value>() == 2);
@@ -208,7 +197,7 @@ TEST_CASE("A graceful stop that has lost a worker is an error, and still stops t
 TEST_CASE("The destructor logs a graceful stop that fails", "[STOP-4][stopping]") {
   LocalCluster workers(2, serve);
   workers[0].shutdown_now();
-  const Log log;
+  const CapturedLog log;
   static_cast<void>(rpc::Agent(workers[1].core()));
   CHECK_THAT(log.text(), Catch::Matchers::ContainsSubstring("worker0 was lost"));
 }

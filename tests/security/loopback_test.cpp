@@ -84,7 +84,7 @@ TEST_CASE("A job on one host needs no token, and only ever listens on loopback",
     });
   }
   SECTION("with the variables of mpirun on one node") {
-    const std::string folder = path_of(file);
+    const std::string folder = file.path();
     std::filesystem::create_directory(folder);
     const detail::Variables variables{{"OMPI_COMM_WORLD_SIZE", "2"},
                                       {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
@@ -97,7 +97,6 @@ TEST_CASE("A job on one host needs no token, and only ever listens on loopback",
       for (const auto& [name, value] : variables) {
         ::unsetenv(name.c_str());
       }
-      std::filesystem::remove_all(folder);
     });
     // NOLINTEND(concurrency-mt-unsafe)
     check_loopback_only(of_workers, [&](Setup& worker) {

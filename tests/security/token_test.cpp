@@ -15,6 +15,7 @@
 #include <tensorcall/transport/log.h>
 
 #include "security/workers.h"
+#include "support/expect.h"
 
 namespace tensorcall::test::security {
 namespace {
@@ -24,12 +25,6 @@ using Catch::Matchers::ContainsSubstring;
 constexpr const char* kToken = "a-token-that-nobody-may-see";
 constexpr const char* kNote = "a-note-that-anybody-can-read";
 constexpr int kNoNamespace = 77;
-
-void insist(bool holds, const char* otherwise) {
-  if (!holds) {
-    throw std::runtime_error(otherwise);
-  }
-}
 
 /// Gives this process a network of its own, which has only loopback.
 bool enter_own_network() {
@@ -96,13 +91,13 @@ int watch_the_wire(const Process::Arguments& arguments) {
   for (int attempt = 0; attempt < 10 && !packets; ++attempt) {
     packets = packets_during([&] {
       LocalCluster workers(2, [&](Setup& worker) { set_up(worker, arguments[0]); });
-      insist(serves(workers[0], "worker1", kNote), "the call failed");
+      expect(serves(workers[0], "worker1", kNote), "the call failed");
     });
   }
-  insist(packets.has_value(), "each capture lost packets");
-  insist(packets->find("worker1") != std::string::npos, "the store's records were not seen");
-  insist(packets->find(kNote) != std::string::npos, "the call was not seen");
-  insist(packets->find(kToken) == std::string::npos, "the token crossed the wire");
+  expect(packets.has_value(), "each capture lost packets");
+  expect(packets->find("worker1") != std::string::npos, "the store's records were not seen");
+  expect(packets->find(kNote) != std::string::npos, "the call was not seen");
+  expect(packets->find(kToken) == std::string::npos, "the token crossed the wire");
   return 0;
 }
 
@@ -116,7 +111,7 @@ int start_beyond_loopback(const Process::Arguments& arguments) {
     worker.options.token = "";
     worker.options.startup_timeout = 1s;
     const auto error = error_of<UsageError>([&] { worker.start().shutdown_now(); });
-    insist(Mentions({"TENSORCALL_TOKEN", "TENSORCALL_ALLOW_UNAUTHENTICATED"}).match(error),
+    expect(Mentions({"TENSORCALL_TOKEN", "TENSORCALL_ALLOW_UNAUTHENTICATED"}).match(error),
            error.what());
   }
   return 0;
@@ -157,8 +152,8 @@ TEST_CASE("No token is in a store file, a refusal or the log", "[SEC-2][SEC-3]")
     CHECK(workers[0].get_workers().size() == 2);
   }
   CHECK_THAT(refusal, ContainsSubstring("another token"));
-  CHECK_THAT(contents(file), ContainsSubstring("worker1"));
-  CHECK_THAT(contents(file) + refusal + log.text(), !ContainsSubstring(kToken));
+  CHECK_THAT(read_file(file.path()), ContainsSubstring("worker1"));
+  CHECK_THAT(read_file(file.path()) + refusal + log.text(), !ContainsSubstring(kToken));
 }
 
 TEST_CASE("No text can end a line of the log or steer a terminal", "[SEC-4]") {

@@ -9,6 +9,7 @@
 #undef CHECK  // libtorch's, which aborts.
 #include <catch2/generators/catch_generators.hpp>
 
+#include "support/expect.h"
 #include "support/support.h"
 
 namespace tensorcall::test {
@@ -36,21 +37,15 @@ std::vector<std::string> errors_of(int count, const std::function<void(int)>& st
   return errors;
 }
 
-void require_that(bool holds, const char* what) {
-  if (!holds) {
-    throw std::logic_error(what);
-  }
-}
-
 void check_collectives(c10d::Backend& group) {
   std::vector sum{at::full({3}, group.getRank() + 1.0)};
   group.allreduce(sum)->wait();
-  require_that(sum[0].equal(at::full({3}, 3.0)), "the all-reduce is wrong");
+  expect(sum[0].equal(at::full({3}, 3.0)), "the all-reduce is wrong");
 }
 
 void check_calls(Agent& agent) {
   const int other = 1 - agent.get_worker_info().rank;
-  require_that(agent.rpc_sync<&own_rank>(other) == other, "the call is wrong");
+  expect(agent.rpc_sync<&own_rank>(other) == other, "the call is wrong");
   agent.shutdown();
 }
 
@@ -121,9 +116,9 @@ TEST_CASE("An agent runs over a group that the user made") {
   const auto work = [&](int rank) {
     const auto group = init_process_group(Setup(rank, 2, port.init_method()).options);
     Agent agent = init_rpc(rank == 0 ? "left" : "right", Registry().add<&own_rank>(), group);
-    require_that(agent.get_worker_info("right").rank == 1, "the names are wrong");
+    expect(agent.get_worker_info("right").rank == 1, "the names are wrong");
     check_calls(agent);
-    require_that(agent.stats().traffic.process_group_messages > 0, "the group was not used");
+    expect(agent.stats().traffic.process_group_messages > 0, "the group was not used");
   };
   CHECK(errors_of(2, work) == kNoErrors);
 }

@@ -6,3 +6,7 @@ tensorcall_enable_warnings(tensorcall_test_support)
 add_library(tensorcall_test_probes STATIC EXCLUDE_FROM_ALL probes.cpp)
 target_link_libraries(tensorcall_test_probes PUBLIC tensorcall_test_support)
 tensorcall_enable_warnings(tensorcall_test_probes)
+
+add_library(tensorcall_test_programs STATIC EXCLUDE_FROM_ALL program.cpp)
+target_link_libraries(tensorcall_test_programs PUBLIC tensorcall_test_settings)
+tensorcall_enable_warnings(tensorcall_test_programs)

@@ -3,7 +3,6 @@
 #include <csignal>
 #include <filesystem>
 #include <iostream>
-#include <spawn.h>
 #include <stdexcept>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -11,6 +10,7 @@
 #include <unistd.h>
 
 #include "support/patience.h"
+#include "support/spawn.h"
 
 namespace tensorcall::test {
 namespace {
@@ -25,13 +25,9 @@ Process::Process(Main main, const Arguments& arguments) {
   Arguments words{std::filesystem::read_symlink("/proc/self/exe"), std::string(kChildFlag),
                   std::to_string(::getpid()), function_to_text(main)};
   words.insert(words.end(), arguments.begin(), arguments.end());
-  std::vector<char*> argv(words.size() + 1, nullptr);
-  for (size_t i = 0; i < words.size(); ++i) {
-    argv[i] = words[i].data();
-  }
   // This link still leads to the running program after a build has replaced its file.
-  if (const int error =
-          ::posix_spawn(&id_, "/proc/self/exe", nullptr, nullptr, argv.data(), environ)) {
+  if (const int error = ::posix_spawn(&id_, "/proc/self/exe", nullptr, nullptr,
+                                      null_terminated(words).data(), environ)) {
     throw std::system_error(error, std::generic_category(), "cannot start a process");
   }
 }
@@ -66,7 +62,7 @@ int Process::wait() {
 
 bool Process::reap(int flags) {
   if (int status = 0; !code_ && ::waitpid(id_, &status, flags) == id_) {
-    code_ = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    code_ = exit_code_of(status);
   }
   return code_.has_value();
 }

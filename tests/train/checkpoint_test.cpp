@@ -1,18 +1,12 @@
-#include <csignal>
 #include <filesystem>
 #include <fstream>
-#include <sys/resource.h>
 
-#include <c10/util/ScopeExit.h>
-
-#include "examples/files.h"
+#include "support/files.h"
 #include "train/spread_weights.h"
 
 namespace tensorcall::test {
 namespace {
 
-using examples::testing::read_file;
-using examples::testing::ScratchFolder;
 using torch::optim::AdamOptions;
 
 void write_file(const std::string& path, const std::string& bytes) {
@@ -194,15 +188,7 @@ TEST_CASE("A save that fails half-way leaves the last checkpoint whole", "[OPT-6
   const DistributedOptimizer optimizer(weights_on({0, 1, 2}), AdamOptions());
 
   const auto error = error_of<CheckpointError>([&] {
-    rlimit usual{};
-    ::getrlimit(RLIMIT_FSIZE, &usual);
-    const rlimit full_disk{100, usual.rlim_max};
-    const auto handler = std::signal(SIGXFSZ, SIG_IGN);
-    ::setrlimit(RLIMIT_FSIZE, &full_disk);
-    const auto restore = c10::make_scope_exit([&] {
-      ::setrlimit(RLIMIT_FSIZE, &usual);
-      static_cast<void>(std::signal(SIGXFSZ, handler));
-    });
+    const FileSizeLimit full_disk(100);
     optimizer.save(path);
   });
   CHECK_THAT(error, (Mentions{path, "too large"}));

@@ -71,6 +71,7 @@ uint64_t bulk_bytes_sent() {
 }
 
 void serve_modules(Setup& worker) {
+  torch::manual_seed(worker.rank);
   worker.registry.add_module<Net, int64_t>()
       .add_module<Net, int64_t, std::string>()
       .add_module<Linear, int64_t, int64_t>()
@@ -278,6 +279,8 @@ TEST_CASE("A pipeline's error names the stage's worker, and nothing is left behi
 
   const Pipeline misfit({first, RemoteModule<Linear>(2, 5, 1)}, 2);
   CHECK_FAILS(misfit(torch::ones({})), UsageError, "first dimension");
+  // The stages' hosts have yet to confirm them.
+  REQUIRE(eventually([&] { return cluster.agent().stats().pending_calls == 0; }));
   const auto error = error_of<RemoteError>([&] { misfit(torch::ones({4, 3})); });
   CHECK(error.worker() == "worker2");
   CHECK_THAT(error.message(), Catch::Matchers::StartsWith("mat1 and mat2 shapes"));

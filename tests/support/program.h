@@ -1,3 +1,4 @@
+// Runs programs other than the test's own. The library is tensorcall_test_programs.
 #pragma once
 
 #include <chrono>
@@ -6,15 +7,19 @@
 #include <sys/types.h>
 #include <vector>
 
-namespace examples::testing {
+namespace tensorcall::test {
 
 struct Finished {
-  int exit_code = 0;   ///< As a shell gives it: 128 plus the signal, if one killed the program.
+  int exit_code = 0;  ///< As a shell gives it: 128 plus the signal, if one killed the program.
+  bool was_killed = false;
   std::string output;  ///< Standard output and standard error together.
   bool left_processes = false;
+
+  /// The number, such as "1,234.5", in the one group of `pattern`. Throws if there is none.
+  double figure(const std::string& pattern) const;
 };
 
-/// A program run as a shell runs a job, in a process group of its own. Waits throw after 100 s.
+/// A program run as a shell runs a job, in a process group of its own. Waits throw after 280 s.
 /// `left_processes` takes every child of this process to be part of it, other Programs included.
 class Program {
  public:
@@ -49,4 +54,4 @@ class Program {
   std::chrono::steady_clock::time_point deadline_;
 };
 
-}  // namespace examples::testing
+}  // namespace tensorcall::test

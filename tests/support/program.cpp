@@ -1,4 +1,4 @@
-#include "examples/program.h"
+#include "support/program.h"
 
 #include <algorithm>
 #include <array>
@@ -7,23 +7,19 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <regex>
-#include <spawn.h>
 #include <stdexcept>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <system_error>
 #include <unistd.h>
 
-namespace examples::testing {
+#include "support/spawn.h"
+
+namespace tensorcall::test {
 namespace {
 
-constexpr auto kTimeLimit = std::chrono::seconds(100);
-
-std::vector<char*> null_terminated(std::vector<std::string>& strings) {
-  std::vector<char*> pointers(strings.size() + 1);
-  std::ranges::transform(strings, pointers.begin(), [](std::string& text) { return text.data(); });
-  return pointers;
-}
+// Ten times what the longest takes on an idle machine.
+constexpr auto kTimeLimit = std::chrono::seconds(280);
 
 std::vector<std::string> environment_with(std::vector<std::string> settings) {
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -37,6 +33,16 @@ std::vector<std::string> environment_with(std::vector<std::string> settings) {
 }
 
 }  // namespace
+
+double Finished::figure(const std::string& pattern) const {
+  std::smatch match;
+  if (!std::regex_search(output, match, std::regex(pattern))) {
+    throw std::runtime_error("nothing matches " + pattern + " in:\n" + output);
+  }
+  std::string digits = match[1];
+  std::erase(digits, ',');
+  return std::stod(digits);
+}
 
 Program::Program(const std::vector<std::string>& command, const std::vector<std::string>& settings)
     : deadline_(std::chrono::steady_clock::now() + kTimeLimit) {
@@ -115,7 +121,8 @@ Finished Program::finish() {
   int status = 0;
   ::waitpid(pid_, &status, 0);
   siginfo_t child{};
-  return {.exit_code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status),
+  return {.exit_code = exit_code_of(status),
+          .was_killed = WIFSIGNALED(status),
           .output = output_,
           .left_processes = ::waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) == 0};
 }
@@ -133,4 +140,4 @@ bool Program::read_more() {
   return size > 0;
 }
 
-}  // namespace examples::testing
+}  // namespace tensorcall::test

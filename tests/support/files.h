@@ -1,5 +1,6 @@
 #pragma once
 
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -7,9 +8,10 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <sys/resource.h>
 #include <vector>
 
-namespace examples::testing {
+namespace tensorcall::test {
 
 /// An empty folder that is removed with all it holds.
 class ScratchFolder {
@@ -36,6 +38,36 @@ class ScratchFolder {
   std::string path_;
 };
 
+/// A fresh path, such as for a store file. What is put there is removed afterwards.
+class ScratchFile {
+ public:
+  std::string path() const { return folder_ / "file"; }
+  std::string init_method() const { return "file://" + path(); }
+
+ private:
+  ScratchFolder folder_;
+};
+
+/// Makes this process's writes fail part of the way, as on a full disk.
+class FileSizeLimit {
+ public:
+  explicit FileSizeLimit(rlim_t bytes) : handler_(std::signal(SIGXFSZ, SIG_IGN)) {
+    ::getrlimit(RLIMIT_FSIZE, &before_);
+    const rlimit limit{.rlim_cur = bytes, .rlim_max = before_.rlim_max};
+    ::setrlimit(RLIMIT_FSIZE, &limit);
+  }
+  FileSizeLimit(const FileSizeLimit&) = delete;
+  FileSizeLimit& operator=(const FileSizeLimit&) = delete;
+  ~FileSizeLimit() {
+    ::setrlimit(RLIMIT_FSIZE, &before_);
+    std::signal(SIGXFSZ, handler_);
+  }
+
+ private:
+  void (*handler_)(int);
+  rlimit before_{};
+};
+
 inline std::string read_file(const std::string& path) {
   std::ifstream in(path, std::ios::binary);
   if (!in) {
@@ -58,4 +90,4 @@ inline std::vector<std::vector<std::string>> read_csv(const std::string& path) {
   return rows;
 }
 
-}  // namespace examples::testing
+}  // namespace tensorcall::test
