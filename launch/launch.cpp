@@ -1,16 +1,14 @@
 #include <algorithm>
-#include <array>
 #include <climits>
 #include <cstdio>
 #include <filesystem>
 #include <fstream>
 #include <system_error>
 
-#include <openssl/rand.h>
-
 #include <tensorcall/launch/launch.h>
 #include <tensorcall/launch/posix.h>
 #include <tensorcall/launch/supervisor.h>
+#include <tensorcall/transport/auth.h>
 #include <tensorcall/transport/environment.h>
 #include <tensorcall/wire/error.h>
 
@@ -40,19 +38,6 @@ void validate(const LaunchOptions& options) {
   if (options.nnodes > 1 && options.master_addr.empty()) {
     throw UsageError("a job on several hosts needs master_addr, the address of node 0");
   }
-}
-
-std::string fresh_token() {
-  std::array<unsigned char, 32> bytes{};
-  if (RAND_bytes(bytes.data(), bytes.size()) != 1) {
-    throw Error("the launcher cannot get random bytes for the job's token");
-  }
-  std::string token;
-  for (const unsigned char byte : bytes) {
-    token += "0123456789abcdef"[byte / 16];
-    token += "0123456789abcdef"[byte % 16];
-  }
-  return token;
 }
 
 // Each worker reads the file for itself, so a pipe would serve only the first.
@@ -96,7 +81,7 @@ detail::Variables job_variables(const LaunchOptions& options, int port) {
     variables["TENSORCALL_TOKEN"] = "";  // Counts as unset. Otherwise it would win over the file.
   } else if (options.nnodes == 1 && !detail::env_string("TENSORCALL_TOKEN") &&
              !detail::env_string("TENSORCALL_TOKEN_FILE")) {
-    variables["TENSORCALL_TOKEN"] = fresh_token();
+    variables["TENSORCALL_TOKEN"] = detail::random_nonce() + detail::random_nonce();
   }
   return variables;
 }

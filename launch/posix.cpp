@@ -76,10 +76,16 @@ class SignalInbox {
         take_over(signal);
       }
     }
+    // A mask is inherited, and this one would hide the end of every worker.
+    sigset_t child_ended;
+    sigemptyset(&child_ended);
+    sigaddset(&child_ended, SIGCHLD);
+    ::pthread_sigmask(SIG_UNBLOCK, &child_ended, &previous_mask_);
   }
   SignalInbox(const SignalInbox&) = delete;
   SignalInbox& operator=(const SignalInbox&) = delete;
   ~SignalInbox() {
+    ::pthread_sigmask(SIG_SETMASK, &previous_mask_, nullptr);
     for (const auto& [signal, action] : previous_) {
       ::sigaction(signal, &action, nullptr);
     }
@@ -110,6 +116,7 @@ class SignalInbox {
   static inline std::atomic<int> write_end = -1;
   PipeEnds pipe_ = open_pipe(O_NONBLOCK);
   std::map<int, struct sigaction> previous_;
+  sigset_t previous_mask_ = {};
 };
 
 void reap(pid_t pid) {
