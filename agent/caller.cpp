@@ -7,6 +7,13 @@
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
+namespace {
+
+Failure timeout_after(Duration timeout) {
+  return {ErrorKind::Timeout, "timed out after " + to_text(timeout)};
+}
+
+}  // namespace
 
 Caller::Caller(AgentCore& agent) : agent_(agent), book_(CallBook::Side::Made, agent.members()) {}
 
@@ -95,6 +102,9 @@ void Caller::on_message(Inbound message) {
   } catch (const ProtocolError& error) {
     failure = {ErrorKind::Protocol, error.what()};
   }
+  if (Clock::now() >= call->timer.first) {
+    failure = timeout_after(call->timeout);  // The callee has only beaten the timer to it.
+  }
   fail(std::move(*call), failure);
 }
 
@@ -104,7 +114,7 @@ void Caller::expire(uint64_t id) {
     if (call->may_be_overtaken) {
       agent_.service<Cancellations>().send(call->peer, id, Cancellations::Kind::ExpireEarly);
     }
-    const Failure failure{ErrorKind::Timeout, "timed out after " + to_text(call->timeout)};
+    const Failure failure = timeout_after(call->timeout);
     fail(std::move(*call), failure);
   }
 }

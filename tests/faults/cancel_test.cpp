@@ -1,5 +1,7 @@
 #include <atomic>
 
+#include <tensorcall/agent/agent.h>
+
 #include "support/probes.h"
 
 using namespace tensorcall::test;
@@ -53,6 +55,15 @@ void serve(Setup& worker) {
   worker.options.num_worker_threads = 1;
 }
 
+auto holding_large_messages_until(const rpc::Promise<void>& release) {
+  return [hold = release.get_future()](Setup& worker) {
+    serve(worker);
+    worker.wrap = tamper([hold](int, const Message& message) {
+      return message.blobs.empty() ? Fate{} : Fate{.hold = hold};
+    });
+  };
+}
+
 TEST_CASE("A cancelled call fails at once, and never starts if it was queued", "[FUT-10]") {
   LocalCluster workers(2, serve);
   const int to = SELF_OR_PEER;
@@ -82,12 +93,7 @@ TEST_CASE("A cancelled call fails at once, and never starts if it was queued", "
 TEST_CASE("A cancellation that overtakes its large request still keeps it from starting",
           "[FUT-10]") {
   const rpc::Promise<void> release;
-  LocalCluster workers(2, [&](Setup& worker) {
-    serve(worker);
-    worker.wrap = tamper([hold = release.get_future()](int, const Message& message) {
-      return message.blobs.empty() ? Fate{} : Fate{.hold = hold};
-    });
-  });
+  LocalCluster workers(2, holding_large_messages_until(release));
   const Gate never = Gate::make();
   CHECK(workers[0].rpc_async<&arrive_with>(1, never, torch::zeros({1'000'000})).cancel());
   CHECK(workers[0].rpc_sync<&sum>(1, 1, 2) == 3);
@@ -112,12 +118,7 @@ TEST_CASE("A cancelled method call gives up its turn", "[FUT-10]") {
 TEST_CASE("A method call that is cancelled or times out behind a large one never starts",
           "[FUT-10]") {
   const rpc::Promise<void> release;
-  LocalCluster workers(2, [&](Setup& worker) {
-    serve(worker);
-    worker.wrap = tamper([hold = release.get_future()](int, const Message& message) {
-      return message.blobs.empty() ? Fate{} : Fate{.hold = hold};
-    });
-  });
+  LocalCluster workers(2, holding_large_messages_until(release));
   const auto counter = workers[0].remote<Counter>(1);
   counter.rpc_async<&Counter::load>(torch::zeros({1'000'000}));
   CHECK(counter.rpc_async<&Counter::add>(10).cancel());
@@ -150,6 +151,17 @@ TEST_CASE("A running handler sees that its call has ended, and so does one that 
   }
   CHECK(eventually([] { return noticed != 0; }));
   CHECK_THROWS_AS(call.get(), rpc::Error);
+}
+
+TEST_CASE("A call that overruns has the same error, whichever side notices first", "[FAULT-3]") {
+  LocalCluster workers(2, serve);
+  // On a crowded machine the caller's timer can be the last thing to run.
+  const Gate timer = Gate::make();
+  workers[0].core()->timers().schedule(rpc::detail::Clock::now(), [timer] { occupy(timer); });
+  REQUIRE(eventually([&] { return arrivals(timer) == 1; }));
+  CHECK_FAILS(workers[0].rpc_sync<&work_until_cancelled>({1, 20ms}, Gate::make()),
+              rpc::TimeoutError, "timed out after 20 ms");
+  open_gate(timer);
 }
 
 TEST_CASE("A nested blocking call inherits the deadline, unless it has its own", "[FUT-10]") {
