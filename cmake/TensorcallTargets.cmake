@@ -56,16 +56,18 @@ function(tensorcall_add_program name)
 endfunction()
 
 # tensorcall_add_test(<name> SOURCES <file>... [LIBRARIES <target>...] [TIMEOUT <seconds>]
-#                     [NO_TORCH] [OWN_MAIN] [EVERY_SETUP])
+#                     [NO_TORCH] [OWN_MAIN] [ONE_PROCESS | EVERY_SETUP])
 #
 # Builds the Catch2 program tests/bin/<name>, unoptimised. Each test case becomes a CTest test with
-# its tags as labels, which fails after TIMEOUT (default 120). Includes start from tests/.
+# its tags as labels, which fails after TIMEOUT (default 120). Tests with longer ones start first.
+# Includes start from tests/.
 # Its sources share a precompiled tests/catch_and_torch.h, unless NO_TORCH is given.
 # With OWN_MAIN, the sources or LIBRARIES supply main().
+# With ONE_PROCESS, the whole program is one CTest test, whose cases can share a cluster.
 # With EVERY_SETUP, the whole program is one CTest test for each way of moving messages: default,
 # tcp and pipe. Cases tagged [slow] are left out, for tensorcall_run_on_setup.
 function(tensorcall_add_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH;OWN_MAIN;EVERY_SETUP" "TIMEOUT" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH;OWN_MAIN;ONE_PROCESS;EVERY_SETUP" "TIMEOUT" "SOURCES;LIBRARIES")
   if(NOT arg_TIMEOUT)
     set(arg_TIMEOUT 120)
   endif()
@@ -92,9 +94,11 @@ function(tensorcall_add_test name)
     foreach(setup IN LISTS setups)
       tensorcall_run_on_setup(${name}.${setup} ${setup} ${arg_TIMEOUT} ${name} "~[slow]")
     endforeach()
+  elseif(arg_ONE_PROCESS)
+    tensorcall_run_on_setup(${name} default ${arg_TIMEOUT} ${name})
   else()
     catch_discover_tests(${name} DISCOVERY_MODE PRE_TEST ADD_TAGS_AS_LABELS
-      PROPERTIES TIMEOUT ${arg_TIMEOUT})
+      PROPERTIES TIMEOUT ${arg_TIMEOUT} COST ${arg_TIMEOUT})
   endif()
 endfunction()
 
@@ -106,5 +110,5 @@ function(tensorcall_run_on_setup test setup timeout)
   set(variable_for_without_tensorpipe "LD_PRELOAD=$<TARGET_FILE:tensorcall_without_tensorpipe>")
   add_test(NAME ${test} COMMAND ${ARGN})
   set_tests_properties(${test} PROPERTIES
-    ENVIRONMENT "${variable_for_${setup}}" LABELS ${setup} TIMEOUT ${timeout})
+    ENVIRONMENT "${variable_for_${setup}}" LABELS ${setup} TIMEOUT ${timeout} COST ${timeout})
 endfunction()

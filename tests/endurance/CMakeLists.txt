@@ -13,7 +13,8 @@ tensorcall_enable_warnings(endurance)
 function(endurance_test name labels)
   add_test(NAME endurance.${name} COMMAND ${ARGN})
   set_tests_properties(endurance.${name} PROPERTIES
-    ENVIRONMENT OMP_NUM_THREADS=1 LABELS "endurance;${labels}" SKIP_RETURN_CODE 77 TIMEOUT 400)
+    ENVIRONMENT OMP_NUM_THREADS=1 LABELS "endurance;${labels}" SKIP_RETURN_CODE 77
+    TIMEOUT 400 COST 400)
 endfunction()
 
 set(chaos "FAULT-7;FAULT-8;FAULT-9")

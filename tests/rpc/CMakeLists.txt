@@ -13,6 +13,6 @@ set_source_files_properties(two_binaries_test.cpp PROPERTIES
 
 foreach(setup IN ITEMS default tcp process_group)
   tensorcall_run_on_setup(rpc_tests.slow.${setup} ${setup} 600 rpc_tests "[slow]")
-  # It needs 9 GiB of memory.
-  set_tests_properties(rpc_tests.slow.${setup} PROPERTIES LABELS slow RUN_SERIAL ON)
+  # Each needs 9 GiB of memory.
+  set_tests_properties(rpc_tests.slow.${setup} PROPERTIES LABELS slow RESOURCE_LOCK memory)
 endforeach()

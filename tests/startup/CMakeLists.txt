@@ -22,7 +22,7 @@ function(scenario label)
   list(JOIN ARGN . name)
   add_test(NAME startup.${name} COMMAND bash "${CMAKE_CURRENT_SOURCE_DIR}/scenarios.sh" ${ARGN})
   set_tests_properties(startup.${name} PROPERTIES
-    ENVIRONMENT "${settings}" LABELS "startup;${label}" SKIP_RETURN_CODE 77 TIMEOUT 400)
+    ENVIRONMENT "${settings}" LABELS "startup;${label}" SKIP_RETURN_CODE 77 TIMEOUT 400 COST 400)
 endfunction()
 
 scenario(START-1 advertises_the_route_to_the_store)
@@ -31,6 +31,8 @@ scenario(START-3 works_with_and_without_ipv6)
 scenario(START-6 ignores_the_store_file_of_a_killed_run)
 scenario(START-6 restarts_on_torchruns_store)
 scenario(START-8 starts_32_workers)
+# Its thousands of threads would starve a neighbour. As the first test it has none to wait for.
+set_tests_properties(startup.starts_32_workers PROPERTIES RUN_SERIAL ON COST 1000)
 scenario(FAULT-7 keeps_a_peer_through_a_long_transfer)
 scenario(SEC-2 needs_a_token_beyond_loopback)
 scenario(launchers takes_sruns_variables)

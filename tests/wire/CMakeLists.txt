@@ -1,1 +1,1 @@
-tensorcall_add_test(wire_tests SOURCES codec_test.cpp frame_test.cpp tensor_codec_test.cpp)
+tensorcall_add_test(wire_tests SOURCES codec_test.cpp frame_test.cpp tensor_codec_test.cpp ONE_PROCESS)
