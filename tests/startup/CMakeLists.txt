@@ -1,4 +1,4 @@
-tensorcall_add_test(rendezvous_tests SOURCES rendezvous_test.cpp limits_test.cpp
+tensorcall_add_test(rendezvous_tests SOURCES rendezvous_test.cpp limits_test.cpp heartbeat_test.cpp sandbox_test.cpp
   LIBRARIES tensorcall_test_support OWN_MAIN NO_TORCH)
 
 if(NOT (LINUX AND TENSORCALL_BUILD_TOOLS AND TENSORCALL_BUILD_EXAMPLES))
