@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <iostream>
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <ATen/ops/full.h>
@@ -63,6 +64,9 @@ Usage cap_memory(int64_t room_kib) {
 }
 
 void serve(Setup& worker) {
+  // Left to itself, glibc raises this, and then keeps as many freed tensors as timing has
+  // scattered.
+  ::mallopt(M_MMAP_THRESHOLD, 128 << 10);  // NOLINT(concurrency-mt-unsafe): there is one thread.
   worker.registry.add<&digest, &cap_memory, &own_usage>();
   worker.options.num_worker_threads = 1;
   worker.options.buffer_pool_bytes = kPoolBytes;
