@@ -6,6 +6,7 @@ target_sources(tensorcall PRIVATE
   callee.cpp
   caller.cpp
   cancellation.cpp
+  device_plan.cpp
   dynamic_group.cpp
   function.cpp
   future_state.cpp
@@ -27,5 +28,6 @@ target_sources(tensorcall PRIVATE
   thread_pool.cpp
   timers.cpp
   tracer.cpp
+  value.cpp
   waiting.cpp
   windows.cpp)

@@ -41,9 +41,11 @@ AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Tran
       mark_(std::move(config.mark)),
       registry_(std::move(registry)),
       limits_(config.limits),
+      devices_(std::move(config.devices)),
       buffers_(std::move(config.buffers)),
       rpc_timeout_(config.rpc_timeout),
       transport_(std::move(transport)),
+      staging_(*transport_, config.self.name),
       caller_spinner_(*transport_),
       pool_spinner_(*transport_),
       pool_(config.num_worker_threads, config.max_threads,
@@ -128,6 +130,7 @@ void AgentCore::stop_now() {
   remove_live_agent(*this);
   monitor_.begin_stop();
   mark_ = Descriptor();
+  staging_.stop();
   transport_->close();
   timers_.stop();
   for_each_service([](Service& service) { service.on_stop(); });
@@ -142,6 +145,7 @@ void AgentCore::freeze() {
   if (const std::unique_lock lock(teardown_, std::try_to_lock); lock && !stopped_) {
     pool_.freeze();
     timers_.stop();
+    staging_.stop();
     transport_->close();
     monitor_.freeze();
   }
@@ -163,6 +167,7 @@ Stats AgentCore::stats() const {
   pool_.add_stats(stats);
   monitor_.add_stats(stats);
   stats.traffic = transport_->traffic();
+  stats.traffic.staged_bytes = staging_.staged_bytes();
   for_each_service([&](const Service& service) { service.add_stats(stats); });
   return stats;
 }
@@ -177,7 +182,20 @@ std::optional<uint64_t> AgentCore::idle_epoch() const {
   return idle && epoch() == before ? std::optional(before) : std::nullopt;
 }
 
+void AgentCore::route_device_tensors(Rank to, Message& message) {
+  if (to == rank()) {
+    // The two sides share their devices' memory, so they are ordered as a local call would be.
+    message.fence = Fence(devices_in_use(), message.device_storages());
+  } else if (message.has_device_blobs()) {
+    message.fence = Fence({}, message.device_storages());
+    if (!transport_->carries_from_device(to, message)) {
+      staging_.stage(to, message);
+    }
+  }
+}
+
 Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {
+  route_device_tensors(to, out.message());
   std::vector<Section> sections;
   // From the top layer down. Sharing a reference cannot be undone, so nothing may throw after it.
   for (size_t id = services_.size(); id-- > 0;) {
@@ -200,7 +218,9 @@ void AgentCore::send(Rank to, Message message) {
     tracer->on_send(to, message);
   }
   if (to != rank()) {
-    transport_->send(to, std::move(message));
+    if (!staging_.holds_back(to, message)) {
+      transport_->send(to, std::move(message));
+    }
   } else if (!stopped_) {
     snapshot(message);
     on_message(to, std::move(message));

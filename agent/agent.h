@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 
+#include <tensorcall/agent/device_plan.h>
 #include <tensorcall/agent/member_events.h>
 #include <tensorcall/agent/membership.h>
 #include <tensorcall/agent/monitor.h>
@@ -15,6 +16,7 @@
 #include <tensorcall/agent/timers.h>
 #include <tensorcall/transport/buffer_pool.h>
 #include <tensorcall/transport/socket.h>
+#include <tensorcall/transport/staging.h>
 #include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {
@@ -35,6 +37,7 @@ struct AgentConfig {
   Duration rpc_timeout = {};
   Limits limits = {};
   std::shared_ptr<BufferPool> buffers = nullptr;
+  DevicePlan devices = {};
 };
 
 /// One worker: its threads, its transport, and the services that talk through them.
@@ -84,6 +87,8 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   void note_leaving(Rank peer);
 
   Transport& transport() { return *transport_; }
+  const Staging& staging() const { return staging_; }
+  const DevicePlan& devices() const { return devices_; }
   const Registry& registry() const { return registry_; }
   const Limits& limits() const { return limits_; }
   ThreadPool& pool() { return pool_; }
@@ -95,6 +100,9 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   /// Finishes a message of a user's values, whose size has been checked: adds the services'
   /// attachments.
   Message seal(Writer out, Rank to, const CallScope& scope);
+  /// Part of `seal`, on the thread that wrote the message: orders the sending of its devices'
+  /// tensors after their making, and starts them on their way through the host if need be.
+  void route_device_tensors(Rank to, Message& message);
   /// Makes a message independent of the tensors that it was made from.
   void snapshot(Message& message) { buffers_->snapshot(message); }
   void send(Rank to, Message message);
@@ -120,6 +128,7 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   Descriptor mark_;
   const Registry registry_;
   const Limits limits_;
+  const DevicePlan devices_;
   const std::shared_ptr<BufferPool> buffers_;
   std::atomic<Duration> rpc_timeout_;
   std::atomic<bool> stopped_ = false;
@@ -127,6 +136,7 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   std::mutex teardown_;
 
   const std::unique_ptr<Transport> transport_;
+  Staging staging_;
   Spinner caller_spinner_;
   Spinner pool_spinner_;
   std::array<std::unique_ptr<Service>, kServiceCount> services_;

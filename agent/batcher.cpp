@@ -24,6 +24,7 @@ struct BatchedCall {
   /// When it has waited long enough for others.
   Deadline due;
   FuturePtr result;
+  Fence fence = fence_after(arguments);
 };
 
 namespace {
@@ -74,6 +75,7 @@ const Value& stack_arguments(const BatchFunction& function, const Batch& batch) 
   const std::vector<at::Tensor*> stacked = function.argument_tensors(batch.front().arguments);
   std::vector<std::vector<at::Tensor>> rows(stacked.size());
   for (const BatchedCall& call : batch) {
+    call.fence.wait();
     const std::vector<at::Tensor*> tensors = function.argument_tensors(call.arguments);
     for (size_t i = 0; i < rows.size(); ++i) {
       rows[i].push_back(std::move(*tensors.at(i)));

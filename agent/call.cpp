@@ -46,6 +46,11 @@ Call::Call(const std::shared_ptr<AgentCore>& agent, Destination to, const Header
     }
   }
   out_.message().header = header;
+  if (const DevicePlan& devices = agent->devices(); !devices.maps().empty()) {
+    if (const DeviceMap* map = devices.map_for(agent->members().info(to_))) {
+      out_.set_device_map(*map);
+    }
+  }
   write_scope(out_, scope_, deadline_ == kNoDeadline ? Duration::zero() : timeout_);
 }
 

@@ -28,7 +28,11 @@ bool FutureState::complete(Store store) {
 }
 
 bool FutureState::set_value(Value value) {
-  return complete([&] { value_ = std::move(value); });
+  Fence fence = fence_after(value);
+  return complete([&] {
+    value_ = std::move(value);
+    fence_ = std::move(fence);
+  });
 }
 
 bool FutureState::set_encoded(EncodedValue reply) {
@@ -78,6 +82,7 @@ const Value& FutureState::value() {
   if (decoding_error_) {
     std::rethrow_exception(decoding_error_);
   }
+  fence_.wait();
   return value_;
 }
 
@@ -85,6 +90,7 @@ void FutureState::decode() {
   const auto reply = std::move(encoded_);
   try {
     value_ = reply->decode(reply->in);
+    fence_ = reply->in.fence_after_reading();
   } catch (...) {
     const Failure failure{
         ErrorKind::Protocol,
@@ -104,6 +110,12 @@ void FutureState::on_done(Task callback) {
 void FutureState::continue_with(CallScope scope, Task continuation) {
   if (!scope.agent) {
     scope.agent = agent_;
+  }
+  if (Fence fence = Fence::everywhere()) {
+    continuation = [fence = std::move(fence), continuation = std::move(continuation)]() mutable {
+      fence.wait();
+      continuation();
+    };
   }
   on_done([scope = std::move(scope), continuation = std::move(continuation)]() mutable {
     const std::shared_ptr<AgentCore> agent = scope.agent;

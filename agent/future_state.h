@@ -45,7 +45,8 @@ class FutureState {
   bool done() const { return done_.load(std::memory_order_acquire); }
   /// Returns whether it is done. On a pool thread whose agent stops, throws a CancelledError.
   bool wait_until(Deadline deadline);
-  /// Waits, and throws the error if there is one.
+  /// Waits, and throws the error if there is one. This thread's streams wait for the value's
+  /// tensors.
   const Value& value();
   /// Once it is done: the error, or null. Does not decode.
   std::exception_ptr error() const { return error_; }
@@ -54,6 +55,7 @@ class FutureState {
   /// thread that receives, so the callback must not block, throw or run a user's code.
   void on_done(Task callback);
   /// Runs a user's code in `scope` once the state is done, on a pool thread if there is an agent.
+  /// On devices it follows what this thread has queued so far.
   void continue_with(CallScope scope, Task continuation);
 
  private:
@@ -71,6 +73,7 @@ class FutureState {
 
   std::mutex decoding_;  // Guards the rest, once the state is done.
   Value value_;
+  Fence fence_;
   std::unique_ptr<EncodedValue> encoded_;
   std::exception_ptr decoding_error_;
 };

@@ -91,8 +91,11 @@ FuturePtr Gatherer::ask(Destination member, const Bytes& round, const ValueType&
 }
 
 void Gatherer::post(const Bytes& round, const Result& content, std::span<const Rank> readers) {
+  const auto* value = std::get_if<Value>(&content);
+  Fence fence = value != nullptr ? fence_after(*value) : Fence();
   std::unique_lock lock(mutex_);
   Mailbox& mailbox = mailboxes_[round];
+  mailbox.fence = std::move(fence);
   const auto waiting = std::move(mailbox.waiting);
   mailbox.content = content;
   for (const Rank reader : readers) {
@@ -124,15 +127,17 @@ void Gatherer::on_message(Inbound message) {
     return;
   }
   Result content = mailbox.content.value_or(refusal());
+  Fence fence = mailbox.fence;
   if (mailbox.readers.empty()) {
     mailboxes_.erase(round);
   }
   lock.unlock();
-  answer(request, std::move(content));
+  answer(request, std::move(content), std::move(fence));
 }
 
-void Gatherer::answer(const RequestPtr& request, Result content) {
-  agent_.run_user_code([request, content = std::move(content)]() mutable {
+void Gatherer::answer(const RequestPtr& request, Result content, Fence fence) {
+  agent_.run_user_code([request, content = std::move(content), fence = std::move(fence)]() mutable {
+    fence.wait();
     try {
       const auto wanted = request->arguments().read<std::string>();
       if (const auto* value = std::get_if<Value>(&content);

@@ -38,6 +38,7 @@ class Gatherer final : public Service {
   struct Mailbox {
     bool joined = false;
     std::optional<Result> content;
+    Fence fence;
     std::vector<RequestPtr> waiting;
     /// Once there is content: those who have yet to ask for it, and still live.
     std::set<Rank> readers;
@@ -47,7 +48,8 @@ class Gatherer final : public Service {
   Bytes join_round(const std::vector<Rank>& ranks, const std::string& tag);
   FuturePtr ask(Destination member, const Bytes& round, const ValueType& type, Decoder decode);
   void post(const Bytes& round, const Result& content, std::span<const Rank> readers);
-  void answer(const RequestPtr& request, Result content);
+  /// `fence` is for a content that another thread has made.
+  void answer(const RequestPtr& request, Result content, Fence fence = {});
   Failure refusal() const;
 
   AgentCore& agent_;

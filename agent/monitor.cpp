@@ -46,6 +46,9 @@ void Monitor::add_stats(Stats& stats) const {
       path.link = LinkKind::Local;
     } else if (!members.is_lost(peer) && !agent_.stopped()) {
       path = agent_.transport().path_to(peer);
+      if (agent_.staging().has_staged_for(peer)) {
+        path.channels.push_back(TensorChannel::PinnedHost);
+      }
     }
   }
   std::unique_lock lock(mutex_);

@@ -18,6 +18,10 @@ CallScope read_scope(Reader& in, Clock::time_point now) {
   scope.context = in.read_size();
   scope.chain.resize(in.read_count(sizeof(uint64_t)));
   in.read_bytes(scope.chain.data(), scope.chain.size() * sizeof(uint64_t));
+  for (size_t pairs = in.read_count(2 * sizeof(uint16_t)); pairs > 0; --pairs) {
+    const c10::Device from = device_of_code(in.read<uint16_t>());
+    in.device_map().emplace_back(from, device_of_code(in.read<uint16_t>()));
+  }
   return scope;
 }
 
@@ -29,6 +33,11 @@ void write_scope(Writer& out, const CallScope& scope, Duration timeout) {
   out.write_size(scope.context);
   out.write_size(scope.chain.size());
   out.write_bytes(scope.chain.data(), scope.chain.size() * sizeof(uint64_t));
+  out.write_size(out.device_map().size());
+  for (const auto& [from, to] : out.device_map()) {
+    out.write(code_of(from));
+    out.write(code_of(to));
+  }
 }
 
 void rewrite_timeout(Writer& out, Duration timeout) {
@@ -100,6 +109,14 @@ std::optional<Failure> Request::obstacle(Clock::time_point now) const {
   if (scope_.cancellation->expired() || now >= scope_.deadline) {
     return Failure{ErrorKind::Timeout, "timed out before it could start"};
   }
+  try {
+    for (const DevicePair& pair : message_.in.device_map()) {
+      agent_.devices().use(pair.to);
+    }
+  } catch (const UsageError& error) {
+    return Failure{ErrorKind::Usage, "the device map of " + agent_.members().name(from()) +
+                                         " for it is wrong: " + error.what()};
+  }
   return std::nullopt;
 }
 
@@ -114,6 +131,7 @@ void Request::run(const Value& object, std::function<void(Result)> finish) {
     finish(Failure{ErrorKind::Protocol, "it is not a method of " + object.type->wire_name()});
     return;
   }
+  message_.in.await_devices();
   Outcome outcome;
   try {
     const ScopeGuard guard(scope_);
@@ -156,7 +174,12 @@ void Request::reply(Result result, uint64_t lane) {
       if (value->type->encode == nullptr) {
         throw UsageError(value->type->wire_name() + " has no codec");
       }
+      const DeviceMap way_back = inverse_of(message_.in.device_map());
       Writer out(agent_.limits());
+      out.set_device_map(way_back);
+      if (!message_.in.host_target().is_cpu()) {
+        out.send_unmapped_to_cpu();  // The handler has brought the arguments from there.
+      }
       out.message().header = make_header(ServiceId::Caller, ReplyKind::Value, id);
       value->type->encode(out, value->object.get());
       out.check_size();

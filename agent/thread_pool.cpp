@@ -6,6 +6,7 @@
 #include <tensorcall/agent/thread_pool.h>
 #include <tensorcall/agent/waiting.h>
 #include <tensorcall/transport/time.h>
+#include <tensorcall/wire/fence.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -106,6 +107,7 @@ void ThreadPool::work(std::list<std::thread>::iterator self) {
       ensure_searcher();
       lock.unlock();
       task();
+      return_to_default_streams();
       lock.lock();
       --running_;
       ++searching_;

@@ -72,6 +72,14 @@ Value make_value(Args&&... args) {
   }
 }
 
+Fence fence_on_devices(const Value& value) noexcept;
+
+/// Behind the work on this thread's streams that may have gone into the value. To find its tensors
+/// this runs its codec, but only in a process that uses a device.
+inline Fence fence_after(const Value& value) {
+  return devices_in_use().empty() ? Fence() : fence_on_devices(value);
+}
+
 /// Reads a whole message as one value.
 using Decoder = Value (*)(Reader&);
 

@@ -19,7 +19,8 @@ struct ContextSection {
 struct ReceivedSends final : Attachment {
   static constexpr ServiceId kService = ServiceId::Autograd;
 
-  bool adopt_gradient(at::Tensor& tensor) override {
+  bool adopt_gradient(at::Tensor& tensor, c10::Device source) override {
+    next.device = source;
     Tape::adopt(tape.lock(), tensor, next);
     ++next.index;
     return true;

@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <tensorcall/autograd/countdown.h>
+#include <tensorcall/autograd/node_streams.h>
 #include <tensorcall/autograd/receive_node.h>
 #include <tensorcall/wire/reader.h>
 
@@ -108,6 +109,7 @@ struct Countdown::Graph {
   std::unordered_map<uint64_t, Edge> awaited_sends;
   std::deque<Arrival> arrivals;
   NodePtr running;
+  NodeStreams streams;
   std::deque<std::function<void()>> last_steps;
 };
 
@@ -146,7 +148,11 @@ void Countdown::Graph::feed(const edge_list& edges, variable_list gradients) {
     if (edges[i].is_valid()) {
       Marked& entry = marked.at(edges[i].function.get());
       at::Tensor& input = entry.inputs.at(edges[i].input_nr);
-      input = add_gradients(std::move(input), std::move(gradients[i]));
+      const Fence made = NodeStreams::fence_towards(*entry.node, gradients[i]);
+      streams.on_streams_of(*entry.node, [&] {
+        made.wait();
+        input = add_gradients(std::move(input), std::move(gradients[i]));
+      });
       if (--entry.missing == 0) {
         ready.push(entry.node.get());
       }
@@ -257,8 +263,17 @@ std::optional<Countdown::Departure> Countdown::step() {
   graph.running = std::move(next.node);
   const auto leave = c10::make_scope_exit(
       [outer = std::exchange(innermost_countdown, this)] { innermost_countdown = outer; });
-  auto departure = graph.run(*graph.running, std::move(next.inputs));
+  Fence departing;
+  auto departure = graph.streams.on_streams_of(*graph.running, [&] {
+    auto result = graph.run(*graph.running, std::move(next.inputs));
+    departing = result ? Fence::after(result->gradient) : Fence();
+    return result;
+  });
   graph.running.reset();
+  departing.wait();
+  if (graph.marked.empty()) {
+    graph.streams.join();
+  }
   return departure;
 }
 

@@ -19,6 +19,9 @@ namespace tensorcall::detail {
 /// One worker's part of the graph in one pass. Marking counts the gradients that each node will
 /// get. After that, a node whose count has run down to zero runs once, with its hooks.
 ///
+/// A node runs on the streams of its forward operation. What comes in and what departs is ordered
+/// on the caller's current ones, which in the end wait for all the others.
+///
 /// All marking comes before any running. One thread at a time may use it, with gradients off.
 class Countdown {
  public:

@@ -98,8 +98,9 @@ void Pass::fail(PassFailure failure) {
 
 void Pass::step() try {
   if (auto departure = countdown_->step()) {
+    const Send& send = departure->send;
     outbox_.push_back(
-        {departure->send.origin, Gradient{departure->send.index, std::move(departure->gradient)}});
+        {send.origin, Gradient{send.index, std::move(departure->gradient)}, send.device});
   }
 } catch (...) {
   const std::exception_ptr error = std::current_exception();

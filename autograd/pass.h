@@ -63,6 +63,8 @@ class Pass {
   struct Envelope {
     Rank to = 0;
     Message message;
+    /// For a gradient: where it is wanted.
+    c10::Device device = c10::kCPU;
   };
 
   Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator);

@@ -46,11 +46,19 @@ void check_ranks(const Pass::Message& message, const Membership& members) {
 
 void send_pass_message(AgentCore& agent, const PassAddress& address,
                        const Pass::Envelope& envelope) {
+  DeviceMap way_back;
+  if (const auto* gradient = std::get_if<Pass::Gradient>(&envelope.message);
+      gradient != nullptr && gradient->value.defined() &&
+      !(gradient->value.is_cpu() && envelope.device.is_cpu())) {
+    way_back.emplace_back(gradient->value.device(), envelope.device);
+  }
   Writer out(agent.limits());
+  out.set_device_map(way_back);
   out.message().header.service = ServiceId::Autograd;
   out.write(address);
   out.write(envelope.message);
   out.check_size();
+  agent.route_device_tensors(envelope.to, out.message());
   agent.send(envelope.to, std::move(out).take());
 }
 

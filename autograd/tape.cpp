@@ -100,27 +100,34 @@ void Tape::adopt(const std::shared_ptr<Tape>& tape, at::Tensor& received, Send s
       received, make_node<ReceiveNode>(tape, send, std::move(earlier_sends)));
 }
 
+void Tape::keep(const at::Tensor& leaf, at::Tensor gradient) {
+  Fence fence = Fence::after(gradient);
+  gradients_[leaf.unsafeGetTensorImpl()] = {{leaf, std::move(gradient)}, std::move(fence)};
+}
+
+const autograd::LeafGradient& Tape::read(const Entry& entry) {
+  entry.fence.wait();
+  return entry.value;
+}
+
 void Tape::accumulate(const at::Tensor& leaf, at::Tensor gradient) {
   const std::scoped_lock lock(gradients_mutex_);
   const auto found = gradients_.find(leaf.unsafeGetTensorImpl());
-  if (found == gradients_.end()) {
-    gradients_[leaf.unsafeGetTensorImpl()] = {leaf, owned_gradient(gradient, leaf)};
-    return;
-  }
   // A copy of the handle keeps the sum out of place, since a reader may hold the earlier one.
-  at::Tensor& total = found->second.gradient;
-  total = add_gradients(total, std::move(gradient));
+  keep(leaf, found == gradients_.end()
+                 ? owned_gradient(gradient, leaf)
+                 : add_gradients(read(found->second).gradient, std::move(gradient)));
 }
 
 void Tape::replace(const at::Tensor& leaf, at::Tensor gradient) {
   const std::scoped_lock lock(gradients_mutex_);
-  gradients_[leaf.unsafeGetTensorImpl()] = {leaf, std::move(gradient)};
+  keep(leaf, std::move(gradient));
 }
 
 at::Tensor Tape::gradient(const at::Tensor& leaf) const {
   const std::scoped_lock lock(gradients_mutex_);
   const auto found = gradients_.find(leaf.unsafeGetTensorImpl());
-  return found == gradients_.end() ? at::Tensor() : found->second.gradient;
+  return found == gradients_.end() ? at::Tensor() : read(found->second).gradient;
 }
 
 std::vector<autograd::LeafGradient> Tape::gradients() const {
@@ -128,7 +135,7 @@ std::vector<autograd::LeafGradient> Tape::gradients() const {
   std::vector<autograd::LeafGradient> all;
   all.reserve(gradients_.size());
   for (const auto& [key, entry] : gradients_) {
-    all.push_back(entry);
+    all.push_back(read(entry));
   }
   return all;
 }

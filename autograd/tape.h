@@ -19,6 +19,8 @@ namespace tensorcall::detail {
 struct Send {
   Rank origin = 0;
   uint64_t index = 0;
+  /// Where the sender had it, and so wants its gradient.
+  c10::Device device = c10::kCPU;
 };
 
 /// One worker's part of a context: where each tensor that it sent came from, and its leaves'
@@ -48,6 +50,16 @@ class Tape {
   std::vector<autograd::LeafGradient> gradients() const;
 
  private:
+  struct Entry {
+    autograd::LeafGradient value;
+    /// Behind the work on the gradient.
+    Fence fence;
+  };
+
+  /// Both need the lock. The caller's current streams wait for what `read` gives.
+  void keep(const at::Tensor& leaf, at::Tensor gradient);
+  static const autograd::LeafGradient& read(const Entry& entry);
+
   mutable std::mutex sends_mutex_;
   std::vector<torch::autograd::Edge> sends_;
   /// Leads to every send so far.
@@ -55,7 +67,7 @@ class Tape {
 
   // Apart, so that adding large gradients does not hold up calls.
   mutable std::mutex gradients_mutex_;
-  std::unordered_map<const c10::TensorImpl*, autograd::LeafGradient> gradients_;
+  std::unordered_map<const c10::TensorImpl*, Entry> gradients_;
 };
 
 /// `total + part`, where either may be undefined or sparse. It reuses the memory of `total` if

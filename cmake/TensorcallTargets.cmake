@@ -102,11 +102,12 @@ function(tensorcall_add_test name)
   endif()
 endfunction()
 
-# tensorcall_run_on_setup(<test> <default|tcp|pipe|process_group|without_tensorpipe> <timeout> <command>...)
+# tensorcall_run_on_setup(<test> <default|tcp|pipe|process_group|staged|without_tensorpipe> <timeout> <command>...)
 function(tensorcall_run_on_setup test setup timeout)
   set(variable_for_tcp TENSORCALL_SAME_HOST_SHORTCUTS=0)
   set(variable_for_pipe TENSORCALL_PIPE_EVERYTHING=1)
   set(variable_for_process_group TENSORCALL_BACKEND=process_group)
+  set(variable_for_staged TENSORCALL_DEVICE_CHANNELS=0)
   set(variable_for_without_tensorpipe "LD_PRELOAD=$<TARGET_FILE:tensorcall_without_tensorpipe>")
   add_test(NAME ${test} COMMAND ${ARGN})
   set_tests_properties(${test} PROPERTIES

@@ -5,7 +5,10 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <utility>
+#include <vector>
 
+#include <tensorcall/agent/device_plan.h>
 #include <tensorcall/agent/worker.h>
 #include <tensorcall/transport/backend.h>
 #include <tensorcall/transport/logging.h>
@@ -75,6 +78,21 @@ struct Options {
   std::optional<std::string> trace = {};
   /// TENSORCALL_STATUS, default on: whether this worker answers tensorcall-status.
   std::optional<bool> status = {};
+
+  /// The accelerators that this worker may use. Empty allows any that a map or a placement names.
+  std::vector<c10::Device> devices = {};
+  /// What `set_device_map` has added.
+  std::vector<PeerDeviceMap> device_maps = {};
+  /// TENSORCALL_DEVICE_CHANNELS, default on. Off, devices' tensors go through pinned host memory.
+  std::optional<bool> device_channels = {};
+  /// TENSORCALL_CUDA_GDR, default off. On, GPUs on two hosts try GPUDirect RDMA over InfiniBand.
+  std::optional<bool> cuda_gdr = {};
+
+  /// Says where the tensors of this worker's calls to a peer go. Results and fetches go the other
+  /// way, so the map must be one-to-one. A second map for the same peer adds to the first.
+  void set_device_map(Target peer, DeviceMap map) {
+    device_maps.push_back({std::move(peer), std::move(map)});
+  }
 };
 
 }  // namespace tensorcall

@@ -85,18 +85,18 @@ Agent init_rpc(const std::string& name, const Registry& registry,
   }
   detail::require_fixed_size(options);
   detail::check_worker_name(name);
-  const detail::TransportConfig config = detail::resolve_transport(options);
-  detail::MonitorConfig monitor = detail::prepare_monitoring(options);
+  const detail::TransportConfig transport = detail::resolve_transport(options);
+  detail::AgentConfig config = detail::prepare_agent(options, transport.buffers);
   const detail::Rank rank = group->getRank();
   std::vector<detail::Member> members;
   detail::explain_start_up("over the given process group",
                            [&] { members = meet_over(*group, name, options.startup_timeout); });
-  monitor.job = members.front().nonce;
+  config.monitor.job = members.front().nonce;
   detail::check_no_conflict(members);
   return detail::assemble_agent(
-      members, rank, registry, options, config.buffers,
-      {detail::make_process_group_transport(std::move(group), config), Backend::ProcessGroup},
-      std::move(monitor));
+      members, rank, registry, std::move(config),
+      {detail::make_process_group_transport(std::move(group), transport), Backend::ProcessGroup},
+      options.startup_timeout);
 }
 
 }  // namespace tensorcall

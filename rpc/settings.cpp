@@ -179,7 +179,9 @@ TransportConfig resolve_transport(const Options& options) {
           flag(options.pipe_everything, "TENSORCALL_PIPE_EVERYTHING", false),
           options.limits,
           std::make_shared<BufferPool>(options.buffer_pool_bytes),
-          resolve_heartbeat_timeout(options)};
+          resolve_heartbeat_timeout(options),
+          flag(options.device_channels, "TENSORCALL_DEVICE_CHANNELS", true),
+          flag(options.cuda_gdr, "TENSORCALL_CUDA_GDR", false)};
 }
 
 MonitorConfig prepare_monitoring(const Options& options) {

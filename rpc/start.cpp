@@ -5,6 +5,7 @@
 #include <tensorcall/agent/dynamic_group.h>
 #include <tensorcall/autograd/contexts.h>
 #include <tensorcall/rpc/assembly.h>
+#include <tensorcall/rpc/device_maps.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/rref/references.h>
@@ -61,45 +62,46 @@ class Seat {
 
 /// `config` comes with the members filled in.
 std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registry,
-                                     const Options& options, std::shared_ptr<BufferPool> buffers,
                                      Connection connection) {
   config.status_endpoints = std::move(connection.status_endpoints);
   config.monitor.backend = connection.backend;
   config.monitor.status_socket = std::move(connection.status_socket);
-  config.callbacks = {options.on_join, options.on_loss};
-  config.num_worker_threads = options.num_worker_threads;
-  config.max_threads = options.max_threads;
-  config.rpc_timeout = options.rpc_timeout;
-  config.limits = options.limits;
-  config.buffers = std::move(buffers);
-  auto core = std::make_shared<AgentCore>(std::move(config), with_training_functions(registry),
+  Registry functions = with_training_functions(registry);
+  add_device_map_check(functions);
+  auto core = std::make_shared<AgentCore>(std::move(config), std::move(functions),
                                           std::move(connection.transport));
   core->install<References>();
   core->install<Contexts>();
   return core;
 }
 
+/// `core` has started.
+Agent checked_agent(const std::shared_ptr<AgentCore>& core, Duration startup_timeout) {
+  Agent agent(core);
+  check_device_maps(core, startup_timeout);
+  return agent;
+}
+
 Agent join_dynamic_group(const std::string& name, const Registry& registry, const Options& options,
                          const TransportWrapper& wrap) {
-  const TransportConfig config = resolve_transport(options);
-  GroupConfig group = resolve_dynamic_group(options, config.backend);
+  const TransportConfig transport = resolve_transport(options);
+  GroupConfig group = resolve_dynamic_group(options, transport.backend);
   group.name = name;
-  MonitorConfig monitor = prepare_monitoring(options);
-  monitor.group = group;
+  AgentConfig config = prepare_agent(options, transport.buffers);
+  config.monitor.group = group;
   std::shared_ptr<AgentCore> core;
   explain_start_up("at " + group.store.to_string(), [&] {
     auto directory = std::make_unique<Directory>(group);
-    monitor.job = directory->job();
-    Connection connection = connect(*directory, config);
+    config.rank = directory->self().id;
+    config.self = {name, directory->self().rank};
+    config.monitor.job = directory->job();
+    Connection connection = connect(*directory, transport);
     connection.transport = wrap(std::move(connection.transport));
-    core = make_core({.rank = directory->self().id,
-                      .self = {name, directory->self().rank},
-                      .monitor = std::move(monitor)},
-                     registry, options, config.buffers, std::move(connection));
+    core = make_core(std::move(config), registry, std::move(connection));
     core->install<DynamicGroup>(std::move(directory));
     core->start();
   });
-  return Agent(core);
+  return checked_agent(core, options.startup_timeout);
 }
 
 }  // namespace
@@ -115,20 +117,27 @@ void explain_start_up(const std::string& where, c10::function_ref<void()> step) 
   }
 }
 
+AgentConfig prepare_agent(const Options& options, std::shared_ptr<BufferPool> buffers) {
+  return {.monitor = prepare_monitoring(options),
+          .callbacks = {options.on_join, options.on_loss},
+          .num_worker_threads = options.num_worker_threads,
+          .max_threads = options.max_threads,
+          .rpc_timeout = options.rpc_timeout,
+          .limits = options.limits,
+          .buffers = std::move(buffers),
+          .devices = {options.devices, options.device_maps}};
+}
+
 Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
-                     const Options& options, std::shared_ptr<BufferPool> buffers,
-                     Connection connection, MonitorConfig monitor, Descriptor mark) {
-  AgentConfig config{.rank = rank,
-                     .self = {members[rank].name, rank},
-                     .monitor = std::move(monitor),
-                     .mark = std::move(mark)};
+                     AgentConfig config, Connection connection, Duration startup_timeout) {
+  config.rank = rank;
+  config.self = {members[rank].name, rank};
   for (const Member& member : members) {
     config.workers.push_back({member.name, member.rank});
   }
-  const auto core =
-      make_core(std::move(config), registry, options, std::move(buffers), std::move(connection));
+  const auto core = make_core(std::move(config), registry, std::move(connection));
   core->start();
-  return Agent(core);
+  return checked_agent(core, startup_timeout);
 }
 
 Agent start_agent(const std::string& name, const Registry& registry, const Options& options,
@@ -140,23 +149,22 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   GroupConfig group = resolve_group(options);
   group.name = name;
   group.is_of_agents = true;
-  const TransportConfig config = resolve_transport(options);
-  MonitorConfig monitor = prepare_monitoring(options);
-  monitor.group = group;
+  const TransportConfig transport = resolve_transport(options);
+  AgentConfig config = prepare_agent(options, transport.buffers);
+  config.monitor.group = group;
   Seat seat(group);
   std::vector<Member> members;
-  Descriptor mark;
   Connection connection;
   explain_start_up("at " + group.store.to_string(), [&] {
     Rendezvous rendezvous(group);
     members = rendezvous.members();
-    mark = rendezvous.take_mark();
-    monitor.job = rendezvous.job();
-    connection = connect(rendezvous, config);
+    config.mark = rendezvous.take_mark();
+    config.monitor.job = rendezvous.job();
+    connection = connect(rendezvous, transport);
   });
   connection.transport = wrap(std::move(connection.transport));
-  Agent agent = assemble_agent(members, group.rank, registry, options, config.buffers,
-                               std::move(connection), std::move(monitor), std::move(mark));
+  Agent agent = assemble_agent(members, group.rank, registry, std::move(config),
+                               std::move(connection), options.startup_timeout);
   seat.fill(agent.core());
   return agent;
 }

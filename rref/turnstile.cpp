@@ -43,6 +43,10 @@ class Turnstile::Holder final : public WaitObserver {
 
  private:
   void before_wait() override {
+    const Fence fence = Fence::everywhere();
+    for (const Held& one : held) {
+      one.turnstile->fence_ = fence;
+    }
     {
       const std::scoped_lock lock(turnstiles_mutex);
       mark_waiting(true);
@@ -57,6 +61,10 @@ class Turnstile::Holder final : public WaitObserver {
     wants_to_resume_ = true;
     resume_if_possible();
     resumed_.wait(lock, [this] { return !wants_to_resume_; });
+    lock.unlock();
+    for (const Held& one : held) {
+      one.turnstile->fence_.wait();
+    }
   }
 
   void mark_waiting(bool waiting) {
@@ -162,9 +170,11 @@ Turnstile::Holding::Holding(Turn turn) : turn_(std::move(turn)) {
     outermost_ = std::make_unique<Holder>();
   }
   Holder::of_this_thread->held.push_back({turn_.turnstile_.get(), turn_.frame_});
+  turn_.turnstile_->fence_.wait();
 }
 
 Turnstile::Holding::~Holding() {
+  turn_.turnstile_->fence_ = Fence::everywhere();
   Holder::of_this_thread->held.pop_back();
 }
 

@@ -57,6 +57,8 @@ class Turnstile : public std::enable_shared_from_this<Turnstile> {
   uint32_t turns_given_ = 0;
   std::deque<Entrant> queue_;
   std::list<Frame> stack_;
+  /// Behind the device work of the last that was inside. It belongs to the one who is now.
+  Fence fence_;
 };
 
 /// The right to use the object. It ends when this is destroyed.
@@ -79,8 +81,8 @@ class Turnstile::Turn {
   CallChain chain_;
 };
 
-/// Ties a turn to this thread, so that the thread's waits let caused calls in. Holdings nest like
-/// local variables.
+/// Ties a turn to this thread, so that the thread's waits let caused calls in, and its work on
+/// devices follows that of the turn before. Holdings nest like local variables.
 class Turnstile::Holding {
  public:
   explicit Holding(Turn turn);

@@ -3,6 +3,7 @@ target_sources(tensorcall PRIVATE
   checkpoint.cpp
   data_parallel.cpp
   functions.cpp
+  module_device.cpp
   optimizer.cpp
   optimizer_shard.cpp
   optimizer_types.cpp

@@ -83,7 +83,7 @@ class CheckpointEncoder {
       number(size);
     }
     if (value.numel() != 0) {
-      const at::Tensor dense = value.contiguous();
+      const at::Tensor dense = value.cpu().contiguous();  // A device map may have moved it.
       bytes_.append(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
     }
   }

@@ -10,10 +10,7 @@
 
 #include <tensorcall/agent/registry.h>
 #include <tensorcall/rref/rref.h>
-
-namespace torch::nn {
-class Module;
-}
+#include <tensorcall/train/module_device.h>
 
 namespace tensorcall::detail {
 
@@ -65,8 +62,6 @@ const FunctionInfo& module_constructor_info() {
   return info;
 }
 
-/// Throws if this worker lacks the device.
-void move_module(torch::nn::Module& module, c10::Device device);
 void add_module_controls(Registry& registry, const ModuleType& type);
 
 /// Runs a module's forward on its host, in the module's turn.
@@ -91,8 +86,11 @@ struct ModuleEntry {
     add_module_controls(registry, type);
     if constexpr (TensorToTensor<M>) {
       add_stage_maker(registry, type, [](Reader& in) -> StageForward {
-        return [module = in.read<RRef<M>>()](at::Tensor input) {
-          return module.with_local([&](M& local) { return local.forward(std::move(input)); });
+        return [module = in.read<RRef<M>>()](const at::Tensor& input) {
+          return module.with_local([&](M& local) {
+            const c10::Device device = device_of(local);
+            return local.forward(input.to(device, /*non_blocking=*/!device.is_cpu()));
+          });
         };
       });
     }
@@ -104,13 +102,13 @@ struct ModuleEntry {
     const auto device = in.read<c10::Device>();
     std::tuple<decltype(ByKind<Args>::read(in))...> arguments{ByKind<Args>::read(in)...};
     in.finish();
-    Value module =
+    const Value module =
         std::apply([](auto&... parts) { return make_value<M>(std::move(parts)...); }, arguments);
-    move_module(module.as<M>(), device);
-    return {std::move(module)};
+    return {place_module(module, module.as<M>(), device)};
   }
 
   static Outcome forward(void* object, Reader& in) {
+    in.bring_to(device_of(*static_cast<M*>(object)));
     return run_handler<typename ForwardOf<M>::Returned>(
         std::bind_front(&M::forward, static_cast<M*>(object)), in,
         typename ForwardOf<M>::Parameters{});

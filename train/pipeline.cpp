@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <iterator>
 #include <ranges>
 #include <variant>
 
@@ -11,6 +12,26 @@
 namespace tensorcall {
 namespace detail {
 
+/// A tensor between two stages. It follows the device map if that has its device, and otherwise
+/// goes by way of the CPU.
+struct Activation {
+  at::Tensor tensor;
+};
+
+}  // namespace detail
+
+template <>
+struct Codec<detail::Activation> {
+  static constexpr std::string_view name = "activation";
+  static void encode(Writer& out, const detail::Activation& activation) {
+    out.send_unmapped_to_cpu();
+    out.write(activation.tensor);
+  }
+  static detail::Activation decode(Reader& in) { return {in.read<at::Tensor>()}; }
+};
+
+namespace detail {
+
 /// A module's place in one pipeline, on the module's host.
 class PipelineStage {
  public:
@@ -20,20 +41,20 @@ class PipelineStage {
     Failure failure;
   };
   /// The last stage keeps its output, which the driver then fetches from it alone.
-  using Ending = std::variant<RRef<at::Tensor>, Fault>;
+  using Ending = std::variant<RRef<Activation>, Fault>;
 
   PipelineStage(StageForward forward, RRef<PipelineStage> next)
       : forward_(std::move(forward)), next_(std::move(next)) {}
 
   /// The next stage is called within this one's turn, which keeps the micro-batches in order.
-  Future<Ending> run(at::Tensor input) {
-    at::Tensor output = forward_(std::move(input));
+  Future<Ending> run(Activation input) {
+    Activation output{forward_(std::move(input.tensor))};
     if (next_.valid()) {
       return next_.rpc_async<&PipelineStage::run>(output).then(&ending_of);
     }
     const Promise<Ending> kept;
-    kept.set_value(RRef<at::Tensor>(
-        make_local_ref(*scope_agent(), make_value<at::Tensor>(std::move(output)))));
+    kept.set_value(RRef<Activation>(
+        make_local_ref(*scope_agent(), make_value<Activation>(std::move(output)))));
     return kept.get_future();
   }
 
@@ -66,6 +87,7 @@ void add_stage_maker(Registry& registry, const ModuleType& type,
 
 }  // namespace detail
 
+using detail::Activation;
 using detail::PipelineStage;
 
 Pipeline::Pipeline(std::vector<Stage> stages, int64_t micro_batches)
@@ -91,19 +113,22 @@ at::Tensor Pipeline::forward(const at::Tensor& batch) const {
   if (!batch.defined() || batch.dim() == 0) {
     throw UsageError("a Pipeline's input needs a first dimension to cut into micro-batches");
   }
-  std::vector<Future<at::Tensor>> outputs;
+  std::vector<Future<Activation>> outputs;
   const auto fetch = [](const Future<PipelineStage::Ending>& done) {
     const PipelineStage::Ending ending = done.get();
     if (const auto* fault = std::get_if<PipelineStage::Fault>(&ending)) {
       std::rethrow_exception(fault->failure.to_exception("a pipeline stage", fault->worker));
     }
-    return std::get<RRef<at::Tensor>>(ending).to_here_async();
+    return std::get<RRef<Activation>>(ending).to_here_async();
   };
   const int64_t pieces = std::clamp<int64_t>(batch.size(0), 1, micro_batches_);
   for (const at::Tensor& piece : batch.tensor_split(pieces)) {
-    outputs.push_back(first_.rpc_async<&PipelineStage::run>(piece).then(fetch));
+    outputs.push_back(first_.rpc_async<&PipelineStage::run>(Activation{piece}).then(fetch));
   }
-  return at::cat(detail::settle_all(outputs));
+  std::vector<at::Tensor> rows;
+  std::ranges::transform(detail::settle_all(outputs), std::back_inserter(rows),
+                         &Activation::tensor);
+  return at::cat(rows);
 }
 
 std::vector<RRef<at::Tensor>> Pipeline::parameters() const {

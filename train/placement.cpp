@@ -1,20 +1,12 @@
 #include <string>
 
 #include <tensorcall/train/placement.h>
+#include <tensorcall/wire/devices.h>
 #include <tensorcall/wire/error.h>
 
 namespace tensorcall {
-namespace {
 
-c10::Device parse_device(const std::string& text) {
-  try {
-    return {text};
-  } catch (const c10::Error&) {
-    throw UsageError("\"" + text + R"(" is not a device, such as "cpu" or "cuda:0")");
-  }
-}
-
-}  // namespace
+using detail::parse_device;
 
 Placement::Placement(Target target, const char* its_device)
     : Placement(std::move(target), parse_device(its_device)) {}

@@ -57,20 +57,6 @@ ModuleType::ModuleType(const std::string& name, const std::string& forward_signa
       mode("module " + name + "::train", ModeSignature::describe()),
       stage("pipeline stage of " + name, "(module, stage) -> stage") {}
 
-void move_module(torch::nn::Module& module, c10::Device device) {
-  if (device.is_cpu()) {
-    return;
-  }
-  try {
-    at::empty({1}, device);  // A module with no weights would not notice.
-  } catch (const c10::Error& error) {
-    const std::string cause = error.what_without_backtrace();
-    throw UsageError("this worker cannot use the device " + device.str() + ": " +
-                     cause.substr(0, std::min(cause.find('\n'), cause.find(". "))));
-  }
-  module.to(device);
-}
-
 void add_module_controls(Registry& registry, const ModuleType& type) {
   add_control<TensorsSignature>(registry, type, type.tensors, &serve_tensors);
   add_control<ModeSignature>(registry, type, type.mode, &serve_mode);

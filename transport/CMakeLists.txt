@@ -19,6 +19,7 @@ target_sources(tensorcall PRIVATE
   pulse.cpp
   rendezvous.cpp
   socket.cpp
+  staging.cpp
   store.cpp
   store_location.cpp
   time.cpp)
@@ -35,6 +36,8 @@ target_include_directories(tensorcall BEFORE PRIVATE "${gloo_headers}")
 
 if(TENSORCALL_WITH_TENSORPIPE)
   target_sources(tensorcall PRIVATE
+    tensorpipe/device_channels.cpp
+    tensorpipe/device_pipes.cpp
     tensorpipe/handshake.cpp
     tensorpipe/lender.cpp
     tensorpipe/link.cpp
@@ -47,6 +50,10 @@ if(TENSORCALL_WITH_TENSORPIPE)
     tensorpipe/resequencer.cpp
     tensorpipe/ring.cpp
     tensorpipe/tensorpipe_transport.cpp)
+  if(TENSORCALL_WITH_CUDA)
+    target_sources(tensorcall PRIVATE tensorpipe/cuda_channels.cpp)
+    target_link_libraries(tensorcall PRIVATE tensorcall::torch_cuda)
+  endif()
 else()
   target_sources(tensorcall PRIVATE without_tensorpipe.cpp)
 endif()

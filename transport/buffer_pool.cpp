@@ -66,9 +66,10 @@ Blob BufferPool::allocate(size_t size) {
 
 void BufferPool::snapshot(Message& message) {
   for (Blob& blob : message.blobs) {
-    if (!is_sole_holder(blob)) {
+    if (blob.is_borrowed && !is_sole_holder(blob)) {
       Blob copy = allocate(blob.size);
       std::memcpy(copy.data(), blob.data(), blob.size);
+      copy.target = blob.target;
       blob = std::move(copy);
     }
   }

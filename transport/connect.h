@@ -19,6 +19,8 @@ struct TransportConfig {
   std::shared_ptr<BufferPool> buffers;
   /// Zero never gives a silent peer up.
   Duration heartbeat_timeout = {};
+  bool device_channels = true;
+  bool cuda_gdr = false;
 };
 
 struct Connection {

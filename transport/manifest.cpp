@@ -1,7 +1,10 @@
 #include <algorithm>
 #include <bit>
 
+#include <ATen/ops/empty.h>
+
 #include <tensorcall/transport/manifest.h>
+#include <tensorcall/transport/staging.h>
 #include <tensorcall/wire/reader.h>
 
 namespace tensorcall::detail {
@@ -15,6 +18,10 @@ bool is_bulk(uint64_t size) {
   return size > kMaxInlineTensorBytes;
 }
 
+std::optional<BlobPlace> place_of(const Manifest& manifest, size_t blob) {
+  return manifest.blob_places.empty() ? std::nullopt : manifest.blob_places[blob];
+}
+
 void check_manifest(const Manifest& manifest, uint64_t max_bytes) {
   const bool has_large_body = manifest.large_body_size != 0;
   if (is_bulk(manifest.small_body.size()) || (has_large_body && !manifest.small_body.empty())) {
@@ -24,9 +31,15 @@ void check_manifest(const Manifest& manifest, uint64_t max_bytes) {
   if (attachments > manifest.small_body.size() + manifest.large_body_size) {
     Reader::fail("its attachments are longer than it is");
   }
+  // Each blob belongs to a tensor that the body describes.
+  if (!manifest.blob_places.empty() &&
+      (manifest.blob_places.size() != manifest.blob_sizes.size() ||
+       manifest.blob_places.size() > manifest.small_body.size() + manifest.large_body_size)) {
+    Reader::fail("its blobs' places do not fit it");
+  }
   uint64_t room = max_bytes;
-  const auto take = [&](uint64_t size, uint64_t exempt) {
-    if (!is_bulk(size)) {
+  const auto take = [&](uint64_t size, uint64_t exempt, bool may_be_small = false) {
+    if (may_be_small ? size == 0 : !is_bulk(size)) {
       Reader::fail("something small was sent as bulk");
     }
     if (size - exempt > room || exempt / kAttachmentBytesPerByte > max_bytes) {
@@ -37,9 +50,26 @@ void check_manifest(const Manifest& manifest, uint64_t max_bytes) {
   if (has_large_body) {
     take(manifest.large_body_size, attachments);
   }
-  for (const uint64_t size : manifest.blob_sizes) {
-    take(size, 0);
+  for (size_t blob = 0; blob < manifest.blob_sizes.size(); ++blob) {
+    take(manifest.blob_sizes[blob], 0, place_of(manifest, blob).has_value());
   }
+}
+
+Blob allocate_for(const BlobPlace& place, uint64_t size, BufferPool& buffers,
+                  c10::ArrayRef<c10::Device> devices) {
+  const c10::Device target = device_of_code(place.target);
+  if (place.is_on_device && std::ranges::count(devices, target) == 0) {
+    Reader::fail("it cannot come to " + target.str() + " this way");
+  }
+  // Starting a device takes long, and is left to the thread that reads the message.
+  if (!place.is_on_device && is_in_use(target)) {
+    return allocate_pinned(size, target.type());
+  }
+  if (!place.is_on_device && is_bulk(size)) {
+    return buffers.allocate(size);
+  }
+  const auto options = at::TensorOptions(place.is_on_device ? target : c10::kCPU).dtype(c10::kByte);
+  return {at::empty({static_cast<int64_t>(size)}, options).storage(), 0, size};
 }
 
 }  // namespace
@@ -53,18 +83,39 @@ Manifest take_manifest(Message& message) {
   }
   for (const Blob& blob : message.blobs) {
     manifest.blob_sizes.push_back(blob.size);
+    if (blob.target) {
+      manifest.blob_places.resize(message.blobs.size());
+      manifest.blob_places[manifest.blob_sizes.size() - 1] = {code_of(*blob.target),
+                                                              blob.is_on_device()};
+    }
   }
   return manifest;
 }
 
-Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes) {
+std::vector<c10::Device> devices_of(const Manifest& manifest) {
+  std::vector<c10::Device> devices;
+  for (const auto& place : manifest.blob_places) {
+    if (place && place->is_on_device) {
+      const c10::Device device = device_of_code(place->target);
+      if (std::ranges::count(devices, device) == 0) {
+        devices.push_back(device);
+      }
+    }
+  }
+  return devices;
+}
+
+Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes,
+                  c10::ArrayRef<c10::Device> devices) {
   check_manifest(manifest, max_bytes);
   Message message{std::bit_cast<Header>(manifest.header), std::move(manifest.small_body)};
   if (manifest.large_body_size != 0) {
     message.body.resize(manifest.large_body_size);
   }
   for (const uint64_t size : manifest.blob_sizes) {
-    message.blobs.push_back(buffers.allocate(size));
+    const auto place = place_of(manifest, message.blobs.size());
+    message.blobs.push_back(place ? allocate_for(*place, size, buffers, devices)
+                                  : buffers.allocate(size));
   }
   return message;
 }
@@ -80,7 +131,9 @@ std::vector<std::span<char>> bulk_of(Message& message, size_t piece_bytes) {
     split(message.body.data(), message.body.size());
   }
   for (const Blob& blob : message.blobs) {
-    split(blob.data(), blob.size);
+    if (!blob.is_on_device()) {
+      split(blob.data(), blob.size);
+    }
   }
   return pieces;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,14 @@
 
 namespace tensorcall::detail {
 
+/// Where a blob goes that leaves or reaches a device.
+struct BlobPlace {
+  /// See `code_of`.
+  uint16_t target;
+  /// Whether it travels from device to device, and not through the host.
+  bool is_on_device;
+};
+
 /// All of a message but its bulk, for a backend that moves the bulk by itself. The receiver makes
 /// room from the manifest, and the two sides then agree on `bulk_of`.
 struct Manifest {
@@ -16,16 +25,23 @@ struct Manifest {
   Bytes small_body;
   uint64_t large_body_size;
   std::vector<uint64_t> blob_sizes;
+  /// One for each blob, or none if all stay on CPUs.
+  std::vector<std::optional<BlobPlace>> blob_places = {};
 };
 
 /// Moves a small body out of the message, into its manifest.
 Manifest take_manifest(Message& message);
 
-/// The message, its bulk not yet filled in. Throws a ProtocolError if it is over `max_bytes`.
-Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes);
+/// Those to which its blobs come straight from a device.
+std::vector<c10::Device> devices_of(const Manifest& manifest);
 
-/// A large body and the blobs, in pieces. By default their lengths fit the 32 bits that some
-/// backends have.
+/// The message, its bulk not yet filled in. Throws a ProtocolError if it is over `max_bytes`, or
+/// needs room on other devices than these, where it belongs to the current streams.
+Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes,
+                  c10::ArrayRef<c10::Device> devices = {});
+
+/// A large body and the blobs on the host, in pieces. By default their lengths fit the 32 bits that
+/// some backends have.
 std::vector<std::span<char>> bulk_of(Message& message, size_t piece_bytes = size_t{1} << 30U);
 
 }  // namespace tensorcall::detail

@@ -30,6 +30,16 @@ std::string to_string(TensorChannel channel) {
       return "direct_read";
     case TensorChannel::ProcessGroup:
       return "process_group";
+    case TensorChannel::CudaXth:
+      return "cuda_xth";
+    case TensorChannel::CudaIpc:
+      return "cuda_ipc";
+    case TensorChannel::CudaGdr:
+      return "cuda_gdr";
+    case TensorChannel::CudaBasic:
+      return "cuda_basic";
+    case TensorChannel::PinnedHost:
+      return "pinned_host";
   }
   return "unknown";
 }

@@ -19,7 +19,8 @@ enum class LinkKind : uint8_t {
   ProcessGroup,
 };
 
-/// What carries large tensors. Later versions may add to these, up to 32 in all.
+/// What carries large tensors, and those of devices. Later versions may add to these, up to 32 in
+/// all.
 enum class TensorChannel : uint8_t {
   /// A TensorPipe pipe over a socket.
   Basic,
@@ -28,6 +29,14 @@ enum class TensorChannel : uint8_t {
   /// The same copy, made by the receiver without a pipe.
   DirectRead,
   ProcessGroup,
+  /// TensorPipe's channels between GPUs: in one process, on one host, over InfiniBand, and
+  /// anywhere.
+  CudaXth,
+  CudaIpc,
+  CudaGdr,
+  CudaBasic,
+  /// A device's tensors were sent to it by way of this host's pinned memory.
+  PinnedHost,
 };
 
 /// "ring", "direct_read" and so on.

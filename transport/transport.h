@@ -21,6 +21,9 @@ struct Traffic {
   uint64_t ring_messages = 0;
   /// Bytes of messages with tensors of middling size, which a peer on this host read in place.
   uint64_t direct_bytes = 0;
+  /// Bytes of devices' tensors that went through a channel between devices, and by way of the host.
+  uint64_t device_bytes = 0;
+  uint64_t staged_bytes = 0;
 };
 
 namespace detail {
@@ -52,6 +55,9 @@ class Transport {
   /// Reports a peer other than the message's sender lost, for this cause.
   virtual void drop_peer(Rank /*peer*/, const std::string& /*cause*/) {}
 
+  /// Whether it can take those of the message's blobs that are on a device. If not, they must be
+  /// copied to the host first. Once it can, it can until the peer is lost.
+  virtual bool carries_from_device(Rank /*to*/, const Message& /*message*/) { return false; }
   /// Sends to another worker without blocking. Blobs are borrowed until they have been sent.
   virtual void send(Rank to, Message message) = 0;
 

@@ -1,1 +1,11 @@
-target_sources(tensorcall PRIVATE codec.cpp error.cpp frame.cpp reader.cpp tensor_codec.cpp writer.cpp)
+target_sources(tensorcall PRIVATE
+  codec.cpp
+  dense_tensor.cpp
+  device_map.cpp
+  devices.cpp
+  error.cpp
+  fence.cpp
+  frame.cpp
+  reader.cpp
+  tensor_codec.cpp
+  writer.cpp)

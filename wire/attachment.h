@@ -19,9 +19,9 @@ class Attachment {
  public:
   virtual ~Attachment() = default;
 
-  /// Offers a tensor that required gradients on its sender, in the order they were written.
-  /// Returns whether the attachment has made it part of a graph.
-  virtual bool adopt_gradient(at::Tensor& /*tensor*/) { return false; }
+  /// Offers a tensor that required gradients on its sender, where it was on the device `source`, in
+  /// the order they were written. Returns whether the attachment has made it part of a graph.
+  virtual bool adopt_gradient(at::Tensor& /*tensor*/, c10::Device /*source*/) { return false; }
 };
 
 /// At most one attachment for each service. A subclass names its own in `kService`.

@@ -1,12 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include <c10/core/Storage.h>
+
+#include <tensorcall/wire/fence.h>
 
 namespace tensorcall::detail {
 
@@ -26,12 +30,18 @@ using Bytes = std::string;
 /// Tensors up to this size are copied into the message's body. Larger ones travel as blobs.
 inline constexpr size_t kMaxInlineTensorBytes = size_t{64} << 10U;
 
-/// The memory of a large tensor, which a transport moves without copying it into the body.
+/// The memory of a large tensor or a device's, which a transport moves without copying it into the
+/// body.
 struct Blob {
   c10::Storage storage;
   size_t offset = 0;
   size_t size = 0;
+  /// The receiver's device for it. Unset if it goes from CPU to CPU.
+  std::optional<c10::Device> target = {};
+  /// Unlike a copy that was made for the message.
+  bool is_borrowed = true;
 
+  bool is_on_device() const { return storage.device_type() != c10::kCPU; }
   char* data() const { return static_cast<char*>(const_cast<void*>(storage.data())) + offset; }
 };
 
@@ -73,6 +83,21 @@ struct Message {
   Header header;
   Bytes body = {};
   std::vector<Blob> blobs = {};
+  /// Behind the work that fills the blobs, if a device has any of that to do.
+  Fence fence = {};
+
+  bool has_device_blobs() const { return std::ranges::any_of(blobs, &Blob::is_on_device); }
+
+  /// The storages of the blobs that are on a device.
+  std::vector<c10::Storage> device_storages() const {
+    std::vector<c10::Storage> storages;
+    for (const Blob& blob : blobs) {
+      if (blob.is_on_device()) {
+        storages.push_back(blob.storage);
+      }
+    }
+    return storages;
+  }
 
   uint64_t total_bytes() const {
     uint64_t total = body.size();

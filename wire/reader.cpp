@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <utility>
 
 #include <tensorcall/wire/error.h>
@@ -44,7 +45,32 @@ detail::Blob Reader::read_blob() {
   if (next_blob_ == message_.blobs.size()) {
     fail("a tensor's data is missing");
   }
+  await_devices();
   return std::move(message_.blobs[next_blob_++]);
+}
+
+void Reader::bring_to(c10::Device device) {
+  if (std::ranges::find(device_map_, device, &DevicePair::to) == device_map_.end()) {
+    host_target_ = device;
+  }
+}
+
+void Reader::await_devices() {
+  if (!std::exchange(awaited_devices_, true)) {
+    message_.fence.wait();
+  }
+}
+
+void Reader::note_device_tensor(const at::Tensor& tensor) {
+  detail::add_device_storages(tensor, device_storages_);
+}
+
+detail::Fence Reader::fence_after_reading() {
+  if (!message_.fence && device_storages_.empty()) {
+    return {};
+  }
+  await_devices();
+  return detail::Fence(message_.fence.devices(), device_storages_);
 }
 
 void Reader::count_tensor() {

@@ -4,9 +4,11 @@
 #include <cstring>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 #include <tensorcall/wire/attachment.h>
 #include <tensorcall/wire/codec.h>
+#include <tensorcall/wire/device_map.h>
 #include <tensorcall/wire/limits.h>
 #include <tensorcall/wire/message.h>
 
@@ -69,6 +71,19 @@ class Reader {
   std::string_view trailer() const { return std::string_view(message_.body).substr(end_); }
   detail::Attachments& attachments() { return attachments_; }
 
+  /// Of a call: the map by which its caller has placed the tensors.
+  DeviceMap& device_map() { return device_map_; }
+  const DeviceMap& device_map() const { return device_map_; }
+  /// Unless that map leads to the device, moves the tensors that would be on the CPU there.
+  void bring_to(c10::Device device);
+  /// What `bring_to` has chosen, or else the CPU.
+  c10::Device host_target() const { return host_target_; }
+  /// Makes this thread's current streams wait for the sender's work, once.
+  void await_devices();
+  void note_device_tensor(const at::Tensor& tensor);
+  /// Behind the sender's work and all that was read, for those who use the values on other streams.
+  detail::Fence fence_after_reading();
+
  private:
   class Level {
    public:
@@ -89,6 +104,10 @@ class Reader {
   Limits limits_;
   detail::Message message_;
   detail::Attachments attachments_;
+  DeviceMap device_map_;
+  std::vector<c10::Storage> device_storages_;
+  c10::Device host_target_ = c10::kCPU;
+  bool awaited_devices_ = false;
   size_t position_ = 0;
   size_t end_ = 0;
   size_t next_blob_ = 0;

@@ -8,8 +8,8 @@
 
 namespace tensorcall {
 
-/// Dense and sparse CPU tensors. Only the visible elements travel, and dense layouts keep their
-/// strides.
+/// Dense and sparse tensors. Only the visible elements travel, and dense layouts keep their
+/// strides. The call's device map says where each arrives.
 template <>
 struct Codec<at::Tensor> {
   static constexpr std::string_view name = "tensor";

@@ -34,6 +34,20 @@ void Writer::count_tensor(const at::Tensor& tensor) {
   }
 }
 
+c10::Device Writer::target_for(c10::Device source) const {
+  for (const auto& [from, to] : device_map_) {
+    if (from == source) {
+      return to;
+    }
+  }
+  if (!source.is_cpu() && !sends_unmapped_to_cpu_) {
+    throw UsageError("cannot send a tensor on device " + source.str() +
+                     ", which the caller's device map for the callee lacks; add it with "
+                     "options.set_device_map, or move the tensor to the CPU");
+  }
+  return c10::kCPU;
+}
+
 void Writer::check_size() const {
   if (const uint64_t size = message_.total_bytes(); size > limits_.max_message_bytes) {
     throw UsageError("the message has " + std::to_string(size) +

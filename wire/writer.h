@@ -8,6 +8,7 @@
 
 #include <tensorcall/wire/attachment.h>
 #include <tensorcall/wire/codec.h>
+#include <tensorcall/wire/device_map.h>
 #include <tensorcall/wire/limits.h>
 #include <tensorcall/wire/message.h>
 
@@ -50,6 +51,16 @@ class Writer {
   /// The tensors written so far that require gradients.
   const std::vector<at::Tensor>& gradient_tensors() const { return gradient_tensors_; }
   detail::Attachments& attachments() { return attachments_; }
+  /// Says where the tensors that follow go. The map must outlive the writing.
+  void set_device_map(const DeviceMap& map) { device_map_ = map; }
+  c10::ArrayRef<DevicePair> device_map() const { return device_map_; }
+  /// From here on, a tensor whose device the map lacks goes to the CPU, and is no error.
+  void send_unmapped_to_cpu() { sends_unmapped_to_cpu_ = true; }
+  /// The receiver's device for a tensor on this one. Throws a UsageError if there is none.
+  c10::Device target_for(c10::Device source) const;
+  /// Makes this a search of a value: tensors are not written, and add their device storages here.
+  void only_collect(std::vector<c10::Storage>& storages) { collected_ = &storages; }
+  std::vector<c10::Storage>* collected() const { return collected_; }
   /// Throws if the message is over the limit.
   void check_size() const;
   detail::Message& message() { return message_; }
@@ -63,6 +74,9 @@ class Writer {
   detail::Message message_;
   detail::Attachments attachments_;
   std::vector<at::Tensor> gradient_tensors_;
+  c10::ArrayRef<DevicePair> device_map_;
+  std::vector<c10::Storage>* collected_ = nullptr;
+  bool sends_unmapped_to_cpu_ = false;
   size_t tensors_ = 0;
   int depth_ = 0;
 };

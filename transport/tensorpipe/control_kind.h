@@ -22,6 +22,8 @@ enum class ControlKind : uint8_t {
   Pong,
   Loan,
   LoanReturned,
+  ChannelQuestion,
+  ChannelAnswer,
 };
 
 template <class T>

@@ -11,6 +11,8 @@ namespace tensorcall::detail {
 namespace {
 
 constexpr uint64_t kMostBytesOnLoan = uint64_t{2} << 20U;
+// One system call takes at most 1024 pieces.
+constexpr size_t kMostBlobsInLoan = 1000;
 
 struct Loan {
   int32_t process;
@@ -35,7 +37,7 @@ std::optional<Message> Lender::lend(Rank to, Message& message) {
   const uint64_t bytes = message.total_bytes() - message.body.size();
   std::unique_lock lock(account.mutex);
   if (account.seal == 0 || message.body.size() > kMaxInlineTensorBytes ||
-      account.bytes + bytes > kMostBytesOnLoan) {
+      message.blobs.size() > kMostBlobsInLoan || account.bytes + bytes > kMostBytesOnLoan) {
     return std::nullopt;
   }
   Loan loan{::getpid(), take_manifest(message), {}, account.seal};

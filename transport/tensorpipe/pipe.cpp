@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <c10/core/StreamGuard.h>
 #include <tensorpipe/tensorpipe.h>
 
 #include <tensorcall/transport/manifest.h>
@@ -9,25 +10,51 @@
 
 namespace tensorcall::detail {
 
+struct Pipe::Piece {
+  tensorpipe::Buffer buffer;
+  size_t size;
+  /// On the receiver.
+  tensorpipe::Device target;
+};
+
 Pipe::Pipe(std::shared_ptr<tensorpipe::Pipe> pipe, std::shared_ptr<BufferPool> buffers,
-           const Limits& limits, Callbacks callbacks)
+           const Limits& limits, const DeviceChannels* devices, Callbacks callbacks)
     : pipe_(std::move(pipe)),
       buffers_(std::move(buffers)),
       limits_(limits),
+      devices_(devices),
       callbacks_(std::move(callbacks)) {}
 
+std::vector<Pipe::Piece> Pipe::pieces_of(Message& message, Parcel::Part part) const {
+  std::vector<Piece> pieces;
+  for (const std::span<char> piece : Parcel::pieces_of(message, part)) {
+    pieces.push_back(
+        {tensorpipe::CpuBuffer{piece.data()}, piece.size(), {tensorpipe::kCpuDeviceType, 0}});
+  }
+  for (const Blob& blob : message.blobs) {
+    if (const c10::Device here = blob.storage.device(); blob.is_on_device()) {
+      pieces.push_back({devices_->buffer(blob.data(), current_stream(here)),
+                        blob.size,
+                        {devices_->type_name, blob.target.value_or(here).index()}});
+    }
+  }
+  return pieces;
+}
+
 void Pipe::write(const Parcel& parcel) {
+  Message& message = *parcel.message;
+  const Fence fence = devices_ != nullptr ? message.fence : Fence();
+  const c10::MultiStreamGuard aside(side_streams(fence.devices()));
+  fence.wait();
   tensorpipe::Message outgoing;
   outgoing.metadata = pack(parcel.label);
-  for (const std::span<char> piece : Parcel::pieces_of(*parcel.message, parcel.label.part)) {
+  for (const Piece& piece : pieces_of(message, parcel.label.part)) {
     // Naming the target device saves a round trip.
-    outgoing.tensors.push_back({tensorpipe::CpuBuffer{piece.data()},
-                                piece.size(),
-                                tensorpipe::Device{tensorpipe::kCpuDeviceType, 0},
-                                {}});
+    outgoing.tensors.push_back({piece.buffer, piece.size, piece.target, {}});
   }
-  // TensorPipe borrows the memory until it calls back. A failed write fails the pipe, which the
-  // read that is always armed reports.
+  // TensorPipe borrows the memory until it calls back, and a device's until the copy that it has
+  // queued by then is done. A failed write fails the pipe, which the read that is always armed
+  // reports.
   pipe_->write(std::move(outgoing), [held = parcel.message](const tensorpipe::Error&) {});
 }
 
@@ -46,30 +73,51 @@ void Pipe::start_reading() {
   });
 }
 
+std::vector<c10::Stream> Pipe::streams_for(const Manifest& manifest) const {
+  const std::vector<c10::Device> devices = devices_of(manifest);
+  for (const c10::Device device : devices) {
+    if (first_message_ || devices_ == nullptr || device.type() != devices_->type) {
+      Reader::fail("this pipe has no channel to " + device.str());
+    }
+    use_device(device);
+  }
+  return side_streams(devices);
+}
+
 void Pipe::read(const tensorpipe::Descriptor& descriptor) {
   auto label = unpack<Parcel::Label>(descriptor.metadata);
+  const std::vector<c10::Stream> streams = streams_for(label.manifest);
+  const std::vector<c10::Device> devices = devices_of(label.manifest);
+  const c10::MultiStreamGuard aside(streams);
   const bool is_first = std::exchange(first_message_, false);
   const auto room = [&] {
-    return make_room(std::move(label.manifest), *buffers_,
-                     is_first ? 0 : limits_.max_message_bytes);
+    return make_room(std::move(label.manifest), *buffers_, is_first ? 0 : limits_.max_message_bytes,
+                     devices);
   };
-  const std::shared_ptr<Arrival> arrival = is_first || label.part == Parcel::Part::Whole
-                                               ? std::shared_ptr<Arrival>(new Arrival{room()})
-                                               : callbacks_.meet(label.serial, room);
+  const bool is_whole = is_first || devices_ != nullptr || label.part == Parcel::Part::Whole;
+  const std::shared_ptr<Arrival> arrival = is_whole ? std::shared_ptr<Arrival>(new Arrival{room()})
+                                                    : callbacks_.meet(label.serial, room);
 
-  const std::vector<std::span<char>> pieces = Parcel::pieces_of(arrival->message, label.part);
-  if (!descriptor.payloads.empty() ||
-      !std::ranges::equal(pieces, descriptor.tensors, {}, std::ranges::size,
-                          &tensorpipe::Descriptor::Tensor::length)) {
+  const std::vector<Piece> pieces = pieces_of(arrival->message, label.part);
+  const auto fits = [](const Piece& piece, const tensorpipe::Descriptor::Tensor& sent) {
+    return sent.length == piece.size && sent.targetDevice == piece.target &&
+           sent.sourceDevice.type == piece.target.type;
+  };
+  if (!descriptor.payloads.empty() || !std::ranges::equal(pieces, descriptor.tensors, fits)) {
     Reader::fail("its data does not fit its manifest");
   }
   tensorpipe::Allocation allocation;
-  for (const std::span<char> piece : pieces) {
-    allocation.tensors.push_back({tensorpipe::CpuBuffer{piece.data()}});
+  for (const Piece& piece : pieces) {
+    allocation.tensors.push_back({piece.buffer});
   }
-  pipe_->read(std::move(allocation), [self = shared_from_this(), ticket = label.ticket,
-                                      arrival](const tensorpipe::Error& error) {
+  pipe_->read(std::move(allocation), [self = shared_from_this(), ticket = label.ticket, arrival,
+                                      streams](const tensorpipe::Error& error) {
     if (!error && --arrival->missing_parts == 0) {
+      {
+        // The copies to a device are only queued by now.
+        const c10::MultiStreamGuard copying(streams);
+        arrival->message.fence = Fence({}, arrival->message.device_storages());
+      }
       self->callbacks_.on_message(self, ticket, std::move(arrival->message));
     }
   });

@@ -5,6 +5,7 @@
 #include <string>
 
 #include <tensorcall/transport/buffer_pool.h>
+#include <tensorcall/transport/tensorpipe/device_channels.h>
 #include <tensorcall/transport/tensorpipe/parcel.h>
 #include <tensorcall/wire/limits.h>
 #include <tensorcall/wire/message.h>
@@ -28,8 +29,9 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
     std::function<std::shared_ptr<Arrival>(uint64_t, c10::function_ref<Message()>)> meet;
   };
 
+  /// `devices` is null for a pipe that has no channels for any.
   Pipe(std::shared_ptr<tensorpipe::Pipe> pipe, std::shared_ptr<BufferPool> buffers,
-       const Limits& limits, Callbacks callbacks);
+       const Limits& limits, const DeviceChannels* devices, Callbacks callbacks);
 
   /// Reads until the pipe fails. The first message must be a small one, since the other end is not
   /// yet known to be a peer.
@@ -38,12 +40,19 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
   void close();
 
  private:
+  struct Piece;
+
+  /// Those on a device are copied on its current stream.
+  std::vector<Piece> pieces_of(Message& message, Parcel::Part part) const;
+  /// Starts the devices that the message comes to, and picks a stream on each.
+  std::vector<c10::Stream> streams_for(const Manifest& manifest) const;
   void read(const tensorpipe::Descriptor& descriptor);
   void fail(std::string cause);
 
   const std::shared_ptr<tensorpipe::Pipe> pipe_;
   const std::shared_ptr<BufferPool> buffers_;
   const Limits limits_;
+  const DeviceChannels* const devices_;
   const Callbacks callbacks_;
   bool first_message_ = true;  // Only TensorPipe's callbacks touch it, and they are serial.
 };

@@ -39,8 +39,12 @@ bool MemoryProbe::succeeds() const {
   return ::process_vm_readv(process, &local, 1, &remote, 1, 0) > 0 && found == expected;
 }
 
-PipeFactory::PipeFactory(std::string address, std::optional<PortRange> ports)
-    : address_(std::move(address)), ports_(ports), marker_(random_nonce()) {}
+PipeFactory::PipeFactory(std::string address, std::optional<PortRange> ports,
+                         DeviceChannelChoice for_devices)
+    : address_(std::move(address)),
+      ports_(ports),
+      for_devices_(for_devices),
+      marker_(random_nonce()) {}
 
 MemoryProbe PipeFactory::probe() {
   context(Channel::CrossMemory);  // Under Yama, creating the channel is what admits readers.
@@ -75,6 +79,11 @@ tensorpipe::Context& PipeFactory::context(Channel channel) {
       context->registerChannel(1, "cma", tensorpipe::channel::cma::create());
     }
 #endif
+    // The highest priority wins, and no two may have the same.
+    int64_t priority = 1 + static_cast<int64_t>(KindSet().size());
+    for (const DeviceChannels::Kind* kind : for_devices_.list()) {
+      context->registerChannel(priority--, to_string(kind->channel), kind->create());
+    }
   }
   return *context;
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include <tensorcall/transport/addressing.h>
+#include <tensorcall/transport/tensorpipe/device_channels.h>
 
 namespace tensorpipe {
 class Context;
@@ -38,7 +39,9 @@ enum class Channel : uint8_t {
 /// context for each channel, started on first use.
 class PipeFactory {
  public:
-  PipeFactory(std::string address, std::optional<PortRange> ports);
+  PipeFactory(std::string address, std::optional<PortRange> ports, DeviceChannelChoice for_devices);
+
+  const DeviceChannelChoice& for_devices() const { return for_devices_; }
 
   /// Also prepares this process for being read.
   MemoryProbe probe();
@@ -55,6 +58,7 @@ class PipeFactory {
 
   const std::string address_;
   const std::optional<PortRange> ports_;
+  const DeviceChannelChoice for_devices_;
   const std::string marker_;
   std::array<std::shared_ptr<tensorpipe::Context>, 2> contexts_;
 };

@@ -37,7 +37,7 @@ Channel channel_for(const PipeOffer& offer) {
 
 Pipes::Pipes(uint64_t set, Owner& owner, Poller& poller, Arrivals& arrivals,
              std::shared_ptr<BufferPool> buffers, const Limits& limits, const Contact& self,
-             std::optional<PortRange> ports)
+             std::optional<PortRange> ports, DeviceChannelChoice for_devices)
     : set_(set),
       owner_(owner),
       poller_(poller),
@@ -45,7 +45,7 @@ Pipes::Pipes(uint64_t set, Owner& owner, Poller& poller, Arrivals& arrivals,
       buffers_(std::move(buffers)),
       limits_(limits),
       own_name_(self.name),
-      factory_(self.endpoint.address, ports) {}
+      factory_(self.endpoint.address, ports, for_devices) {}
 
 void Pipes::send(Rank to, Parcel parcel) {
   Peer& peer = peers_[to];
@@ -206,7 +206,8 @@ std::shared_ptr<Pipe> Pipes::adopt(Rank rank, std::shared_ptr<tensorpipe::Pipe> 
       [this, rank](uint64_t serial, c10::function_ref<Message()> make_room) {
         return arrivals_.meet(rank, serial, make_room);
       }};
-  auto adopted = std::make_shared<Pipe>(std::move(pipe), buffers_, limits_, std::move(callbacks));
+  auto adopted = std::make_shared<Pipe>(std::move(pipe), buffers_, limits_,
+                                        factory_.for_devices().channels, std::move(callbacks));
   adopted->start_reading();
   return adopted;
 }
@@ -243,8 +244,14 @@ void Pipes::establish(Rank rank, Attempt& attempt) {
   Peer& peer = peers_[rank];
   const TensorChannel channel =
       attempt.channel == Channel::CrossMemory ? TensorChannel::Cma : TensorChannel::Basic;
-  log_debug(own_name_, "opened a " + to_string(channel) + " pipe with " + peer.config.name);
-  owner_.on_pipe_open(rank, channel);
+  const auto announce = [&](TensorChannel opened) {
+    log_debug(own_name_, "opened a " + to_string(opened) + " pipe with " + peer.config.name);
+    owner_.on_pipe_open(rank, opened);
+  };
+  announce(channel);
+  for (const DeviceChannels::Kind* kind : factory_.for_devices().list()) {
+    announce(kind->channel);
+  }
   const std::shared_ptr<Pipe> pipe = std::move(attempt.pipe);
   abandon(attempt);
   peer.established.push_back(pipe);

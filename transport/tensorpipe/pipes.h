@@ -51,7 +51,7 @@ class Pipes {
   /// offers bear `set` as their id.
   Pipes(uint64_t set, Owner& owner, Poller& poller, Arrivals& arrivals,
         std::shared_ptr<BufferPool> buffers, const Limits& limits, const Contact& self,
-        std::optional<PortRange> ports);
+        std::optional<PortRange> ports, DeviceChannelChoice for_devices = {});
 
   void add_peer(Rank rank, PeerConfig config) { peers_[rank].config = std::move(config); }
   void send(Rank to, Parcel parcel);

@@ -16,10 +16,6 @@ void Resequencer::on_placeholder(uint64_t lane, uint64_t ticket) {
 }
 
 void Resequencer::on_pipe_message(uint64_t ticket, Message message) {
-  if (ticket == 0) {
-    deliver_(std::move(message));
-    return;
-  }
   const uint64_t lane = message.header.lane;
   piped_by_ticket_.emplace(ticket, std::move(message));
   drain(lane);

@@ -13,14 +13,14 @@ namespace tensorcall::detail {
 /// link and some through the pipe.
 ///
 /// For a piped message in a lane, the link carries a placeholder with the same ticket. The link
-/// thus shows the order, and a placeholder holds back its own lane and no other.
+/// thus shows the order, and a placeholder holds back its own lane and no other. A piped message
+/// with no placeholder counts as one of the link's.
 class Resequencer {
  public:
   explicit Resequencer(std::function<void(Message)> deliver) : deliver_(std::move(deliver)) {}
 
   void on_link_message(Message message);
   void on_placeholder(uint64_t lane, uint64_t ticket);
-  /// Ticket 0 says that the message has no placeholder.
   void on_pipe_message(uint64_t ticket, Message message);
 
  private:

@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include <tensorcall/transport/tensorpipe/control_kind.h>
+#include <tensorcall/transport/tensorpipe/device_pipes.h>
 #include <tensorcall/transport/tensorpipe/lender.h>
 #include <tensorcall/transport/tensorpipe/links.h>
 #include <tensorcall/transport/tensorpipe/pipes.h>
@@ -31,6 +32,13 @@ class TensorPipeTransport final : public Transport,
                  group.addressing.port_range},
                 {1, *this, poller_, arrivals_, config_.buffers, config_.limits, station.contact,
                  group.addressing.port_range}}},
+        device_pipes_(config_, group.name, *this, poller_, pipes_.size(),
+                      [this, contact = station.contact, ports = group.addressing.port_range](
+                          uint64_t set, DeviceChannelChoice choice) {
+                        return std::make_unique<Pipes>(set, static_cast<Pipes::Owner&>(*this),
+                                                       poller_, arrivals_, config_.buffers,
+                                                       config_.limits, contact, ports, choice);
+                      }),
         lender_(config_) {}
 
   ~TensorPipeTransport() override { close(); }
@@ -42,18 +50,25 @@ class TensorPipeTransport final : public Transport,
       for (Pipes& set : pipes_) {
         set.on_tick();
       }
+      device_pipes_.on_tick();
     });
   }
 
   void add_peer(Rank peer, const Contact& contact) override {
     const bool nearby = config_.same_host_shortcuts && contact.network == network_;
     links_.add_peer(peer, contact, nearby);
+    const Pipes::PeerConfig for_pipes{contact.name, contact.endpoint.address, nearby};
     for (Pipes& set : pipes_) {
-      set.add_peer(peer, {contact.name, contact.endpoint.address, nearby});
+      set.add_peer(peer, for_pipes);
     }
+    device_pipes_.add_peer(peer, for_pipes);
   }
 
   void drop_peer(Rank peer, const std::string& cause) override { on_peer_lost(peer, cause); }
+
+  bool carries_from_device(Rank to, const Message& message) override {
+    return device_pipes_.carries(to, message);
+  }
 
   void send(Rank to, Message message) override {
     // A pipe needs the two to know each other, which is what the group's messages bring about.
@@ -65,7 +80,9 @@ class TensorPipeTransport final : public Transport,
       return;
     }
     const uint64_t bytes = message.total_bytes();
-    if (const auto loan = prefers_link ? lender_.lend(to, message) : std::nullopt) {
+    const bool is_on_device = message.has_device_blobs();
+    if (const auto loan =
+            prefers_link && !is_on_device ? lender_.lend(to, message) : std::nullopt) {
       lent_bytes_.fetch_add(bytes, std::memory_order_relaxed);
       channels_[to].add(TensorChannel::DirectRead);
       links_.send(to, *loan);
@@ -73,14 +90,21 @@ class TensorPipeTransport final : public Transport,
     }
     const uint64_t serial = pipe_messages_.fetch_add(1, std::memory_order_relaxed) + 1;
     pipe_bytes_.fetch_add(bytes, std::memory_order_relaxed);
-    const uint64_t ticket = !config_.pipe_everything && message.header.lane != 0 ? serial : 0;
+    // What leaves the way of the small messages keeps its place in its lane by a placeholder.
+    const uint64_t ticket = (prefers_link || is_on_device) && message.header.lane != 0 ? serial : 0;
     if (ticket != 0) {
       Header placeholder = make_header(ServiceId::Transport, ControlKind::Placeholder, ticket);
       placeholder.lane = message.header.lane;
-      links_.send(to, {placeholder});
+      if (prefers_link) {
+        links_.send(to, {placeholder});
+      } else {
+        pipes_[0].send(to, Parcel::whole(0, {placeholder}));
+      }
     }
     Parcel parcel = Parcel::whole(ticket, std::move(message));
-    if (prefers_link && bytes >= kLeastBytesToHalve && lender_.is_allowed(to)) {
+    if (is_on_device) {
+      device_pipes_.send(to, std::move(parcel));
+    } else if (prefers_link && bytes >= kLeastBytesToHalve && lender_.is_allowed(to)) {
       pipes_[0].send(to, parcel.half(serial, Parcel::Part::FirstHalf));
       pipes_[1].send(to, parcel.half(serial, Parcel::Part::SecondHalf));
     } else {
@@ -98,6 +122,7 @@ class TensorPipeTransport final : public Transport,
     for (Pipes& set : pipes_) {
       set.close();
     }
+    device_pipes_.close();
     lender_.close();
     poller_.discard_tasks();
   }
@@ -109,7 +134,8 @@ class TensorPipeTransport final : public Transport,
             pipe_bytes_,
             0,
             ring_messages,
-            lent_bytes_};
+            lent_bytes_,
+            device_pipes_.device_bytes()};
   }
 
   Path path_to(Rank peer) const override {
@@ -131,6 +157,10 @@ class TensorPipeTransport final : public Transport,
     });
   }
 
+  Pipes& pipes_for(Rank peer, uint64_t set) {
+    return set < pipes_.size() ? pipes_[set] : device_pipes_.pipes_for(peer, set);
+  }
+
   void on_message(Rank from, Message message) override {
     const Header& header = message.header;
     if (header.service != ServiceId::Transport) {
@@ -141,9 +171,13 @@ class TensorPipeTransport final : public Transport,
       case ControlKind::Placeholder:
         return inbox_of(from).on_placeholder(header.lane, header.id);
       case ControlKind::PipeRequest:
-        return pipes_.at(header.id).on_request(from, std::move(message.body));
+        return pipes_for(from, header.id).on_request(from, std::move(message.body));
       case ControlKind::PipeOffer:
-        return pipes_.at(header.id).on_offer(from, std::move(message.body));
+        return pipes_for(from, header.id).on_offer(from, std::move(message.body));
+      case ControlKind::ChannelQuestion:
+        return device_pipes_.on_question(from, std::move(message.body));
+      case ControlKind::ChannelAnswer:
+        return device_pipes_.on_answer(from, std::move(message.body));
       case ControlKind::Loan:
         return on_loan(from, header.id, std::move(message.body));
       case ControlKind::LoanReturned:
@@ -167,6 +201,7 @@ class TensorPipeTransport final : public Transport,
       for (Pipes& set : pipes_) {
         set.drop(peer);
       }
+      device_pipes_.drop(peer);
       arrivals_.drop(peer);
       lender_.drop(peer);
       receiver_->on_peer_lost(peer, cause);
@@ -176,7 +211,11 @@ class TensorPipeTransport final : public Transport,
   void send_on_link(Rank to, const Message& message) override { links_.send(to, message); }
 
   void on_pipe_message(Rank from, uint64_t ticket, Message message) override {
-    inbox_of(from).on_pipe_message(ticket, std::move(message));
+    if (ticket == 0) {
+      on_message(from, std::move(message));
+    } else {
+      inbox_of(from).on_pipe_message(ticket, std::move(message));
+    }
   }
 
   void on_pipe_open(Rank peer, TensorChannel channel) override {
@@ -197,6 +236,7 @@ class TensorPipeTransport final : public Transport,
   Links links_;
   Arrivals arrivals_;
   std::array<Pipes, 2> pipes_;
+  DevicePipes device_pipes_;
   Lender lender_;
   Transport::Receiver* receiver_ = nullptr;
   PeerTable<Inbox> inboxes_;

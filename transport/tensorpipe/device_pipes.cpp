@@ -1,0 +1,183 @@
+#include <algorithm>
+
+#include <tensorpipe/tensorpipe.h>
+
+#include <tensorcall/transport/log.h>
+#include <tensorcall/transport/tensorpipe/control_kind.h>
+#include <tensorcall/transport/tensorpipe/device_pipes.h>
+
+namespace tensorcall::detail {
+
+DevicePipes::DevicePipes(const TransportConfig& config, std::string own_name, Pipes::Owner& owner,
+                         Poller& poller, uint64_t first_set, MakePipes make_pipes)
+    : channels_(config.device_channels ? device_channels() : nullptr),
+      takes_those_on_request_(config.cuda_gdr),
+      own_name_(std::move(own_name)),
+      owner_(owner),
+      poller_(poller),
+      first_set_(first_set),
+      make_pipes_(std::move(make_pipes)) {}
+
+bool DevicePipes::carries(Rank to, const Message& message) {
+  if (channels_ == nullptr) {
+    return false;
+  }
+  Peer& peer = peers_[to];
+  const std::scoped_lock lock(peer.mutex);
+  if (!std::exchange(peer.asked, true)) {
+    poller_.post([this, to] {
+      owner_.send_on_link(to, control_message(ControlKind::ChannelQuestion, cards_for(peers_[to])));
+    });
+  }
+  return std::ranges::all_of(message.blobs, [&](const Blob& blob) {
+    const c10::Device source = blob.storage.device();
+    const c10::Device target = blob.target.value_or(c10::kCPU);
+    return source.is_cpu() || (source.type() == channels_->type && target.type() == source.type() &&
+                               peer.joined.contains({source.index(), target.index()}));
+  });
+}
+
+void DevicePipes::send(Rank to, Parcel parcel) {
+  for (const Blob& blob : parcel.message->blobs) {
+    device_bytes_ += blob.is_on_device() ? blob.size : 0;
+  }
+  std::unique_lock lock(peers_[to].mutex);
+  Pipes& pipes = *peers_[to].pipes;
+  lock.unlock();
+  pipes.send(to, std::move(parcel));
+}
+
+const tensorpipe::channel::Context* DevicePipes::sample_of(size_t kind) {
+  const auto [sample, is_new] = samples_.try_emplace(kind);
+  try {
+    if (is_new) {
+      const SigpipeBlock block;
+      sample->second = channels_->kinds[kind].create();
+    }
+  } catch (const std::exception& error) {
+    log_warning(own_name_,
+                "cannot start " + to_string(channels_->kinds[kind].channel) + ": " + error.what());
+  }
+  return sample->second && sample->second->isViable() ? sample->second.get() : nullptr;
+}
+
+DevicePipes::Cards DevicePipes::cards_for(const Peer& peer) {
+  if (channels_ == nullptr) {
+    return {};
+  }
+  Cards cards{channels_->type_name, std::vector<Card>(channels_->kinds.size())};
+  for (size_t kind = 0; kind < channels_->kinds.size(); ++kind) {
+    using enum DeviceChannels::Use;
+    const auto use = channels_->kinds[kind].use;
+    if ((use == OnOneHost && !peer.config.nearby) ||
+        (use == OnRequest && !takes_those_on_request_)) {
+      continue;
+    }
+    if (const auto* sample = sample_of(kind)) {
+      for (const auto& [device, descriptor] : sample->deviceDescriptors()) {
+        if (device.type == channels_->type_name) {
+          cards.by_kind[kind][device.index] = descriptor;
+        }
+      }
+    }
+  }
+  return cards;
+}
+
+std::vector<DevicePipes::DeviceIndices> DevicePipes::joined_by(size_t kind, const Cards& mine,
+                                                               const Cards& theirs) try {
+  std::vector<DeviceIndices> joined;
+  if (mine.type_name == theirs.type_name && mine.by_kind.size() == theirs.by_kind.size()) {
+    for (const auto& [here, my_descriptor] : mine.by_kind[kind]) {
+      for (const auto& [there, their_descriptor] : theirs.by_kind[kind]) {
+        if (sample_of(kind)->canCommunicateWithRemote(my_descriptor, their_descriptor)) {
+          joined.emplace_back(here, there);
+        }
+      }
+    }
+  }
+  return joined;
+} catch (const std::exception& error) {
+  log_warning(own_name_, to_string(channels_->kinds[kind].channel) +
+                             " cannot reach a peer's device: " + error.what());
+  return {};
+}
+
+void DevicePipes::on_question(Rank from, Bytes body) {
+  const auto theirs = unpack<Cards>(std::move(body));
+  Cards mine = cards_for(peers_[from]);
+  for (size_t kind = 0; kind < mine.by_kind.size(); ++kind) {
+    if (joined_by(kind, mine, theirs).empty()) {
+      mine.by_kind[kind].clear();
+    }
+  }
+  owner_.send_on_link(from, control_message(ControlKind::ChannelAnswer, mine));
+}
+
+void DevicePipes::on_answer(Rank from, Bytes body) {
+  const auto theirs = unpack<Cards>(std::move(body));
+  Peer& peer = peers_[from];
+  const Cards mine = cards_for(peer);
+  KindSet chosen;
+  std::set<DeviceIndices> joined;
+  for (size_t kind = 0; kind < mine.by_kind.size(); ++kind) {
+    for (const DeviceIndices& devices : joined_by(kind, mine, theirs)) {
+      if (joined.insert(devices).second) {
+        chosen.set(kind);
+      }
+    }
+  }
+  if (chosen.none()) {
+    log_warning(own_name_, "has no channel to the devices of " + peer.config.name +
+                               ", so their tensors go through the host");
+    return;
+  }
+  Pipes& pipes = pipes_for(from, first_set_ + chosen.to_ulong());
+  const std::scoped_lock lock(peer.mutex);
+  peer.joined = std::move(joined);
+  peer.pipes = &pipes;
+}
+
+Pipes& DevicePipes::pipes_for(Rank rank, uint64_t set) {
+  const KindSet kinds(set - first_set_);
+  bool is_offered = kinds.any() && kinds.to_ulong() == set - first_set_;
+  for (size_t kind = 0; kind < kinds.size(); ++kind) {
+    is_offered &= !kinds[kind] || (samples_.contains(kind) && sample_of(kind) != nullptr);
+  }
+  if (!is_offered) {
+    Reader::fail("it names channels that were never offered");
+  }
+  std::unique_ptr<Pipes>& pipes = sets_[set];
+  if (!pipes) {
+    pipes = make_pipes_(set, {channels_, kinds});
+  }
+  Pipes::PeerConfig config = peers_[rank].config;
+  config.nearby = false;  // What is on the CPU beside a device's tensors goes over the socket.
+  pipes->add_peer(rank, std::move(config));
+  return *pipes;
+}
+
+void DevicePipes::on_tick() {
+  for (const auto& [set, pipes] : sets_) {
+    pipes->on_tick();
+  }
+}
+
+void DevicePipes::drop(Rank rank) {
+  for (const auto& [set, pipes] : sets_) {
+    pipes->drop(rank);
+  }
+}
+
+void DevicePipes::close() {
+  for (const auto& [set, pipes] : sets_) {
+    pipes->close();
+  }
+  for (const auto& [kind, sample] : std::exchange(samples_, {})) {
+    if (sample) {
+      sample->join();
+    }
+  }
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <tensorcall/transport/connect.h>
+#include <tensorcall/transport/tensorpipe/device_channels.h>
+#include <tensorcall/transport/tensorpipe/pipes.h>
+
+namespace tensorcall::detail {
+
+/// The pipes that move tensors from device to device. A worker that never sends or gets one starts
+/// no channel, and so leaves its GPUs alone.
+///
+/// TensorPipe ends the process if two devices have no channel, or if a channel does not know the
+/// peer's device. So the two sides first show each other their channels' descriptors, and try them
+/// where an exception can be caught:
+///
+///     sender                                  peer
+///     ChannelQuestion(cards)   -- link ->     strikes out those that do not work for it
+///     does the same            <- link --     ChannelAnswer(cards)
+///
+/// What is left names a set of pipes with just these channels. Until the answer has come, and for
+/// devices that no channel joins, `carries` says no, and the tensors go through the host.
+///
+/// Any thread may call `carries`, `send` and `device_bytes`. All else happens on the poller's loop.
+class DevicePipes {
+ public:
+  using MakePipes = std::function<std::unique_ptr<Pipes>(uint64_t set, DeviceChannelChoice)>;
+
+  /// The numbers of its sets start at `first_set`.
+  DevicePipes(const TransportConfig& config, std::string own_name, Pipes::Owner& owner,
+              Poller& poller, uint64_t first_set, MakePipes make_pipes);
+
+  void add_peer(Rank rank, Pipes::PeerConfig config) { peers_[rank].config = std::move(config); }
+  /// Whether each blob that is on a device has a channel to its target.
+  bool carries(Rank to, const Message& message);
+  /// For a message that it carries.
+  void send(Rank to, Parcel parcel);
+  /// The bytes that it has sent from devices.
+  uint64_t device_bytes() const { return device_bytes_; }
+
+  void on_question(Rank from, Bytes body);
+  void on_answer(Rank from, Bytes body);
+  /// The set that a peer's request or offer names.
+  Pipes& pipes_for(Rank rank, uint64_t set);
+  void on_tick();
+  void drop(Rank rank);
+  /// After the loop has stopped.
+  void close();
+
+ private:
+  using DeviceIndices = std::pair<int32_t, int32_t>;
+  /// What a kind of channel says of each device, by its index.
+  using Card = std::map<int32_t, std::string>;
+  struct Cards {
+    std::string type_name;
+    /// One for each kind. That of a kind that is not to be used is empty.
+    std::vector<Card> by_kind;
+  };
+
+  struct Peer {
+    Pipes::PeerConfig config;
+
+    std::mutex mutex;  // Guards the rest.
+    bool asked = false;
+    /// Each a device here and one there.
+    std::set<DeviceIndices> joined;
+    Pipes* pipes = nullptr;
+  };
+
+  Cards cards_for(const Peer& peer);
+  /// Starts the channel on first use. Null if it cannot work.
+  const tensorpipe::channel::Context* sample_of(size_t kind);
+  std::vector<DeviceIndices> joined_by(size_t kind, const Cards& mine, const Cards& theirs);
+
+  const DeviceChannels* const channels_;
+  const bool takes_those_on_request_;
+  const std::string own_name_;
+  Pipes::Owner& owner_;
+  Poller& poller_;
+  const uint64_t first_set_;
+  const MakePipes make_pipes_;
+  /// A channel of each kind that was tried, only to be asked about devices.
+  std::map<size_t, std::shared_ptr<tensorpipe::channel::Context>> samples_;
+  std::map<uint64_t, std::unique_ptr<Pipes>> sets_;
+  PeerTable<Peer> peers_;
+  std::atomic<uint64_t> device_bytes_ = 0;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <tensorcall/wire/reader.h>
+#include <tensorcall/wire/writer.h>
+
+// The geometry and data of a dense tensor, which may be a part of a sparse one.
+
+namespace tensorcall::detail {
+
+inline constexpr size_t kMaxDimensions = 64;
+
+void write_extents(Writer& out, c10::IntArrayRef extents);
+c10::DimVector read_extents(Reader& in);
+
+at::Tensor tensor_over(Blob blob, c10::ScalarType dtype, c10::IntArrayRef sizes,
+                       c10::IntArrayRef strides);
+
+/// `target` is the receiver's device for it.
+void write_dense(Writer& out, const at::Tensor& tensor, c10::Device target);
+/// `source` is the device that it was on. It comes wherever the transport has put its data.
+at::Tensor read_dense(Reader& in, c10::Device source);
+
+}  // namespace tensorcall::detail
