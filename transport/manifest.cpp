@@ -34,6 +34,8 @@ void check_manifest(const Manifest& manifest, uint64_t max_bytes) {
   // Each blob belongs to a tensor that the body describes.
   if (!manifest.blob_places.empty() &&
       (manifest.blob_places.size() != manifest.blob_sizes.size() ||
+       std::ranges::none_of(manifest.blob_places,
+                            [](const auto& place) { return place.has_value(); }) ||
        manifest.blob_places.size() > manifest.small_body.size() + manifest.large_body_size)) {
     Reader::fail("its blobs' places do not fit it");
   }
@@ -55,20 +57,19 @@ void check_manifest(const Manifest& manifest, uint64_t max_bytes) {
   }
 }
 
-Blob allocate_for(const BlobPlace& place, uint64_t size, BufferPool& buffers,
+Blob allocate_for(c10::Device target, bool is_on_device, uint64_t size, BufferPool& buffers,
                   c10::ArrayRef<c10::Device> devices) {
-  const c10::Device target = device_of_code(place.target);
-  if (place.is_on_device && std::ranges::count(devices, target) == 0) {
+  if (is_on_device && std::ranges::count(devices, target) == 0) {
     Reader::fail("it cannot come to " + target.str() + " this way");
   }
   // Starting a device takes long, and is left to the thread that reads the message.
-  if (!place.is_on_device && is_in_use(target)) {
+  if (!is_on_device && is_in_use(target)) {
     return allocate_pinned(size, target.type());
   }
-  if (!place.is_on_device && is_bulk(size)) {
+  if (!is_on_device && is_bulk(size)) {
     return buffers.allocate(size);
   }
-  const auto options = at::TensorOptions(place.is_on_device ? target : c10::kCPU).dtype(c10::kByte);
+  const auto options = at::TensorOptions(is_on_device ? target : c10::kCPU).dtype(c10::kByte);
   return {at::empty({static_cast<int64_t>(size)}, options).storage(), 0, size};
 }
 
@@ -114,8 +115,13 @@ Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes,
   }
   for (const uint64_t size : manifest.blob_sizes) {
     const auto place = place_of(manifest, message.blobs.size());
-    message.blobs.push_back(place ? allocate_for(*place, size, buffers, devices)
-                                  : buffers.allocate(size));
+    if (place) {
+      const c10::Device target = device_of_code(place->target);
+      message.blobs.push_back(allocate_for(target, place->is_on_device, size, buffers, devices));
+      message.blobs.back().target = target;
+    } else {
+      message.blobs.push_back(buffers.allocate(size));
+    }
   }
   return message;
 }

@@ -65,7 +65,7 @@ uint16_t code_of(c10::Device device) {
 c10::Device device_of_code(uint16_t code) {
   const auto device_type = static_cast<c10::DeviceType>(code & 0xffU);
   const auto index = static_cast<c10::DeviceIndex>(code >> 8U);
-  if (device_type == c10::kCPU) {
+  if (code == code_of(c10::kCPU)) {
     return c10::kCPU;
   }
   if (!is_accelerator_type(device_type) || index < 0) {

@@ -147,6 +147,20 @@ TEST_CASE("a tensor that lies about itself is refused", "[SEC-5]") {
   CHECK(is_refused<at::Tensor>(encode(outside)));
 }
 
+TEST_CASE("a tensor for a device that is absent or cannot be is refused", "[SEC-5]") {
+  const auto sent_to = [](c10::Device device) {
+    const DeviceMap map{{at::kCPU, device}};
+    Writer out;
+    out.set_device_map(map);
+    out.write(at::ones({3}));
+    return std::move(out).take();
+  };
+  using Catch::Matchers::ContainsSubstring;
+  CHECK_THROWS_WITH(decode<at::Tensor>(sent_to({at::kCUDA, 99})), ContainsSubstring("cuda:99"));
+  CHECK(is_refused<at::Tensor>(sent_to({at::kCUDA, 99})));
+  CHECK(is_refused<at::Tensor>(sent_to(at::kMeta)));
+}
+
 TEST_CASE("a damaged tensor is either read or refused", "[SEC-5]") {
   at::manual_seed(2);
   const at::Tensor dense = at::randn({2, 3}).relu();
