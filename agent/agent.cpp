@@ -45,7 +45,7 @@ AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Tran
       buffers_(std::move(config.buffers)),
       rpc_timeout_(config.rpc_timeout),
       transport_(std::move(transport)),
-      staging_(*transport_, config.self.name),
+      staging_(*transport_, std::bind_front(&AgentCore::on_device_failed, this)),
       caller_spinner_(*transport_),
       pool_spinner_(*transport_),
       pool_(config.num_worker_threads, config.max_threads,
@@ -192,6 +192,12 @@ void AgentCore::route_device_tensors(Rank to, Message& message) {
       staging_.stage(to, message);
     }
   }
+}
+
+// The receiver finds the data missing, and so fails the call at once.
+void AgentCore::on_device_failed(Rank to, Message& message, const std::string& cause) {
+  log_warning(members_.self().name, "a device failed before its tensors could be sent: " + cause);
+  service<Windows>().drop_blobs(to, message);
 }
 
 Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {

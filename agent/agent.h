@@ -118,6 +118,7 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
  private:
   void on_message(Rank from, Message message) override;
   void on_peer_lost(Rank peer, const std::string& cause) override;
+  void on_device_failed(Rank to, Message& message, const std::string& cause);
   void open_attachments(Inbound& message) const;
   void check_may_stop() const;
   template <class F>

@@ -57,6 +57,15 @@ void Windows::charge(Rank to, Window window, Message& message) {
   account(to, window).charged += charge_of(message).bytes;
 }
 
+void Windows::drop_blobs(Rank to, Message& message) {
+  const Charge before = charge_of(message);
+  message.blobs.clear();
+  if (before.window != Window::None) {
+    account(to, before.window).charged -= before.bytes - charge_of(message).bytes;
+    wake();
+  }
+}
+
 void Windows::give_back(Rank from, const Charge& charge) {
   if (charge.window == Window::None) {
     return;

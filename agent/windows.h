@@ -33,6 +33,8 @@ class Windows final : public Service {
   /// Returns whether there was room in time.
   bool wait_for_room(Rank to, Window window, Deadline deadline, bool reserve = false);
   void charge(Rank to, Window window, Message& message);
+  /// Takes them out of a message that may have been charged for them.
+  void drop_blobs(Rank to, Message& message);
   void give_back(Rank from, const Charge& charge);
 
   void on_message(Inbound message) override;

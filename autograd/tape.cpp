@@ -56,7 +56,8 @@ at::Tensor add_gradients(at::Tensor total, at::Tensor part) {
   if (total.layout() != at::kStrided) {
     std::swap(total, part);  // libtorch adds sparse to dense, and not the other way round.
   }
-  return is_exclusive(total) ? total.add_(part) : total.add(part);
+  // On a device, another stream may have yet to read what no handle refers to any more.
+  return total.is_cpu() && is_exclusive(total) ? total.add_(part) : total.add(part);
 }
 
 Tape::Tape() : all_sends_(std::make_unique<Edge>()) {}

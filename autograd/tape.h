@@ -71,7 +71,7 @@ class Tape {
 };
 
 /// `total + part`, where either may be undefined or sparse. It reuses the memory of `total` if
-/// nothing else can see that.
+/// that is the CPU's, and nothing else can see it.
 at::Tensor add_gradients(at::Tensor total, at::Tensor part);
 
 }  // namespace tensorcall::detail

@@ -181,7 +181,8 @@ TransportConfig resolve_transport(const Options& options) {
           std::make_shared<BufferPool>(options.buffer_pool_bytes),
           resolve_heartbeat_timeout(options),
           flag(options.device_channels, "TENSORCALL_DEVICE_CHANNELS", true),
-          flag(options.cuda_gdr, "TENSORCALL_CUDA_GDR", false)};
+          flag(options.cuda_gdr, "TENSORCALL_CUDA_GDR", false),
+          options.devices};
 }
 
 MonitorConfig prepare_monitoring(const Options& options) {

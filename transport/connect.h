@@ -21,6 +21,8 @@ struct TransportConfig {
   Duration heartbeat_timeout = {};
   bool device_channels = true;
   bool cuda_gdr = false;
+  /// Those that peers may send to. Empty allows all.
+  std::vector<c10::Device> devices = {};
 };
 
 struct Connection {

@@ -6,7 +6,6 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/util/thread_name.h>
 
-#include <tensorcall/transport/log.h>
 #include <tensorcall/transport/staging.h>
 #include <tensorcall/transport/time.h>
 #include <tensorcall/wire/dense_tensor.h>
@@ -114,9 +113,7 @@ bool Staging::send_if_ready(Entry& entry) {
       return false;
     }
   } catch (const std::exception&) {
-    log_warning(own_name_, "a device failed before its tensors could be sent: " +
-                               Failure::thrown(std::current_exception()).message);
-    message.blobs.clear();  // The receiver finds their data missing, and so fails the call at once.
+    on_failure_(entry.to, message, Failure::thrown(std::current_exception()).message);
   }
   transport_.send(entry.to, std::move(message));
   return true;

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <list>
 #include <mutex>
 #include <string>
@@ -25,8 +26,11 @@ Blob allocate_pinned(size_t size, c10::DeviceType type);
 /// Any thread may call any method. `mutex_` guards the list. Its entries are the thread's.
 class Staging {
  public:
-  Staging(Transport& transport, std::string own_name)
-      : transport_(transport), own_name_(std::move(own_name)) {}
+  /// Takes the blobs out of a message whose device has failed, for this cause.
+  using OnFailure = std::function<void(Rank to, Message& message, const std::string& cause)>;
+
+  Staging(Transport& transport, OnFailure on_failure)
+      : transport_(transport), on_failure_(std::move(on_failure)) {}
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
   ~Staging() { stop(); }
@@ -57,7 +61,7 @@ class Staging {
   bool send_if_ready(Entry& entry);
 
   Transport& transport_;
-  const std::string own_name_;
+  const OnFailure on_failure_;
   std::atomic<uint64_t> staged_bytes_ = 0;
   PeerTable<std::monostate> served_;
   std::atomic<size_t> count_ = 0;

@@ -2,6 +2,7 @@
 #include <exception>
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
@@ -17,6 +18,8 @@ const c10::impl::DeviceGuardImplInterface& runtime_of(c10::Device device) {
 
 }  // namespace
 
+// Whatever touches an event does so with its device current. Otherwise c10 ends by selecting the
+// thread's own device, and CUDA then makes a context on a GPU that this worker may never use.
 struct Fence::State {
   struct Mark {
     c10::Stream stream;
@@ -25,8 +28,19 @@ struct Fence::State {
     c10::Device device() const { return stream.device(); }
   };
 
+  ~State() {
+    for (Mark& mark : marks) {
+      try {
+        const c10::DeviceGuard on_device(mark.device());
+        const c10::Event destroyed = std::move(mark.event);
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): see Fence.
+      }
+    }
+  }
+
   void mark(c10::Device device) {
     if (std::ranges::find(marks, device, &Mark::device) == marks.end()) {
+      const c10::DeviceGuard on_device(device);
       const c10::Stream stream = current_stream(device);
       marks.push_back({stream, c10::Event(device.type())});
       marks.back().event.record(stream);
@@ -74,6 +88,7 @@ std::vector<c10::Device> Fence::devices() const {
 void Fence::hold_back_current_streams() const noexcept try {
   for (const auto& [producer, event] : state_->marks) {
     if (const c10::Stream consumer = current_stream(producer.device()); consumer != producer) {
+      const c10::DeviceGuard on_device(consumer.device());
       event.block(consumer);
     }
   }

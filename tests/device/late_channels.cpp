@@ -3,6 +3,7 @@
 #include <functional>
 #include <stdexcept>
 #include <thread>
+#include <unistd.h>
 
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -113,8 +114,9 @@ class LateContext final : public channel::Context {
  private:
   const bool is_blind_;
   const std::shared_ptr<Context> carrier_ = channel::basic::create();
-  const std::unordered_map<tensorpipe::Device, std::string> descriptors_{{{"late", 0}, "0"},
-                                                                         {{"late", 1}, "1"}};
+  const std::string process_ = std::to_string(::getpid());
+  const std::unordered_map<tensorpipe::Device, std::string> descriptors_{{{"late", 0}, process_},
+                                                                         {{"late", 1}, process_}};
 };
 
 }  // namespace
@@ -124,7 +126,8 @@ const detail::DeviceChannels& late_channels() {
   static const auto& channels = *new detail::DeviceChannels{
       c10::kPrivateUse1,
       "late",
-      {{TensorChannel::CudaIpc, OnOneHost, &LateContext::create<true>},
+      {{TensorChannel::CudaXth, OnOneHost, &LateContext::create<true>},
+       {TensorChannel::CudaIpc, OnOneHost, &LateContext::create<false>, true},
        {TensorChannel::CudaBasic, Anywhere, &LateContext::create<false>}},
       [](void* data, c10::Stream stream) -> tensorpipe::Buffer {
         return LateBuffer{data, stream};

@@ -4,9 +4,9 @@
 
 namespace tensorcall::test {
 
-/// TensorPipe channels for the late device, with the manners of CUDA's. The one that goes by the
-/// name of cuda_ipc throws when it is asked about a peer's device, as that does if NVML cannot see
-/// it. The one that goes by cuda_basic calls back as soon as its copy is queued.
+/// TensorPipe channels for the late device, under the names of CUDA's. Like those, they call back
+/// as soon as a copy is queued. The best, "cuda_xth", throws when it is asked about a peer's
+/// device, as the real cuda_ipc does if NVML cannot see that.
 const detail::DeviceChannels& late_channels();
 
 }  // namespace tensorcall::test

@@ -30,6 +30,10 @@ bool has_channel(const rpc::Stats& stats, int peer, rpc::TensorChannel channel) 
   return std::ranges::count(stats.peers.at(peer).path.channels, channel) == 1;
 }
 
+bool takes_shortcuts() {
+  return rpc::detail::env_flag("TENSORCALL_SAME_HOST_SHORTCUTS").value_or(true);
+}
+
 /// The error of a group of two in which worker0 has these options.
 std::string start_up_error(const std::function<void(rpc::Options&)>& configure_caller,
                            const std::vector<c10::Device>& devices_of_callee = {}) {
@@ -166,9 +170,32 @@ TEST_CASE("Tensors go through a device's channel, or else through pinned memory"
   CHECK(has_channel(stats, kCrossed, rpc::TensorChannel::PinnedHost));
   if (!on_real_gpu()) {
     // The better channel cannot see the peer's devices, which would have ended the process.
-    CHECK_FALSE(has_channel(stats, kSwapped, rpc::TensorChannel::CudaIpc));
-    CHECK(has_channel(stats, kSwapped, rpc::TensorChannel::CudaBasic) == has_device_channels());
+    CHECK_FALSE(has_channel(stats, kSwapped, rpc::TensorChannel::CudaXth));
+    CHECK(has_channel(stats, kSwapped, rpc::TensorChannel::CudaIpc) ==
+          (has_device_channels() && takes_shortcuts()));
+    CHECK(has_channel(stats, kSwapped, rpc::TensorChannel::CudaBasic) ==
+          (has_device_channels() && !takes_shortcuts()));
   }
+}
+
+TEST_CASE("A channel that knows peers by their process serves one agent of each", "[CUDA-1]") {
+  need_device();
+  if (on_real_gpu() || !has_device_channels() || !takes_shortcuts()) {
+    SKIP("these agents would not use that channel");
+  }
+  LocalCluster workers(3, [](Setup& worker) {
+    add_device_handlers(worker);
+    worker.options.set_device_map(0, {{device(0), device(0)}});
+  });
+  for (const int caller : {1, 2}) {
+    REQUIRE(eventually([&] {
+      CHECK(workers[caller].rpc_sync<&arrives_with>(0, pending(caller, 5, device(0)), caller));
+      return workers[caller].stats().traffic.device_bytes != 0;
+    }));
+  }
+  CHECK(has_channel(workers[0].stats(), 1, rpc::TensorChannel::CudaIpc));
+  CHECK_FALSE(has_channel(workers[0].stats(), 2, rpc::TensorChannel::CudaIpc));
+  CHECK(has_channel(workers[0].stats(), 2, rpc::TensorChannel::CudaBasic));
 }
 
 TEST_CASE("A pair of which one has no channels goes through the host", "[CUDA-1]") {
@@ -275,8 +302,15 @@ TEST_CASE("A dynamic group's map may name a member that joins later", "[CUDA-1][
   const at::Tensor x = pending(3, 5, device(0));
   CHECK(caller.rpc_sync<&where>("worker1", x) == device(1));
   CHECK(holds(caller.rpc_sync<&identity>("worker1", x), 3));
-  CHECK_FAILS(caller.rpc_sync<&where>("worker2", x), rpc::UsageError, "worker2", "device map",
-              "options.devices");
+  for (int i = 0; i < 50; ++i) {
+    CHECK_FAILS(caller.rpc_sync<&where>("worker2", x), rpc::UsageError, "worker2", "device map",
+                "options.devices");
+  }
+  // Nothing has been written into the device that it may not use.
+  for (const auto channel :
+       {rpc::TensorChannel::CudaXth, rpc::TensorChannel::CudaIpc, rpc::TensorChannel::CudaBasic}) {
+    CHECK_FALSE(has_channel(caller.stats(), 2, channel));
+  }
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "device/devices.h"
 #include "late_device/late_device.h"
+#include "support/captured_log.h"
 
 namespace streams {
 namespace {
@@ -279,6 +280,26 @@ TEST_CASE("A stream that is busy holds back neither its thread nor other calls",
   CHECK_FALSE(second.done());
   hold.reset();
   CHECK(journal.rpc_sync<&Journal::numbers>() == std::vector<int64_t>{1, 2});
+}
+
+TEST_CASE("A device that fails ends its calls at once, and takes no room from later ones",
+          "[CUDA-5]") {
+  need_device();
+  if (on_real_gpu()) {
+    SKIP("only the simulated device can fail and recover");
+  }
+  LocalCluster workers(2, [](Setup& worker) {
+    add_device_handlers(worker);
+    worker.options.set_device_map(1 - worker.rank, {{device(0), at::kCPU}});
+    worker.options.limits.max_queued_bytes = 65536;
+  });
+  const CapturedLog log;
+  late::set_failing(true);
+  CHECK_FAILS(workers[0].rpc_sync<&where>(1, pending(1, 100'000, device(0))), rpc::ProtocolError,
+              "worker1", "data is missing");
+  late::set_failing(false);
+  CHECK(workers[0].rpc_sync<&arrives_with>({1, kPatience}, pending(1, 100'000, device(0)), 1.0));
+  CHECK_THAT(log.text(), Catch::Matchers::ContainsSubstring("the late device has failed"));
 }
 
 TEST_CASE("A device that never finishes hangs neither a call nor a stop", "[CUDA-5]") {

@@ -14,28 +14,27 @@ at::Tensor make_leaf(const at::Tensor& values, c10::Device on) {
 }
 
 at::Tensor layer(const at::Tensor& x, const at::Tensor& weight) {
-  return torch::tanh(x.to(weight.device()).mm(weight));
+  return torch::tanh(x.mm(weight));
 }
 
-/// Computes on a stream of its own, if there are streams, and joins the current one at both ends.
-at::Tensor layer_on_other_stream(const at::Tensor& x, const at::Tensor& weight) {
-  if (weight.is_cpu()) {
-    return layer(x, weight);
-  }
-  const at::Tensor input = x.to(weight.device());
+/// Computes on another stream of the input's device, which joins the current one at both ends.
+at::Tensor on_other_stream(const at::Tensor& input, const std::function<at::Tensor()>& compute) {
   const auto before = rpc::detail::Fence::after(input);
-  std::optional<OtherStream> other(weight.device());
+  std::optional<OtherStream> other(input.device());
   before.wait();
-  pending(0, 1, weight.device());
-  const at::Tensor y = layer(input, weight);
-  const auto after = rpc::detail::Fence::after(y);
+  pending(0, 1, input.device());
+  at::Tensor result = compute();
+  const auto after = rpc::detail::Fence::after(result);
   other.reset();
   after.wait();
-  return y;
+  return result;
 }
 
-at::Tensor remote_layer(const at::Tensor& x, const Weight& weight) {
-  return layer_on_other_stream(x, weight.local_value());
+at::Tensor remote_layer(const at::Tensor& x, const Weight& reference) {
+  const at::Tensor weight = reference.local_value();
+  const at::Tensor input = x.to(weight.device());
+  const auto compute = [&] { return layer(input, weight); };
+  return weight.is_cpu() ? compute() : on_other_stream(input, compute);
 }
 
 /// Its device, and its values.
@@ -163,6 +162,19 @@ TEST_CASE("A node of backward runs on the stream of its forward operation", "[CU
   context.backward({y.sum()});
   CHECK(backward == forward);
   CHECK(holds(rpc::autograd::gradient(context.id(), x), 8));
+}
+
+TEST_CASE("A gradient is not added to while another stream has yet to read it", "[CUDA-7]") {
+  device_group(serve);
+  const at::Tensor x = make_leaf(torch::ones({3}), device(0));
+  const at::Tensor z = make_leaf(torch::ones({3}), device(0));
+  const rpc::autograd::Context context;
+  const at::Tensor twice_used = x * 1;
+  const at::Tensor earlier = twice_used * 3;
+  const at::Tensor aside = on_other_stream(z, [&] { return z * 2; });
+  context.backward({((twice_used + aside) * 5).sum() + earlier.sum()});
+  CHECK(holds(rpc::autograd::gradient(context.id(), x), 8));
+  CHECK(holds(rpc::autograd::gradient(context.id(), z), 10));
 }
 
 TEST_CASE("A fetched tensor's gradient lands on its owner's device", "[CUDA-7]") {

@@ -20,6 +20,8 @@
 namespace tensorcall::test::late {
 namespace {
 
+std::atomic<bool> is_failing = false;
+
 std::atomic<std::int64_t> synchronized_devices = 0;
 
 torch::Library kernel_table(const char* space, c10::DispatchKey key) {
@@ -82,6 +84,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     }
   }
   bool queryEvent(void* event) const override {
+    TORCH_CHECK(!is_failing, "the late device has failed");
     return event == nullptr || query(*static_cast<Event*>(event));
   }
   void synchronizeEvent(void* event) const override {
@@ -150,6 +153,10 @@ void report() {
 }();
 
 }  // namespace
+
+void set_failing(bool on) {
+  is_failing = on;
+}
 
 void install() {
   static std::once_flag once;

@@ -53,6 +53,9 @@ class Hold {
   std::shared_ptr<bool> held_;
 };
 
+/// While this is on, a query of an event throws, as it does after a kernel has failed.
+void set_failing(bool on);
+
 /// How often a whole device has been synchronized.
 std::int64_t device_synchronizations();
 

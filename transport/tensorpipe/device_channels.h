@@ -28,6 +28,8 @@ struct DeviceChannels {
     Use use;
     /// May give null, or a channel with no devices, where it cannot work.
     std::shared_ptr<tensorpipe::channel::Context> (*create)();
+    /// It knows a peer by its process alone, and would take a second agent there for the first.
+    bool serves_one_peer_per_process = false;
   };
 
   c10::DeviceType type;

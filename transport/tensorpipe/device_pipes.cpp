@@ -12,6 +12,7 @@ DevicePipes::DevicePipes(const TransportConfig& config, std::string own_name, Pi
                          Poller& poller, uint64_t first_set, MakePipes make_pipes)
     : channels_(config.device_channels ? device_channels() : nullptr),
       takes_those_on_request_(config.cuda_gdr),
+      listed_(config.devices),
       own_name_(std::move(own_name)),
       owner_(owner),
       poller_(poller),
@@ -28,6 +29,9 @@ bool DevicePipes::carries(Rank to, const Message& message) {
     poller_.post([this, to] {
       owner_.send_on_link(to, control_message(ControlKind::ChannelQuestion, cards_for(peers_[to])));
     });
+  }
+  if (peer.pipes == nullptr || !peer.pipes->is_open(to)) {
+    return false;
   }
   return std::ranges::all_of(message.blobs, [&](const Blob& blob) {
     const c10::Device source = blob.storage.device();
@@ -65,7 +69,15 @@ DevicePipes::Cards DevicePipes::cards_for(const Peer& peer) {
   if (channels_ == nullptr) {
     return {};
   }
-  Cards cards{channels_->type_name, std::vector<Card>(channels_->kinds.size())};
+  Cards cards{channels_->type_name, std::vector<Card>(channels_->kinds.size()), {}};
+  for (const c10::Device device : listed_) {
+    if (device.type() == channels_->type) {
+      cards.listed.insert(with_index(device).index());
+    }
+  }
+  if (cards.listed.empty() && !listed_.empty()) {
+    return {};
+  }
   for (size_t kind = 0; kind < channels_->kinds.size(); ++kind) {
     using enum DeviceChannels::Use;
     const auto use = channels_->kinds[kind].use;
@@ -84,17 +96,24 @@ DevicePipes::Cards DevicePipes::cards_for(const Peer& peer) {
   return cards;
 }
 
-std::vector<DevicePipes::DeviceIndices> DevicePipes::joined_by(size_t kind, const Cards& mine,
+std::vector<DevicePipes::DeviceIndices> DevicePipes::joined_by(size_t kind, Rank peer,
+                                                               const Cards& mine,
                                                                const Cards& theirs) try {
   std::vector<DeviceIndices> joined;
   if (mine.type_name == theirs.type_name && mine.by_kind.size() == theirs.by_kind.size()) {
     for (const auto& [here, my_descriptor] : mine.by_kind[kind]) {
       for (const auto& [there, their_descriptor] : theirs.by_kind[kind]) {
-        if (sample_of(kind)->canCommunicateWithRemote(my_descriptor, their_descriptor)) {
+        // TensorPipe will ask about every pair, listed or not.
+        if (sample_of(kind)->canCommunicateWithRemote(my_descriptor, their_descriptor) &&
+            (theirs.listed.empty() || theirs.listed.contains(there))) {
           joined.emplace_back(here, there);
         }
       }
     }
+  }
+  if (!joined.empty() && channels_->kinds[kind].serves_one_peer_per_process &&
+      first_to_show_.try_emplace({kind, theirs.by_kind[kind]}, peer).first->second != peer) {
+    joined.clear();
   }
   return joined;
 } catch (const std::exception& error) {
@@ -107,7 +126,7 @@ void DevicePipes::on_question(Rank from, Bytes body) {
   const auto theirs = unpack<Cards>(std::move(body));
   Cards mine = cards_for(peers_[from]);
   for (size_t kind = 0; kind < mine.by_kind.size(); ++kind) {
-    if (joined_by(kind, mine, theirs).empty()) {
+    if (joined_by(kind, from, mine, theirs).empty()) {
       mine.by_kind[kind].clear();
     }
   }
@@ -121,7 +140,7 @@ void DevicePipes::on_answer(Rank from, Bytes body) {
   KindSet chosen;
   std::set<DeviceIndices> joined;
   for (size_t kind = 0; kind < mine.by_kind.size(); ++kind) {
-    for (const DeviceIndices& devices : joined_by(kind, mine, theirs)) {
+    for (const DeviceIndices& devices : joined_by(kind, from, mine, theirs)) {
       if (joined.insert(devices).second) {
         chosen.set(kind);
       }
@@ -133,6 +152,7 @@ void DevicePipes::on_answer(Rank from, Bytes body) {
     return;
   }
   Pipes& pipes = pipes_for(from, first_set_ + chosen.to_ulong());
+  pipes.open(from);
   const std::scoped_lock lock(peer.mutex);
   peer.joined = std::move(joined);
   peer.pipes = &pipes;

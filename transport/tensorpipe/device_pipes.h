@@ -27,8 +27,10 @@ namespace tensorcall::detail {
 ///     ChannelQuestion(cards)   -- link ->     strikes out those that do not work for it
 ///     does the same            <- link --     ChannelAnswer(cards)
 ///
-/// What is left names a set of pipes with just these channels. Until the answer has come, and for
-/// devices that no channel joins, `carries` says no, and the tensors go through the host.
+/// What is left names a set of pipes with just these channels. Until its pipe is open, and for
+/// devices that no channel joins, `carries` says no, and the tensors go through the host. So the
+/// loop never writes a backlog, which it must not: the first write of a channel can wait for the
+/// device.
 ///
 /// Any thread may call `carries`, `send` and `device_bytes`. All else happens on the poller's loop.
 class DevicePipes {
@@ -64,6 +66,8 @@ class DevicePipes {
     std::string type_name;
     /// One for each kind. That of a kind that is not to be used is empty.
     std::vector<Card> by_kind;
+    /// The devices that may be sent to. Empty allows all.
+    std::set<int32_t> listed;
   };
 
   struct Peer {
@@ -79,10 +83,12 @@ class DevicePipes {
   Cards cards_for(const Peer& peer);
   /// Starts the channel on first use. Null if it cannot work.
   const tensorpipe::channel::Context* sample_of(size_t kind);
-  std::vector<DeviceIndices> joined_by(size_t kind, const Cards& mine, const Cards& theirs);
+  std::vector<DeviceIndices> joined_by(size_t kind, Rank peer, const Cards& mine,
+                                       const Cards& theirs);
 
   const DeviceChannels* const channels_;
   const bool takes_those_on_request_;
+  const std::vector<c10::Device> listed_;
   const std::string own_name_;
   Pipes::Owner& owner_;
   Poller& poller_;
@@ -90,6 +96,8 @@ class DevicePipes {
   const MakePipes make_pipes_;
   /// A channel of each kind that was tried, only to be asked about devices.
   std::map<size_t, std::shared_ptr<tensorpipe::channel::Context>> samples_;
+  /// For the kinds that serve one peer in each process.
+  std::map<std::pair<size_t, Card>, Rank> first_to_show_;
   std::map<uint64_t, std::unique_ptr<Pipes>> sets_;
   PeerTable<Peer> peers_;
   std::atomic<uint64_t> device_bytes_ = 0;

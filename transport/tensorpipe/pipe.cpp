@@ -73,22 +73,23 @@ void Pipe::start_reading() {
   });
 }
 
-std::vector<c10::Stream> Pipe::streams_for(const Manifest& manifest) const {
-  const std::vector<c10::Device> devices = devices_of(manifest);
+void Pipe::prepare(const std::vector<c10::Device>& devices) {
   for (const c10::Device device : devices) {
     if (first_message_ || devices_ == nullptr || device.type() != devices_->type) {
       Reader::fail("this pipe has no channel to " + device.str());
     }
-    use_device(device);
+    if (std::ranges::find(streams_, device, &c10::Stream::device) == streams_.end()) {
+      use_device(device);
+      streams_.push_back(side_streams(device).front());
+    }
   }
-  return side_streams(devices);
 }
 
 void Pipe::read(const tensorpipe::Descriptor& descriptor) {
   auto label = unpack<Parcel::Label>(descriptor.metadata);
-  const std::vector<c10::Stream> streams = streams_for(label.manifest);
   const std::vector<c10::Device> devices = devices_of(label.manifest);
-  const c10::MultiStreamGuard aside(streams);
+  prepare(devices);
+  const c10::MultiStreamGuard aside(streams_);
   const bool is_first = std::exchange(first_message_, false);
   const auto room = [&] {
     return make_room(std::move(label.manifest), *buffers_, is_first ? 0 : limits_.max_message_bytes,
@@ -111,7 +112,7 @@ void Pipe::read(const tensorpipe::Descriptor& descriptor) {
     allocation.tensors.push_back({piece.buffer});
   }
   pipe_->read(std::move(allocation), [self = shared_from_this(), ticket = label.ticket, arrival,
-                                      streams](const tensorpipe::Error& error) {
+                                      streams = streams_](const tensorpipe::Error& error) {
     if (!error && --arrival->missing_parts == 0) {
       {
         // The copies to a device are only queued by now.

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include <tensorcall/transport/buffer_pool.h>
 #include <tensorcall/transport/tensorpipe/device_channels.h>
@@ -44,8 +45,8 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
 
   /// Those on a device are copied on its current stream.
   std::vector<Piece> pieces_of(Message& message, Parcel::Part part) const;
-  /// Starts the devices that the message comes to, and picks a stream on each.
-  std::vector<c10::Stream> streams_for(const Manifest& manifest) const;
+  /// Starts the devices that a message comes to, and picks a stream on each that is new.
+  void prepare(const std::vector<c10::Device>& devices);
   void read(const tensorpipe::Descriptor& descriptor);
   void fail(std::string cause);
 
@@ -54,7 +55,11 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
   const Limits limits_;
   const DeviceChannels* const devices_;
   const Callbacks callbacks_;
-  bool first_message_ = true;  // Only TensorPipe's callbacks touch it, and they are serial.
+
+  // Only TensorPipe's callbacks touch these, and they are serial.
+  bool first_message_ = true;
+  /// One for each device, since the allocator reuses memory only on the stream that it was for.
+  std::vector<c10::Stream> streams_;
 };
 
 }  // namespace tensorcall::detail

@@ -55,10 +55,21 @@ void Pipes::send(Rank to, Parcel parcel) {
     pipe->write(parcel);
   } else if (!peer.dropped) {
     peer.backlog.push_back(std::move(parcel));
-    if (!std::exchange(peer.wanted, true)) {
-      post(to, [this, to] { request(to); });
-    }
+    lock.unlock();
+    open(to);
   }
+}
+
+void Pipes::open(Rank to) {
+  Peer& peer = peers_[to];
+  if (const std::scoped_lock lock(peer.mutex); !std::exchange(peer.wanted, true)) {
+    post(to, [this, to] { request(to); });
+  }
+}
+
+bool Pipes::is_open(Rank to) {
+  const std::scoped_lock lock(peers_[to].mutex);
+  return peers_[to].outgoing != nullptr;
 }
 
 void Pipes::post(Rank rank, std::function<void()> step) {

@@ -27,7 +27,7 @@ namespace tensorcall::detail {
 ///
 /// As with links, each side reads every pipe and keeps sending on the one that it had first.
 ///
-/// Any thread may `send`. All else happens on the poller's loop.
+/// Any thread may `send`, `open` and ask `is_open`. All else happens on the poller's loop.
 class Pipes {
  public:
   class Owner {
@@ -55,6 +55,10 @@ class Pipes {
 
   void add_peer(Rank rank, PeerConfig config) { peers_[rank].config = std::move(config); }
   void send(Rank to, Parcel parcel);
+  /// Makes a pipe ahead of the first `send`.
+  void open(Rank to);
+  /// Whether a `send` would write at once, on the calling thread.
+  bool is_open(Rank to);
   void on_request(Rank from, Bytes body);
   void on_offer(Rank from, Bytes body);
   void on_tick();
