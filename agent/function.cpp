@@ -1,3 +1,5 @@
+#include <c10/util/Type.h>
+
 #include <tensorcall/agent/function.h>
 #include <tensorcall/wire/hash.h>
 
@@ -5,10 +7,31 @@ namespace tensorcall::detail {
 namespace {
 
 void replace_all(std::string& text, std::string_view old_part, std::string_view new_part) {
-  for (size_t at = text.find(old_part); at != std::string::npos;
-       at = text.find(old_part, at + new_part.size())) {
+  for (size_t at = text.find(old_part); at != std::string::npos; at = text.find(old_part, at)) {
     text.replace(at, old_part.size(), new_part);
   }
+}
+
+// The place after the last `mark` that is in no brackets, or 0.
+size_t after_last_outer(char mark, std::string_view text) {
+  size_t place = 0;
+  int depth = 0;
+  for (size_t i = 0; i < text.size(); ++i) {
+    place = depth == 0 && text[i] == mark ? i + 1 : place;
+    depth += static_cast<int>(text[i] == '<' || text[i] == '(') -
+             static_cast<int>(text[i] == '>' || text[i] == ')');
+  }
+  return place;
+}
+
+// Where the last pair of parentheses opens.
+size_t last_parentheses(std::string_view text) {
+  size_t place = text.rfind(')');
+  for (int depth = 1; depth > 0 && place > 0;) {
+    --place;
+    depth += static_cast<int>(text[place] == ')') - static_cast<int>(text[place] == '(');
+  }
+  return place;
 }
 
 }  // namespace
@@ -19,32 +42,28 @@ FunctionInfo::FunctionInfo(std::string function_name, std::string function_signa
       id(stable_hash(name)),
       signature_hash(stable_hash(signature)) {}
 
-// GCC gives "... [with auto F = app::f]", and Clang "... [F = &app::f]".
-std::string parse_qualified_name(std::string_view pretty) {
-  constexpr std::string_view kMarker = "F = ";
-  pretty.remove_prefix(pretty.find(kMarker) + kMarker.size());
-  pretty.remove_suffix(1);
-  if (pretty.starts_with('&')) {
-    pretty.remove_prefix(1);
+// The demangler gives "Tag<&app::f>", "Tag<&(app::T::f(int) const)>" or "Tag<&(long f<long>())>".
+std::string qualified_name(const std::type_info& tag) {
+  std::string name = c10::demangle(tag.name());
+  const size_t start = name.find("<&");
+  if (start == std::string::npos) {
+    return name;  // Mangled in a way that is newer than the demangler, and still unique.
   }
-  std::string name(pretty);
-  replace_all(name, "{anonymous}::", "");
-  replace_all(name, "<unnamed>::", "");
+  name = name.substr(start + 2, name.find_last_not_of(' ', name.size() - 2) - start - 1);
   replace_all(name, "(anonymous namespace)::", "");
+  replace_all(name, "[abi:cxx11]", "");
+  replace_all(name, "> >", ">>");
+  if (name.starts_with('(')) {
+    name = name.substr(1, name.size() - 2);
+    name.resize(last_parentheses(name));
+    name.erase(0, after_last_outer(' ', name));
+  }
   return name;
 }
 
-std::string parse_member_name(std::string_view pretty) {
-  const std::string name = parse_qualified_name(pretty);
-  size_t start = 0;
-  int depth = 0;
-  for (size_t i = 0; i < name.size(); ++i) {
-    depth += static_cast<int>(name[i] == '<') - static_cast<int>(name[i] == '>');
-    if (depth == 0 && name[i] == ':') {
-      start = i + 1;
-    }
-  }
-  return name.substr(start);
+std::string member_name(const std::type_info& tag) {
+  const std::string name = qualified_name(tag);
+  return name.substr(after_last_outer(':', name));
 }
 
 std::string format_signature(const std::vector<std::string>& parameters,

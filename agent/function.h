@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <typeinfo>
 #include <vector>
 
 #include <tensorcall/agent/future.h>
@@ -47,16 +48,16 @@ struct FunctionInfo {
   uint64_t signature_hash;
 };
 
-/// The name of `F` in the text of `pretty_name<F>()`, spelled alike for GCC and Clang.
-std::string parse_qualified_name(std::string_view pretty);
-/// The same without its namespaces and classes.
-std::string parse_member_name(std::string_view pretty);
-std::string format_signature(const std::vector<std::string>& parameters, const std::string& result);
-
+/// Its mangled name holds that of `F`. Unlike `__PRETTY_FUNCTION__`, that is the same for GCC and
+/// Clang, and keeps template arguments.
 template <auto F>
-const char* pretty_name() {
-  return __PRETTY_FUNCTION__;
-}
+struct FunctionTag {};
+
+/// The name of the function in a `FunctionTag`.
+std::string qualified_name(const std::type_info& tag);
+/// The same without its namespaces and classes.
+std::string member_name(const std::type_info& tag);
+std::string format_signature(const std::vector<std::string>& parameters, const std::string& result);
 
 /// What travels for a parameter, and is kept on the callee while the handler runs.
 template <class P>
@@ -140,7 +141,7 @@ const FunctionInfo& function_info() {
     if constexpr (std::is_class_v<decltype(F)>) {
       return new FunctionInfo(std::string(F.name), SignatureFor<F>::describe());
     } else {
-      return new FunctionInfo(parse_qualified_name(pretty_name<F>()), SignatureFor<F>::describe());
+      return new FunctionInfo(qualified_name(typeid(FunctionTag<F>)), SignatureFor<F>::describe());
     }
   }();
   return info;
@@ -152,7 +153,7 @@ const FunctionInfo& method_info() {
   static_assert(std::is_base_of_v<typename SignatureFor<F>::Class, T>,
                 "tensorcall: this is not a method of the object's class");
   static const auto& info = *new FunctionInfo(
-      cpp_name<T>() + "::" + parse_member_name(pretty_name<F>()), SignatureFor<F>::describe());
+      cpp_name<T>() + "::" + member_name(typeid(FunctionTag<F>)), SignatureFor<F>::describe());
   return info;
 }
 

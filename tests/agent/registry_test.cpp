@@ -37,15 +37,29 @@ TEST_CASE("A function is known by its qualified name and the shape of its signat
         "registries::Box<int>::get() -> i32");
 }
 
-TEST_CASE("GCC's and Clang's spellings of a name come to the same", "[identity]") {
-  using rpc::detail::parse_member_name;
-  using rpc::detail::parse_qualified_name;
-  CHECK(parse_qualified_name("const char* f() [with auto F = app::{anonymous}::run]") ==
-        "app::run");
-  CHECK(parse_qualified_name("const char *f() [F = &app::(anonymous namespace)::run]") ==
-        "app::run");
-  CHECK(parse_member_name("const char* f() [with auto F = &app::Box<long int>::get]") == "get");
-  CHECK(parse_member_name("const char *f() [F = &app::Box<long>::get]") == "get");
+inline namespace v1 {
+std::string tagged();
+}
+template <int N>
+std::vector<int> numbered(int);
+template <class T>
+struct Shelf {
+  static int make();
+  template <int N>
+  T at() const;
+  int operator()() const;
+};
+
+TEST_CASE("A name keeps its template arguments and inline namespaces", "[identity]") {
+  using rpc::detail::function_info;
+  using rpc::detail::method_info;
+  using Bytes = Shelf<unsigned char>;
+  CHECK(function_info<&tagged>().name == "registries::v1::tagged");
+  CHECK(function_info<&numbered<1>>().name == "registries::numbered<1>");
+  CHECK(function_info<&Bytes::make>().name == "registries::Shelf<unsigned char>::make");
+  CHECK(method_info<Bytes, &Bytes::at<2>>().name == "registries::Shelf<unsigned char>::at<2>");
+  CHECK(method_info<Bytes, &Bytes::operator()>().name ==
+        "registries::Shelf<unsigned char>::operator()");
 }
 
 TEST_CASE("Two entries with one id are an error at registration", "[identity]") {
