@@ -16,8 +16,8 @@ int run_launcher(int argc, char** argv) {
   tensorcall::LaunchOptions options;
   double grace_seconds = std::chrono::duration<double>(options.grace_period).count();
 
-  CLI::App app("Runs PROGRAM once for each of this host's ranks.", "tensorcall-run");
-  app.usage("Usage: tensorcall-run [OPTIONS] PROGRAM [ARGS...]");
+  CLI::App app("Runs the PROGRAM [ARGS...] after the options, once for each of this host's ranks.",
+               "tensorcall-run");
   app.prefix_command();
   app.add_option("--nproc-per-node,--nproc_per_node", options.nproc_per_node,
                  "Workers on each host (1)");
@@ -38,7 +38,8 @@ int run_launcher(int argc, char** argv) {
                  "Seconds between asking workers to stop and killing them (5)")
       ->check(CLI::Range(0.0, 86400.0));
   app.add_flag("--elastic", options.elastic, "End with rank 0, and outlive the other ranks");
-  app.add_flag("--standalone,--no-python,--no_python", "Accepted for torchrun's sake; no effect");
+  app.add_flag("--standalone,--no-python,--no_python")
+      ->description("Accepted for torchrun's sake; no effect");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
