@@ -20,6 +20,11 @@ endif()
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "Building tensorcall needs Clang 16 or newer, since older ones cannot compile "
+    "libstdc++'s ranges. ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}.")
+endif()
+
 include(TensorcallDependencies)
 include(TensorcallTargets)
 tensorcall_require(OpenSSL libssl-dev COMPONENTS Crypto)

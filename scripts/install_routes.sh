@@ -1,12 +1,12 @@
 # Sourced by ./dev for `test --install`. Outside the checkout, it builds and runs the RL example by
 # each way of getting tensorcall. Then a worker built by GCC and one built by Clang call each other.
 
-# Prints GCC if $1 is Clang, and else Clang.
+# Prints GCC if $1 is Clang, and else the newest Clang.
 other_compiler() {
   if "$1" --version | grep -qi clang; then
     type -P g++
   else
-    type -P clang++-22 || type -P clang++
+    type -P "$(compgen -c clang++ | grep -Ex 'clang\+\+(-[0-9]+)?' | sort -V | tail -n 1)"
   fi
 }
 
