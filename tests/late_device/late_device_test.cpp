@@ -156,6 +156,7 @@ TEST_CASE_METHOD(LateDevice, "a model trains on the late device as on the CPU") 
 }
 
 TEST_CASE_METHOD(LateDevice, "a sparse tensor is built, taken apart and added on the late device") {
+  device = GENERATE(c10::Device("late:0"), c10::Device("late:1"));
   const at::Tensor expected = at::eye(3).to_sparse();
   const at::Tensor built =
       at::_sparse_coo_tensor_unsafe(expected._indices().to(device), expected._values().to(device),

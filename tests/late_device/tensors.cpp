@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <optional>
+#include <type_traits>
 #include <utility>
 
 #include <ATen/EmptyTensor.h>
@@ -142,6 +143,27 @@ at::Tensor& copy_tensor(at::Tensor& self, const at::Tensor& source, bool non_blo
   return self;
 }
 
+// A new sparse tensor starts on the current device, so this makes that the arguments' device, as
+// libtorch does around CUDA's kernels.
+template <auto Kernel>
+struct Guarded;
+
+template <class... Args, at::Tensor (*Kernel)(Args...)>
+struct Guarded<Kernel> {
+  static at::Tensor call(Args... arguments) {
+    c10::OptionalDeviceGuard guard;
+    const auto visit = [&]<class T>(const T& argument) {
+      if constexpr (std::is_same_v<T, at::Tensor>) {
+        guard.reset_device(argument.device());
+      } else if constexpr (std::is_same_v<T, std::optional<at::Device>>) {
+        guard.reset_device(argument.value_or(current_device()));
+      }
+    };
+    (visit(arguments), ...);
+    return Kernel(arguments...);
+  }
+};
+
 }  // namespace
 
 at::Tensor host_alias(const at::Tensor& tensor) {
@@ -204,12 +226,12 @@ void add_tensor_kernels(torch::Library& table) {
 }
 
 void add_sparse_kernels(torch::Library& table) {
-  table.impl("_sparse_coo_tensor_with_dims", &at::native::new_with_dims_sparse);
+  table.impl("_sparse_coo_tensor_with_dims", &Guarded<&at::native::new_with_dims_sparse>::call);
   table.impl("_sparse_coo_tensor_with_dims_and_tensors",
-             &at::native::new_with_dims_and_tensor_sparse_symint);
-  table.impl("empty.memory_format", &at::native::empty_sparse);
+             &Guarded<&at::native::new_with_dims_and_tensor_sparse_symint>::call);
+  table.impl("empty.memory_format", &Guarded<&at::native::empty_sparse>::call);
   table.impl("empty_like", &at::native::empty_like_sparse_coo);
-  table.impl("clone", &at::native::clone_sparse);
+  table.impl("clone", &Guarded<&at::native::clone_sparse>::call);
   table.impl("copy_", &at::native::copy_sparse_wrapper_);
   table.impl("copy_sparse_to_sparse_", &at::native::copy_sparse_);
   table.impl("_indices", &at::native::_indices_sparse);
