@@ -65,6 +65,8 @@ int run_program(int argc, char** argv, const std::function<void(const Job&)>& pr
   app.add_option("--init-method", job.init_method, "Where the ranks meet");
   app.add_option("--fork", job.forked_world_size, "Be rank 0 of this many, and fork the others");
   app.add_option("--variant", job.variant, "Which of the program's ways to take");
+  app.add_option("--device", job.device, "The device of the tasks that use one");
+  app.add_flag("--probe", job.probe, "Only print why the device cannot be used, if it cannot");
   app.add_option("--seconds", job.budget.seconds, "How long to time each task")->required();
   app.add_option("--min-samples", job.budget.min_samples, "The fewest samples of a task")
       ->required();

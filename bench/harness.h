@@ -64,6 +64,10 @@ struct Job {
   int forked_world_size = 0;
   /// Which of its ways a program is to take.
   std::string variant;
+  /// Where the tensors of the tasks that are about devices live.
+  std::string device = "cpu";
+  /// Only print why that device cannot be used, if it cannot.
+  bool probe = false;
   Budget budget;
   std::vector<std::pair<std::string, std::int64_t>> tasks;
 

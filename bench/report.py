@@ -74,6 +74,10 @@ def comparison(setup: Setup, workloads: Sequence[Workload], results: Results) ->
     return table(rows)
 
 
+def not_measured(setup: Setup, reason: str) -> str:
+    return f"{setup.title}: not measured, because {reason}."
+
+
 class Score(NamedTuple):
     """A cell of the targets' table."""
 

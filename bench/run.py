@@ -14,6 +14,7 @@ from pathlib import Path
 
 import chart
 import data_parallel
+import gpu
 import plan
 import report
 from measure import BenchmarkError, Samples, run_cartpole, run_job, time_compilation
@@ -24,7 +25,7 @@ COMPILE = "compile"
 PEAK = "peak"
 NAMES = [
     *(workload.name for workload in (*WORKLOADS, *plan.CARTPOLE, *plan.FAN_IN, plan.TRANSFER)),
-    *(workload.name for workload in data_parallel.WORKLOADS),
+    *(workload.name for workload in (*data_parallel.WORKLOADS, *gpu.WORKLOADS)),
     PEAK,
     MEMORY.name,
     COMPILE,
@@ -198,6 +199,25 @@ def compare_training(flags: argparse.Namespace, page: Page) -> None:
     page.add(setup.name, report.comparison(setup, models, results))
 
 
+def compare_on_gpu(flags: argparse.Namespace, page: Page) -> None:
+    workloads = chosen(gpu.WORKLOADS, flags)
+    setup = replace(gpu.SETUP, peer=None) if flags.ours else gpu.SETUP
+    if obstacle := gpu.obstacle(flags.bin):
+        page.add(setup.name, report.not_measured(setup, obstacle))
+        return
+    if setup.peer:
+        if not (name := gpu.name(setup.peer)):
+            page.add(setup.name, report.not_measured(setup, "PyTorch sees no GPU"))
+            return
+        setup = replace(setup, title=f"Two processes on one {name}")
+
+    def run(contender: Contender) -> dict[Workload, Samples]:
+        return run_job(contender, workloads, flags.bin, flags.seconds)
+
+    results = take_turns(setup.title, setup.contenders, flags.rounds, run)
+    page.add(setup.name, report.comparison(setup, workloads, results))
+
+
 def main() -> None:
     flags = parse_flags()
     folder = flags.bin.parent / "bench-report"
@@ -216,6 +236,8 @@ def main() -> None:
         compare_large(setups, flags, page)
     if chosen(data_parallel.WORKLOADS, flags):
         compare_training(flags, page)
+    if chosen(gpu.WORKLOADS, flags):
+        compare_on_gpu(flags, page)
     if MEMORY.name in flags.workloads:
         show_status("Opening contexts")
         job = run_job(ON_HOST[0], [MEMORY], flags.bin, flags.seconds)

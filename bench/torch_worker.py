@@ -85,6 +85,19 @@ def round_trip(size: int, budget: Budget) -> list[float]:
     return measure(budget, lambda: rpc.rpc_sync(SERVER, echo, (tensor,)), tensor.equal)
 
 
+def round_trip_on(device: torch.device, size: int, budget: Budget) -> list[float]:
+    tensor = tensor_of(size).to(device)
+    stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
+
+    def call() -> torch.Tensor:
+        result = rpc.rpc_sync(SERVER, echo, (tensor,))
+        if stream is not None:
+            stream.synchronize()  # The call returns once the copy is queued.
+        return result
+
+    return measure(budget, call, lambda result: result.device == device and result.equal(tensor))
+
+
 def remote_then_fetch(size: int, budget: Budget) -> list[float]:
     tensor = tensor_of(size)
     return measure(budget, lambda: rpc.remote(SERVER, echo, (tensor,)).to_here(), tensor.equal)
@@ -184,16 +197,22 @@ def work(args: argparse.Namespace, rank: int) -> None:
     def cartpole(graph_per_step: int, budget: Budget) -> list[float]:
         return torch_cartpole.time_steps(args.policy, bool(graph_per_step), budget.seconds)
 
+    def device_round_trip(size: int, budget: Budget) -> list[float]:
+        return round_trip_on(args.device, size, budget)
+
     timed = (round_trip, remote_then_fetch, burst, backward, during_transfer, fan_in, cartpole)
-    kinds = {kind.__name__: kind for kind in (*timed, idle, peak_memory)}
+    kinds = {kind.__name__: kind for kind in (*timed, device_round_trip, idle, peak_memory)}
 
     torch.set_num_threads(1)
     routes = {"_transports": ["uv"], "_channels": ["basic"]} if args.tcp_only else {}
+    options = rpc.TensorPipeRpcBackendOptions(init_method=args.init_method, **routes)
+    if args.device.type != "cpu" and rank != SERVER:
+        options.set_device_map(f"worker{SERVER}", {args.device: args.device})
     rpc.init_rpc(
         f"worker{rank}",
         rank=rank,
         world_size=int(os.environ["WORLD_SIZE"]),
-        rpc_backend_options=rpc.TensorPipeRpcBackendOptions(init_method=args.init_method, **routes),
+        rpc_backend_options=options,
     )
     if rank == 0:
         budget = Budget(args.seconds, args.min_samples)
@@ -216,6 +235,7 @@ def main() -> None:
     parser.add_argument("--task", nargs=2, action="append", default=[], metavar=("KIND", "SIZE"))
     parser.add_argument("--fork", type=int, default=0, help="be rank 0 of this many")
     parser.add_argument("--policy", type=Path, help="CartPole's first weights")
+    parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--tcp-only", action="store_true")
     parser.add_argument("--torchscript", action="store_true")
     args = parser.parse_args()

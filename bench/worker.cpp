@@ -8,6 +8,8 @@
 #include <ctime>
 #include <deque>
 #include <fstream>
+#include <functional>
+#include <iostream>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -17,6 +19,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/rand.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/rpc/rpc.h>
@@ -79,6 +82,50 @@ Samples round_trip(std::int64_t bytes, Budget budget) {
   return measure(
       budget, [&] { return rpc::rpc_sync<&echo>(kServer, tensor); },
       [&](const at::Tensor& result) { return result.equal(tensor); });
+}
+
+std::uint64_t staged_bytes() {
+  return rpc::current_agent().stats().traffic.staged_bytes;
+}
+
+/// Returns once a round trip of `tensor` takes channels between devices both ways. The first ones
+/// go through the host, until the workers have agreed on their channels.
+void await_channels(const at::Tensor& tensor) {
+  const auto staged = [] { return staged_bytes() + rpc::rpc_sync<&staged_bytes>(kServer); };
+  for (const auto deadline = Clock::now() + Seconds(20); Clock::now() < deadline;) {
+    const std::uint64_t before = staged();
+    rpc::rpc_sync<&echo>(kServer, tensor);
+    if (staged() == before) {
+      return;
+    }
+  }
+  throw std::runtime_error("no channel joins the workers' devices: all goes through the host");
+}
+
+Samples device_round_trip(const Job& job, std::int64_t bytes, Budget budget) {
+  const c10::Device device(job.device);
+  const at::Tensor tensor = tensor_of(bytes).to(device);
+  if (job.variant == "channels") {
+    await_channels(tensor);
+  }
+  const c10::Stream stream = c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+  const auto call = [&] {
+    at::Tensor result = rpc::rpc_sync<&echo>(kServer, tensor);
+    stream.synchronize();  // The call may return once the copy is queued.
+    return result;
+  };
+  return measure(budget, call, [&](const at::Tensor& result) {
+    return result.device() == tensor.device() && result.equal(tensor);
+  });
+}
+
+/// Why this process cannot use `device`, or nothing.
+std::string obstacle_to(c10::Device device) {
+  if (!c10::impl::hasDeviceGuardImpl(device.type())) {
+    return "this build's libtorch has no " + c10::DeviceTypeName(device.type());
+  }
+  const int count = int{c10::impl::getDeviceGuardImpl(device.type())->deviceCount()};
+  return count > 0 && device.index() < count ? "" : "this machine has no device " + device.str();
 }
 
 Samples remote_then_fetch(std::int64_t bytes, Budget budget) {
@@ -229,13 +276,18 @@ void work(const Job& job, int rank) {
   at::set_num_threads(1);
   rpc::Registry registry;
   registry.add<&echo, &increment, &negate, &count_elements, &call_between>();
-  registry.add<&resident_bytes, &peak_bytes, &cpu_seconds>();
+  registry.add<&resident_bytes, &peak_bytes, &cpu_seconds, &staged_bytes>();
   rpc::Options options;
   options.rank = rank;
   options.init_method = job.init_method;
+  const c10::Device device(job.device);
+  if (!device.is_cpu() && rank != kServer) {
+    options.set_device_map(kServer, {{device, device}});
+  }
   rpc::Agent agent = rpc::init_rpc("worker" + std::to_string(rank), registry, options);
   if (rank == 0) {
     job.run({{"round_trip", round_trip},
+             {"device_round_trip", std::bind_front(device_round_trip, std::cref(job))},
              {"remote_then_fetch", remote_then_fetch},
              {"burst", burst},
              {"backward", backward},
@@ -252,6 +304,10 @@ void work(const Job& job, int rank) {
 
 int main(int argc, char** argv) {
   return bench::run_program(argc, argv, [](const bench::Job& job) {
+    if (job.probe) {
+      std::cout << bench::obstacle_to(c10::Device(job.device));
+      return;
+    }
     std::deque<bench::Fork> others;
     for (int rank = 1; rank < job.forked_world_size; ++rank) {
       others.emplace_back([&] { bench::work(job, rank); });
