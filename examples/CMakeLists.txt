@@ -4,6 +4,7 @@ find_package(CLI11 2 REQUIRED)
 add_library(examples_common STATIC
   common/command_line.cpp
   common/console.cpp
+  common/devices.cpp
   common/output_file.cpp
   common/start.cpp
   common/text.cpp)

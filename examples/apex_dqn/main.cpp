@@ -2,6 +2,7 @@
 // buffer. Learners draw from it, share their gradients over a process group, and publish weights.
 //
 // The first ranks are the learners, and the rest are actors. The last one also holds the buffer.
+// The networks are on the workers' devices. All that the workers send is on the CPU.
 
 #include <cstdint>
 #include <functional>
@@ -18,6 +19,7 @@
 #include "apex_dqn/carts.h"
 #include "apex_dqn/q_network.h"
 #include "apex_dqn/replay.h"
+#include "common/collectives.h"
 #include "common/console.h"
 #include "common/start.h"
 #include "common/text.h"
@@ -40,7 +42,7 @@ constexpr int kTestInterval = 100;
 
 constexpr int kTestEpisodes = 20;
 
-struct Flags : examples::CommonFlags {
+struct Flags : examples::ReplicaFlags {
   int learners = 1;
   int target = 475;
   int max_updates = 30'000;
@@ -65,7 +67,7 @@ void act(const Shared& shared, const Flags& flags, int rank) {
         exploration_rate((rank - flags.learners) * kCartsPerActor + cart, actors * kCartsPerActor);
   }
   Explorers explorers(rates, random_stream(flags, rank));
-  QNetwork network;
+  QNetwork network(flags.devices.of(rank));
   const GreedyPolicy policy = network.greedy();
   const torch::NoGradGuard no_graph;
 
@@ -76,17 +78,18 @@ void act(const Shared& shared, const Flags& flags, int rank) {
       explorers.step(policy, seen);
     }
     // The actor works out the first priorities, so a surprise is replayed soon.
-    const at::Tensor errors = td_errors(network, network, Batch(seen));
+    const at::Tensor errors = td_errors(network, network, Batch(seen, network.device()));
     wanted = shared.replay.rpc_sync<&Replay::add>(seen, to_vector(errors));
   }
 }
 
 class Learner {
  public:
-  Learner(Shared shared, const c10::intrusive_ptr<c10d::Backend>& learners)
+  Learner(Shared shared, const c10::intrusive_ptr<c10d::Backend>& learners, c10::Device device)
       : shared_(std::move(shared)),
         batch_size_(kJoinedBatchSize / learners->getSize()),
-        online_(std::make_shared<QNetwork>(), learners),
+        online_(std::make_shared<QNetwork>(device), learners),
+        target_(device),
         next_sample_(shared_.replay.rpc_async<&Replay::sample>(batch_size_)) {}
 
   void update() {
@@ -96,16 +99,17 @@ class Learner {
     // The next batch is on its way while this one is learnt.
     const Sample sample =
         std::exchange(next_sample_, shared_.replay.rpc_async<&Replay::sample>(batch_size_)).get();
-    const at::Tensor errors = td_errors(online_, target_, Batch(sample.transitions));
+    const at::Tensor errors =
+        td_errors(online_, target_, Batch(sample.transitions, target_.device()));
     if (priorities_sent_.valid()) {
       priorities_sent_.get();
     }
     priorities_sent_ = shared_.replay.rpc_async<&Replay::update>(sample.ids, to_vector(errors));
 
     optimizer_.zero_grad();
-    (at::tensor(sample.weights) * errors.square())
-        .mean()
-        .backward();  // Averages over the learners.
+    const at::Tensor loss =
+        (at::tensor(sample.weights).to(errors.device()) * errors.square()).mean();
+    loss.backward();  // Averages over the learners.
     torch::nn::utils::clip_grad_norm_(online_.parameters(), 10);
     optimizer_.step();
 
@@ -133,12 +137,13 @@ class Learner {
 // Returns false on rank 0 if the policy missed its target.
 bool learn(const Shared& shared, const Flags& flags, int rank, rpc::Options options) {
   options.world_size = flags.learners;
-  const auto learners = rpc::init_process_group(options);
-  Learner learner(shared, learners);
+  const auto learners = examples::join_replicas(flags, rank, options);
+  const c10::Device device = flags.devices.of(rank);
+  Learner learner(shared, learners, device);
   std::mt19937 random = random_stream(flags, rank);
   examples::Console console;
 
-  std::vector reward{at::zeros({}, at::kDouble)};
+  std::vector reward{at::zeros({}, at::dtype(at::kDouble).device(device))};
   while (reward[0].item<double>() < flags.target && learner.updates() < flags.max_updates) {
     do {
       learner.update();
@@ -178,7 +183,7 @@ bool run_worker(const Flags& flags, int rank, const rpc::Options& options) {
   if (rank == 0) {
     examples::Console().print("Training with " + counted(flags.learners, "learner") + " and " +
                               counted(flags.world_size - flags.learners, "actor"));
-    mine.weights = rpc::make_rref(QNetwork().weights());
+    mine.weights = rpc::make_rref(QNetwork(c10::kCPU).weights());
   } else if (rank == flags.world_size - 1) {
     mine.replay = rpc::make_rref(std::make_shared<Replay>(Replay::Settings(), flags.seed));
   }
@@ -213,6 +218,7 @@ int main(int argc, char** argv) {
   line.add_number("--target", flags.target, {.min = 1, .max = cartpole::Environment::kMaxSteps},
                   "The mean reward to stop at");
   line.add_number("--max-updates", flags.max_updates, {.min = 1}, "Give up after this many");
+  examples::add_collectives(line, flags, {"gloo", "nccl"}, "nccl needs a GPU for each learner");
   line.add_rule([&] { return flags.learners >= flags.world_size; },
                 "--learners must be less than the world size, to leave a rank for an actor");
   return examples::start(std::move(line), argc, argv,

@@ -13,6 +13,10 @@ namespace apex {
 /// A dueling network (Wang et al., 2016): a state's value, plus each action's advantage.
 class QNetwork : public torch::nn::Module {
  public:
+  explicit QNetwork(c10::Device device) { to(device); }
+
+  c10::Device device() const { return first_->weight.device(); }
+
   /// From [count, 4] observations to [count, 2] values.
   at::Tensor forward(const at::Tensor& states) {
     const at::Tensor parts = heads_(second_(first_(states).relu()).relu());
@@ -24,21 +28,21 @@ class QNetwork : public torch::nn::Module {
   GreedyPolicy greedy() {
     return [this](std::vector<Observation> states) {
       const torch::NoGradGuard no_graph;
-      const at::Tensor best =
-          forward(at::from_blob(states.data(), {std::ssize(states), 4})).argmax(1);
+      const at::Tensor rows = at::from_blob(states.data(), {std::ssize(states), 4});
+      const at::Tensor best = forward(rows.to(device())).argmax(1).cpu();
       return std::vector(best.data_ptr<std::int64_t>(),
                          best.data_ptr<std::int64_t>() + best.numel());
     };
   }
 
-  /// A copy of all weights, as one vector.
+  /// A copy of all weights, as one vector on the CPU.
   at::Tensor weights() const {
     const torch::NoGradGuard no_graph;
-    return torch::nn::utils::parameters_to_vector(parameters());
+    return torch::nn::utils::parameters_to_vector(parameters()).cpu();
   }
 
   void load_weights(const at::Tensor& weights) {
-    torch::nn::utils::vector_to_parameters(weights, parameters());
+    torch::nn::utils::vector_to_parameters(weights.to(device()), parameters());
   }
 
  private:
@@ -52,7 +56,7 @@ class QNetwork : public torch::nn::Module {
 
 /// Transitions as tensors, a row each.
 struct Batch {
-  explicit Batch(const std::vector<Transition>& transitions) {
+  Batch(const std::vector<Transition>& transitions, c10::Device device) {
     std::vector<float> numbers;
     for (const Transition& transition : transitions) {
       numbers.insert(numbers.end(), transition.state.begin(), transition.state.end());
@@ -60,7 +64,8 @@ struct Batch {
       numbers.insert(numbers.end(), {static_cast<float>(transition.action), transition.reward,
                                      transition.discount});
     }
-    const auto columns = at::tensor(numbers).view({-1, 11}).split_with_sizes({4, 4, 1, 1, 1}, 1);
+    const auto columns =
+        at::tensor(numbers).to(device).view({-1, 11}).split_with_sizes({4, 4, 1, 1, 1}, 1);
     states = columns[0];
     later_states = columns[1];
     actions = columns[2].to(at::kLong);
@@ -85,7 +90,7 @@ at::Tensor td_errors(Online& online, QNetwork& target, const Batch& batch) {
 }
 
 inline std::vector<float> to_vector(const at::Tensor& numbers) {
-  const at::Tensor dense = numbers.detach().contiguous();
+  const at::Tensor dense = numbers.detach().cpu().contiguous();
   return {dense.data_ptr<float>(), dense.data_ptr<float>() + dense.numel()};
 }
 

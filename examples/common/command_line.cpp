@@ -139,6 +139,12 @@ CommandLine::CommandLine(const std::string& program, const std::string& descript
     : parser_(std::make_unique<Parser>(program, description, common, world_sizes)) {
   add_number("--world-size", common.world_size, world_sizes, "How many processes take part");
   add_bounded(parser_->app, "--seed", common.seed, {.min = 0}, "Seeds all random numbers");
+  parser_->app
+      .add_option_function<std::string>(
+          "--device", [&common](const std::string& text) { common.devices = Devices(text); },
+          "Where the models compute: cuda shares the ranks out over the GPUs, and cuda:1 is one")
+      ->type_name("DEVICE")
+      ->option_text("DEVICE [cpu]");
   add_switch("--traffic", common.traffic, "Print which way each worker's messages went");
 }
 

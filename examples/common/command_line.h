@@ -9,12 +9,15 @@
 #include <string>
 #include <vector>
 
+#include "common/devices.h"
+
 namespace examples {
 
 /// The flags that every example has.
 struct CommonFlags {
   int world_size = 2;
   std::uint32_t seed = 1;
+  Devices devices;
   bool traffic = false;
 };
 
@@ -30,7 +33,7 @@ struct Range {
 /// CLI11 does the parsing. It is hidden here because it takes longer to compile than an example.
 class CommandLine {
  public:
-  /// Adds --help, --world-size, --seed and --traffic.
+  /// Adds --help, --world-size, --seed, --device and --traffic.
   CommandLine(const std::string& program, const std::string& description, CommonFlags& common,
               Range<int> world_sizes);
   CommandLine(CommandLine&&) noexcept;

@@ -20,6 +20,9 @@ struct Images {
   at::Tensor labels;  ///< [count] longs
 
   [[nodiscard]] std::int64_t count() const { return labels.size(0); }
+  [[nodiscard]] Images to(c10::Device device) const {
+    return {pixels.to(device), labels.to(device)};
+  }
 };
 
 struct Data {

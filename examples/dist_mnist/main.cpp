@@ -15,6 +15,7 @@
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/train/data_parallel.h>
 
+#include "common/collectives.h"
 #include "common/console.h"
 #include "common/start.h"
 #include "common/text.h"
@@ -33,10 +34,9 @@ constexpr int kJoinedBatchSize = 64;
 constexpr double kLearningRate = 0.004;
 constexpr double kTargetPercent = 85;
 
-struct Flags : examples::CommonFlags {
+struct Flags : examples::ReplicaFlags {
   std::optional<std::filesystem::path> data;
   bool generated = false;
-  std::string collectives = "gloo";
   std::string init_method = "env://";
   int epochs = 1;
 };
@@ -67,7 +67,8 @@ void train(const Replica& replica, const Group& group, const Images& images, con
     sampler.reset(std::nullopt);
     while (const auto indices = sampler.next(batch_size)) {
       const at::Tensor batch =
-          at::tensor(std::vector<std::int64_t>(indices->begin(), indices->end()));
+          at::tensor(std::vector<std::int64_t>(indices->begin(), indices->end()))
+              .to(images.labels.device());
       const at::Tensor scores = replica.forward(as_input(images.pixels.index_select(0, batch)));
       const at::Tensor loss =
           torch::cross_entropy_loss(scores, images.labels.index_select(0, batch));
@@ -88,9 +89,9 @@ void train(const Replica& replica, const Group& group, const Images& images, con
 // Each rank marks a part of the images, and the group adds up the marks.
 double percent_correct(const Replica& replica, const Group& group, const Images& images) {
   const torch::NoGradGuard no_graph;
-  const at::Tensor share =
-      at::arange(images.count()).tensor_split(group->getSize())[group->getRank()];
-  std::vector correct{at::zeros({1}, at::kLong)};
+  const at::Tensor share = at::arange(images.count(), images.labels.options())
+                               .tensor_split(group->getSize())[group->getRank()];
+  std::vector correct{at::zeros({1}, images.labels.options())};
   for (std::int64_t first = 0; first < share.size(0); first += kJoinedBatchSize) {
     const at::Tensor batch = share.slice(0, first, first + kJoinedBatchSize);
     const at::Tensor scores = replica.forward(as_input(images.pixels.index_select(0, batch)));
@@ -103,8 +104,7 @@ double percent_correct(const Replica& replica, const Group& group, const Images&
 bool run_worker(const Flags& flags, int rank, rpc::Options options) {
   const Data data = flags.generated ? generate_data() : find_data(flags.data);
   options.init_method = flags.init_method;
-  const Group group = rpc::init_process_group(
-      flags.collectives == "mpi" ? rpc::Collectives::Mpi : rpc::Collectives::Gloo, options);
+  const Group group = examples::join_replicas(flags, rank, options);
   examples::Console console;
   if (rank == 0) {
     console.print("Training " + counted(group->getSize(), "replica") + " over " +
@@ -112,10 +112,13 @@ bool run_worker(const Flags& flags, int rank, rpc::Options options) {
                   " from " + data.source);
   }
 
-  const Replica replica(make_network(), group);
-  train(replica, group, data.training, flags);
+  const c10::Device device = flags.devices.of(rank);
+  torch::nn::Sequential network = make_network();
+  network->to(device);  // Before it is wrapped.
+  const Replica replica(network, group);
+  train(replica, group, data.training.to(device), flags);
 
-  const double percent = percent_correct(replica, group, data.test);
+  const double percent = percent_correct(replica, group, data.test.to(device));
   const bool learned = percent >= kTargetPercent;
   if (rank == 0) {
     console.print("Accuracy " + fixed(percent, 1) + "% on " +
@@ -137,8 +140,8 @@ int main(int argc, char** argv) {
   line.add_folder("--data", flags.data,
                   "Holds the IDX files. Default: Debian's Fashion-MNIST, or else generated images");
   line.add_switch("--generated", flags.generated, "Use generated images, whatever is installed");
-  line.add_text("--collectives", flags.collectives, {"gloo", "mpi"},
-                "For mpi, start it with mpirun");
+  examples::add_collectives(line, flags, {"gloo", "mpi", "nccl"},
+                            "For mpi, start it with mpirun. nccl needs a GPU for each rank");
   line.add_text("--init-method", flags.init_method, {},
                 "Where Gloo's ranks meet: env://, tcp://HOST:PORT or file:///PATH");
   line.add_number("--epochs", flags.epochs, {.min = 1}, "Passes over the training images");

@@ -18,11 +18,12 @@ struct Baskets {
 };
 
 /// New ones on every call, from libtorch's generator. Three picks in ten are from any shelf.
-inline Baskets draw_baskets(std::int64_t count) {
+inline Baskets draw_baskets(std::int64_t count, c10::Device device) {
   const at::Tensor shoppers = torch::randint(kShoppers, {count}, torch::kLong);
   const at::Tensor any = torch::randint(kItems, {count, kBasketSize}, torch::kLong);
   const at::Tensor favoured = any - any.remainder(kShoppers) + shoppers.unsqueeze(1);
-  return {torch::where(torch::rand({count, kBasketSize}) < 0.3, any, favoured), shoppers};
+  const at::Tensor items = torch::where(torch::rand({count, kBasketSize}) < 0.3, any, favoured);
+  return {items.to(device), shoppers.to(device)};
 }
 
 }  // namespace baskets

@@ -9,6 +9,7 @@
 
 #include <tensorcall/tensorcall.h>
 
+#include "common/collectives.h"
 #include "common/console.h"
 #include "common/start.h"
 #include "common/text.h"
@@ -26,7 +27,7 @@ constexpr int kBatchSize = 64;
 constexpr int kTestBaskets = 2000;
 constexpr double kTargetPercent = 90;
 
-struct Flags : examples::CommonFlags {
+struct Flags : examples::ReplicaFlags {
   int steps = 300;
 };
 
@@ -44,15 +45,18 @@ class Table : public torch::nn::Module {
 
 using RemoteTable = rpc::RemoteModule<Table>;
 
-torch::nn::Sequential make_dense_layers() {
+torch::nn::Sequential make_dense_layers(c10::Device device) {
   using torch::nn::Linear;
-  return torch::nn::Sequential(Linear(kWidth, 32), torch::nn::ReLU(), Linear(32, kShoppers));
+  torch::nn::Sequential layers(Linear(kWidth, 32), torch::nn::ReLU(), Linear(32, kShoppers));
+  layers->to(device);
+  return layers;
 }
 
 // Runs on every trainer, and returns the percentage of new baskets that the model gets right.
 double train(const RemoteTable& table, const c10::intrusive_ptr<c10d::Backend>& trainers,
              const Flags& flags) {
-  const rpc::DistributedDataParallel dense(make_dense_layers(), trainers);
+  const c10::Device device = flags.devices.of(trainers->getRank());
+  const rpc::DistributedDataParallel dense(make_dense_layers(device), trainers);
   std::vector<rpc::RRef<at::Tensor>> dense_parameters;
   for (const at::Tensor& parameter : dense.parameters()) {
     dense_parameters.push_back(rpc::make_rref(parameter));
@@ -63,7 +67,7 @@ double train(const RemoteTable& table, const c10::intrusive_ptr<c10d::Backend>& 
 
   examples::Console console;
   for (int step = 1; step <= flags.steps; ++step) {
-    const Baskets batch = draw_baskets(kBatchSize);
+    const Baskets batch = draw_baskets(kBatchSize, device);
     const rpc::autograd::Context context;
     const at::Tensor loss = torch::cross_entropy_loss(dense(table(batch.items)), batch.shoppers);
     context.backward({loss});  // Averages the dense layers' gradients, and only those.
@@ -77,25 +81,29 @@ double train(const RemoteTable& table, const c10::intrusive_ptr<c10d::Backend>& 
 
   trainers->barrier()->wait();  // The table has had everyone's last step.
   const torch::NoGradGuard no_graph;
-  const Baskets test = draw_baskets(kTestBaskets);
+  const Baskets test = draw_baskets(kTestBaskets, device);
   return 100 * dense(table(test.items)).argmax(1).eq(test.shoppers).sum().item<double>() /
          kTestBaskets;
 }
 
-bool run_worker(const Flags& flags, int rank, const rpc::Options& options) {
+bool run_worker(const Flags& flags, int rank, rpc::Options options) {
   // The server is the last rank, so the trainers keep their ranks in a group of their own.
   const int trainer_count = flags.world_size - 1;
   const bool is_server = rank == trainer_count;
   const std::string name = is_server ? "server" : "trainer" + std::to_string(rank);
   torch::manual_seed(flags.seed + 1'000'003U * rank);  // Each trainer draws its own baskets.
+  if (!is_server) {  // Rows and their gradients go between this device and the server's.
+    options.set_device_map("server", flags.devices.map(rank, trainer_count));
+  }
 
   rpc::Registry registry;
   registry.add_module<Table>();
   rpc::Agent worker = rpc::init_rpc(name, registry, options);
   // The server makes the table, and everyone gets a handle to it.
   using Offer = std::vector<RemoteTable>;
+  const rpc::Placement host("server", flags.devices.of(trainer_count));
   const RemoteTable table =
-      rpc::all_gather(is_server ? Offer{RemoteTable("server")} : Offer()).back().at(0);
+      rpc::all_gather(is_server ? Offer{RemoteTable(host)} : Offer()).back().at(0);
 
   bool learned = true;
   if (!is_server) {
@@ -105,7 +113,7 @@ bool run_worker(const Flags& flags, int rank, const rpc::Options& options) {
     if (rank == 0) {
       console.print("Training with " + counted(trainer_count, "trainer") + " and one table server");
     }
-    const double percent = train(table, rpc::init_process_group(trainers), flags);
+    const double percent = train(table, examples::join_replicas(flags, rank, trainers), flags);
     if (rank == 0) {
       learned = percent >= kTargetPercent;
       console.print("Accuracy " + fixed(percent, 1) + "%" + (learned ? " reaches" : " misses") +
@@ -131,6 +139,7 @@ int main(int argc, char** argv) {
                              "that all other ranks replicate.",
                              flags, {.min = 2, .max = 64});
   line.add_number("--steps", flags.steps, {.min = 1}, "Batches for each trainer");
+  examples::add_collectives(line, flags, {"gloo", "nccl"}, "nccl needs a GPU for each trainer");
   return examples::start(std::move(line), argc, argv,
                          std::bind_front(run_worker, std::cref(flags)));
 }

@@ -35,7 +35,7 @@ struct Flags : examples::CommonFlags {
 // Lives on rank 0. An object behind an RRef runs one method at a time, so it needs no mutex.
 class Server {
  public:
-  explicit Server(int trainers) : trainers_(trainers) {}
+  Server(int trainers, c10::Device device) : trainers_(trainers), device_(device) {}
 
   Tensors weights() const {
     Tensors copies;
@@ -59,7 +59,7 @@ class Server {
 
   double percent_correct() {
     const torch::NoGradGuard no_graph;
-    const Points test = draw_points(kTestPoints);
+    const Points test = draw_points(kTestPoints, device_);
     const at::Tensor right = network_->forward(test.positions).argmax(1).eq(test.arms);
     return 100 * right.sum().item<double>() / kTestPoints;
   }
@@ -86,7 +86,8 @@ class Server {
   }
 
   int trainers_;
-  torch::nn::Sequential network_ = make_network();
+  c10::Device device_;
+  torch::nn::Sequential network_ = make_network(device_);
   torch::optim::Adam optimizer_{network_->parameters(), 0.01};
   std::map<int, Tensors> gradients_;
   rpc::Promise<Tensors> round_;
@@ -95,10 +96,11 @@ class Server {
 };
 
 // Runs on every other rank.
-void run_trainer(const rpc::RRef<Server>& server, int rounds, std::uint32_t seed) {
+void run_trainer(const rpc::RRef<Server>& server, int rounds, std::uint32_t seed,
+                 c10::Device device) {
   const int rank = rpc::get_worker_info().rank;
   torch::manual_seed(seed + 1'000'003U * rank);  // Each trainer draws its own points.
-  torch::nn::Sequential replica = make_network();
+  torch::nn::Sequential replica = make_network(device);
   const Tensors parameters = replica->parameters();
 
   Tensors weights = server.rpc_sync<&Server::weights>();
@@ -106,7 +108,7 @@ void run_trainer(const rpc::RRef<Server>& server, int rounds, std::uint32_t seed
     for (std::size_t i = 0; i < parameters.size(); ++i) {
       parameters[i].set_data(weights.at(i));
     }
-    const Points batch = draw_points(kBatchSize);
+    const Points batch = draw_points(kBatchSize, device);
     const at::Tensor loss =
         torch::cross_entropy_loss(replica->forward(batch.positions), batch.arms);
     weights = server.rpc_sync<&Server::update>(rank, torch::autograd::grad({loss}, parameters));
@@ -119,12 +121,14 @@ bool train(const Flags& flags) {
   examples::Console console;
   console.print("Training one model with " + counted(trainers, "trainer"));
 
-  const rpc::RRef<Server> server = rpc::make_rref(std::make_shared<Server>(trainers));
+  const rpc::RRef<Server> server =
+      rpc::make_rref(std::make_shared<Server>(trainers, flags.devices.of(0)));
   std::vector<rpc::Future<void>> runs;
   for (int rank = 1; rank <= trainers; ++rank) {
     // A timeout of zero is unlimited, and this call lasts as long as the training does.
     const rpc::Target trainer(rank, rpc::Duration::zero());
-    runs.push_back(rpc::rpc_async<&run_trainer>(trainer, server, flags.rounds, flags.seed));
+    runs.push_back(rpc::rpc_async<&run_trainer>(trainer, server, flags.rounds, flags.seed,
+                                                flags.devices.of(rank)));
   }
   rpc::wait_all(runs);
 
@@ -137,7 +141,11 @@ bool train(const Flags& flags) {
   return learned;
 }
 
-bool run_worker(const Flags& flags, int rank, const rpc::Options& options) {
+bool run_worker(const Flags& flags, int rank, rpc::Options options) {
+  if (rank != 0) {  // Gradients go from this device to the server's, and weights come back.
+    options.set_device_map(0, flags.devices.map(rank, 0));
+  }
+
   rpc::Registry registry;
   registry.add<&Server::weights, &Server::update, &run_trainer>();
   const std::string name = rank == 0 ? "server" : "trainer" + std::to_string(rank);

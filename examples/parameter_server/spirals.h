@@ -16,18 +16,21 @@ struct Points {
 };
 
 /// New ones on every call, from libtorch's generator.
-inline Points draw_points(std::int64_t count) {
+inline Points draw_points(std::int64_t count, c10::Device device) {
   const at::Tensor arms = torch::randint(kArms, {count}, torch::kLong);
   const at::Tensor radius = torch::empty({count}).uniform_(0.3, 2);
   const at::Tensor turns = arms.div(kArms) + 0.6 * radius + 0.04 * torch::randn({count});
   const at::Tensor angle = 2 * std::numbers::pi * turns;
-  return {torch::stack({radius * angle.cos(), radius * angle.sin()}, 1), arms};
+  return {torch::stack({radius * angle.cos(), radius * angle.sin()}, 1).to(device),
+          arms.to(device)};
 }
 
-inline torch::nn::Sequential make_network() {
+inline torch::nn::Sequential make_network(c10::Device device) {
   using torch::nn::Linear;
   using torch::nn::ReLU;
-  return torch::nn::Sequential(Linear(2, 64), ReLU(), Linear(64, 64), ReLU(), Linear(64, kArms));
+  torch::nn::Sequential network(Linear(2, 64), ReLU(), Linear(64, 64), ReLU(), Linear(64, kArms));
+  network->to(device);
+  return network;
 }
 
 }  // namespace spirals

@@ -44,7 +44,7 @@ double percent_correct(const rpc::Pipeline& network) {
 // Runs on rank 0, and returns whether the network reached its target.
 bool train(const Flags& flags) {
   const int stages = flags.world_size - 1;
-  const rpc::Pipeline network = make_pipeline(stages, flags.micro_batches);
+  const rpc::Pipeline network = make_pipeline(stages, flags.micro_batches, flags.devices);
   rpc::DistributedOptimizer optimizer(network.parameters(), torch::optim::AdamOptions());
   optimizer.set_schedule(rpc::cosine_decay(0.01, flags.steps, /*warm_up=*/flags.steps / 10));
 
@@ -66,7 +66,13 @@ bool train(const Flags& flags) {
   return learned;
 }
 
-bool run_worker(const Flags& flags, int rank, const rpc::Options& options) {
+bool run_worker(const Flags& flags, int rank, rpc::Options options) {
+  // A stage hands its output from its device to the next one's. The driver has no map, so its
+  // pictures and scores are on the CPU.
+  if (rank != 0 && rank + 1 < flags.world_size) {
+    options.set_device_map(rank + 1, flags.devices.map(rank, rank + 1));
+  }
+
   rpc::Registry registry;
   registry.add_module<Stage, int, int>();
   const std::string name = rank == 0 ? "driver" : "stage" + std::to_string(rank);

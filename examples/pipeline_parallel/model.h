@@ -8,6 +8,7 @@
 
 #include <tensorcall/tensorcall.h>
 
+#include "common/devices.h"
 #include "pipeline_parallel/shapes.h"
 
 namespace resnet {
@@ -61,14 +62,16 @@ class Stage : public nn::Module {
   nn::Sequential layers_ = register_module("layers", nn::Sequential());
 };
 
-/// Shares the blocks out over the ranks from 1 to `stages`.
-inline rpc::Pipeline make_pipeline(int stages, int micro_batches) {
+/// Shares the blocks out over the ranks from 1 to `stages`, each on its device.
+inline rpc::Pipeline make_pipeline(int stages, int micro_batches,
+                                   const examples::Devices& devices = {}) {
   std::vector<rpc::Pipeline::Stage> modules;
   modules.reserve(stages);
   for (int stage = 0; stage < stages; ++stage) {
     const int first = kBlocks * stage / stages;
     const int end = kBlocks * (stage + 1) / stages;
-    modules.emplace_back(rpc::RemoteModule<Stage>(/*placement=*/stage + 1, first, end));
+    const rpc::Placement host(stage + 1, devices.of(stage + 1));
+    modules.emplace_back(rpc::RemoteModule<Stage>(host, first, end));
   }
   return {modules, micro_batches};
 }

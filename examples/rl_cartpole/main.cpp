@@ -48,7 +48,7 @@ bool train(const Flags& flags) {
 int main(int argc, char** argv) {
   using namespace cartpole;
   Flags flags;
-  const auto work = [&](int rank, const rpc::Options& options) {
+  const auto work = [&](int rank, rpc::Options options) {
     rpc::Registry registry;
     registry.add<&Agent::select_action, &Agent::select_action_in_batch, &Agent::report_reward>();
     registry.add_constructor<Observer, int, std::uint32_t, bool>().add<&Observer::run_episode>();
@@ -60,6 +60,12 @@ int main(int argc, char** argv) {
     if (flags.join || flags.elastic) {
       join_elastic_run(flags, registry);
       return true;
+    }
+
+    if (rank == 0 && flags.split_policy) {  // States and actions stay on the CPU, and need no map.
+      for (const int host : {1, 2 % flags.world_size}) {
+        options.set_device_map(host, flags.devices.map(rank, host));
+      }
     }
 
     const std::string name = rank == 0 ? "agent" : "observer" + std::to_string(rank);

@@ -15,12 +15,9 @@ namespace {
 
 class LocalPolicy final : public Policy {
  public:
-  at::Tensor logits(const at::Tensor& states) override {
-    if (states.dim() == 1) {  // For one state, Linear's reshaping would cost more than its sums.
-      const at::Tensor hidden = at::addmv(hidden_->bias, hidden_->weight, scaled(states)).relu_();
-      return at::addmv(output_->bias, output_->weight, hidden);
-    }
-    return output_(hidden_(scaled(states)).relu());
+  explicit LocalPolicy(c10::Device device) : Policy(device) {
+    hidden_->to(device);
+    output_->to(device);
   }
 
   void minimize(const std::function<at::Tensor()>& loss) override {
@@ -30,6 +27,14 @@ class LocalPolicy final : public Policy {
   }
 
  private:
+  at::Tensor forward(const at::Tensor& inputs) override {
+    if (inputs.dim() == 1) {  // For one state, Linear's reshaping would cost more than its sums.
+      const at::Tensor hidden = at::addmv(hidden_->bias, hidden_->weight, inputs).relu_();
+      return at::addmv(output_->bias, output_->weight, hidden);
+    }
+    return output_(hidden_(inputs).relu());
+  }
+
   std::vector<at::Tensor> weights() override {
     return {hidden_->weight, hidden_->bias, output_->weight, output_->bias};
   }
@@ -42,17 +47,22 @@ class LocalPolicy final : public Policy {
 }  // namespace
 
 // Brings every input to about [-1, 1]. The angle matters most, and unscaled it is the smallest.
-Policy::Policy()
-    : input_scale_(torch::tensor(
-          {1 / Environment::kMaxPosition, 1.0, 1 / Environment::kMaxAngle, 1.0}, torch::kFloat)) {}
+Policy::Policy(c10::Device device)
+    : input_scale_(
+          torch::tensor({1 / Environment::kMaxPosition, 1.0, 1 / Environment::kMaxAngle, 1.0},
+                        torch::kFloat)
+              .to(device)) {}
 
-at::Tensor Policy::scaled(const at::Tensor& states) const {
-  return states * input_scale_;
+at::Tensor Policy::logits(const at::Tensor& states) {
+  if (input_scale_.is_cpu()) {  // A step takes microseconds, so it is spared the two moves.
+    return forward(states * input_scale_);
+  }
+  return forward(states.to(input_scale_.device()) * input_scale_).cpu();
 }
 
 void Policy::save(const std::filesystem::path& path) {
   const auto named = [](const std::string& name, const at::Tensor& weight) {
-    return c10::ivalue::Tuple::create(name, weight.detach());
+    return c10::ivalue::Tuple::create(name, weight.detach().cpu());
   };
   const std::vector<at::Tensor> all = weights();
   // Pairs, because Python's torch.load refuses a dict from libtorch unless it may run code.
@@ -64,8 +74,8 @@ void Policy::save(const std::filesystem::path& path) {
   examples::write_atomically(path, {bytes.data(), bytes.size()});
 }
 
-std::unique_ptr<Policy> make_local_policy() {
-  return std::make_unique<LocalPolicy>();
+std::unique_ptr<Policy> make_local_policy(c10::Device device) {
+  return std::make_unique<LocalPolicy>(device);
 }
 
 }  // namespace cartpole

@@ -15,7 +15,8 @@ class Policy {
   virtual ~Policy() = default;
 
   /// Maps states of shape [..., 4] to the two actions' logits, of shape [..., 2].
-  virtual at::Tensor logits(const at::Tensor& states) = 0;
+  /// Both are on the CPU, whatever the policy's device.
+  at::Tensor logits(const at::Tensor& states);
 
   /// Takes one optimizer step down the gradient of `loss`, which calls `logits`.
   virtual void minimize(const std::function<at::Tensor()>& loss) = 0;
@@ -27,12 +28,12 @@ class Policy {
   static constexpr int kHiddenUnits = 128;
   static constexpr double kLearningRate = 3e-3;
 
-  Policy();
-
-  /// What the hidden layer takes in place of the states.
-  [[nodiscard]] at::Tensor scaled(const at::Tensor& states) const;
+  explicit Policy(c10::Device device);
 
  private:
+  /// The two layers, from scaled states to logits. Both are on the policy's device.
+  virtual at::Tensor forward(const at::Tensor& inputs) = 0;
+
   /// The hidden layer's weight and bias, then the output layer's.
   virtual std::vector<at::Tensor> weights() = 0;
 
@@ -40,6 +41,6 @@ class Policy {
 };
 
 /// A policy that lives in this process, with weights drawn from libtorch's generator.
-std::unique_ptr<Policy> make_local_policy();
+std::unique_ptr<Policy> make_local_policy(c10::Device device = c10::kCPU);
 
 }  // namespace cartpole

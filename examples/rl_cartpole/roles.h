@@ -31,8 +31,8 @@ class Agent {
  public:
   explicit Agent(Flags flags)
       : flags_(std::move(flags)),
-        policy_(flags_.split_policy ? make_split_policy(1, 2 % flags_.world_size)
-                                    : make_local_policy()),
+        policy_(flags_.split_policy ? make_split_policy(1, 2 % flags_.world_size, flags_.devices)
+                                    : make_local_policy(flags_.devices.of(0))),
         reinforce_(flags_.gamma) {}
 
   std::int64_t select_action(int observer, const at::Tensor& state) {

@@ -19,12 +19,10 @@ namespace rpc = tensorcall;
 
 class SplitPolicy final : public Policy {
  public:
-  SplitPolicy(int hidden_rank, int output_rank)
-      : hidden_(hidden_rank, 4, kHiddenUnits), output_(output_rank, kHiddenUnits, 2) {}
-
-  at::Tensor logits(const at::Tensor& states) override {
-    return output_(hidden_(scaled(states)).relu());
-  }
+  SplitPolicy(int hidden_rank, int output_rank, const examples::Devices& devices)
+      : Policy(devices.of(0)),
+        hidden_({hidden_rank, devices.of(hidden_rank)}, 4, kHiddenUnits),
+        output_({output_rank, devices.of(output_rank)}, kHiddenUnits, 2) {}
 
   void minimize(const std::function<at::Tensor()>& loss) override {
     const rpc::autograd::Context context;  // Records the calls that `loss` makes.
@@ -33,6 +31,8 @@ class SplitPolicy final : public Policy {
   }
 
  private:
+  at::Tensor forward(const at::Tensor& inputs) override { return output_(hidden_(inputs).relu()); }
+
   [[nodiscard]] std::vector<rpc::RRef<at::Tensor>> parameters() const {
     std::vector<rpc::RRef<at::Tensor>> all = hidden_.parameters();
     for (const rpc::RRef<at::Tensor>& parameter : output_.parameters()) {
@@ -60,8 +60,9 @@ void add_policy_layers(rpc::Registry& registry) {
   registry.add_module<torch::nn::Linear, std::int64_t, std::int64_t>();
 }
 
-std::unique_ptr<Policy> make_split_policy(int hidden_rank, int output_rank) {
-  return std::make_unique<SplitPolicy>(hidden_rank, output_rank);
+std::unique_ptr<Policy> make_split_policy(int hidden_rank, int output_rank,
+                                          const examples::Devices& devices) {
+  return std::make_unique<SplitPolicy>(hidden_rank, output_rank, devices);
 }
 
 }  // namespace cartpole

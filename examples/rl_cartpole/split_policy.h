@@ -4,6 +4,7 @@
 
 #include <tensorcall/agent/registry.h>
 
+#include "common/devices.h"
 #include "rl_cartpole/policy.h"
 
 namespace cartpole {
@@ -12,6 +13,8 @@ namespace cartpole {
 void add_policy_layers(tensorcall::Registry& registry);
 
 /// A policy whose two layers live on these ranks, with weights drawn from their generators.
-std::unique_ptr<Policy> make_split_policy(int hidden_rank, int output_rank);
+/// It is for rank 0, which needs a device map to both unless all is on the CPU.
+std::unique_ptr<Policy> make_split_policy(int hidden_rank, int output_rank,
+                                          const examples::Devices& devices);
 
 }  // namespace cartpole

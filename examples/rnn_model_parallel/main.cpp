@@ -44,8 +44,9 @@ double perplexity(LanguageModel& model, const std::vector<Batch>& batches) {
 
 // Runs on rank 0, and returns whether the model beats counting words.
 bool train(const Flags& flags, const Corpus& corpus) {
-  LanguageModel model(corpus.vocabulary, /*embedding_host=*/1,
-                      /*decoder_host=*/flags.world_size - 1);
+  const int last = flags.world_size - 1;
+  LanguageModel model(corpus.vocabulary, /*embedding_host=*/{1, flags.devices.of(1)},
+                      /*decoder_host=*/{last, flags.devices.of(last)}, flags.devices.of(0));
   const std::int64_t steps = flags.epochs * std::ssize(corpus.training);
   rpc::DistributedOptimizer optimizer(model.parameters(), torch::optim::AdamOptions());
   optimizer.set_schedule(rpc::cosine_decay(0.02, steps, /*warm_up=*/steps / 20));
@@ -73,10 +74,14 @@ bool train(const Flags& flags, const Corpus& corpus) {
   return learned;
 }
 
-bool run_worker(const Flags& flags, int rank, const rpc::Options& options) {
+bool run_worker(const Flags& flags, int rank, rpc::Options options) {
   std::optional<Corpus> corpus;
   if (rank == 0) {  // Only the trainer's host needs the file.
     corpus = make_corpus(flags.data ? read_words(*flags.data) : split_words(harbour_log()));
+    // Activations go from this worker's device to a server's, and results and gradients come back.
+    for (int server = 1; server < flags.world_size; ++server) {
+      options.set_device_map(server, flags.devices.map(rank, server));
+    }
   }
 
   rpc::Registry registry;

@@ -41,18 +41,22 @@ inline void add_modules(rpc::Registry& registry) {
 
 class LanguageModel {
  public:
+  /// The LSTM goes on `device`. For a GPU, this worker needs a device map to both hosts.
   LanguageModel(std::int64_t vocabulary, const rpc::Placement& embedding_host,
-                const rpc::Placement& decoder_host)
-      : embedding_(embedding_host, vocabulary, kEmbeddingWidth),
-        decoder_(decoder_host, vocabulary) {}
+                const rpc::Placement& decoder_host, c10::Device device = c10::kCPU)
+      : device_(device),
+        embedding_(embedding_host, vocabulary, kEmbeddingWidth),
+        decoder_(decoder_host, vocabulary) {
+    lstm_->to(device);
+  }
 
   /// The mean loss of predicting `next_words`. Both have the shape [time, streams], and go on from
   /// where the last call ended.
   at::Tensor loss(const at::Tensor& words, const at::Tensor& next_words) {
-    const at::Tensor vectors = embedding_(words);                    // A remote call.
+    const at::Tensor vectors = embedding_(words.to(device_));        // A remote call.
     const auto [hidden, memory] = lstm_->forward(vectors, memory_);  // Local.
     memory_ = {std::get<0>(memory).detach(), std::get<1>(memory).detach()};
-    return decoder_(hidden, next_words);  // Remote again.
+    return decoder_(hidden, next_words.to(device_));  // Remote again.
   }
 
   /// Starts on a new text.
@@ -71,6 +75,7 @@ class LanguageModel {
   }
 
  private:
+  c10::Device device_;
   rpc::RemoteModule<torch::nn::Embedding> embedding_;
   torch::nn::LSTM lstm_{kEmbeddingWidth, kHiddenWidth};
   rpc::RemoteModule<Decoder> decoder_;

@@ -10,10 +10,10 @@ set(programs tensorcall-run apex_dqn dist_mnist hybrid_parallel parameter_server
 # A flag with a dash inside can also be spelled with underscores.
 set(tensorcall-run elastic grace-period master-addr master-port nnodes no-python node-rank
   nproc-per-node prefix-output standalone threads-per-worker token-file)
-set(common seed traffic world-size)
-set(apex_dqn ${common} learners max-updates target)
+set(common device seed traffic world-size)
+set(apex_dqn ${common} collectives learners max-updates target)
 set(dist_mnist ${common} collectives data epochs generated init-method)
-set(hybrid_parallel ${common} steps)
+set(hybrid_parallel ${common} collectives steps)
 set(parameter_server ${common} rounds)
 set(pipeline_parallel ${common} micro-batches steps)
 set(rl_cartpole ${common} batch curve elastic gamma graph-per-step join lead log-interval

@@ -32,3 +32,15 @@ if(TARGET tensorcall_mpi AND MPIEXEC_EXECUTABLE)
   target_compile_definitions(data_parallel_examples_test PRIVATE
     MPIEXEC_PROGRAM="${MPIEXEC_EXECUTABLE}" MPI_SETTINGS="${mpi_settings}")
 endif()
+
+tensorcall_add_test(device_examples_test
+  SOURCES device_test.cpp LIBRARIES tensorcall_test_programs NO_TORCH TIMEOUT 300)
+target_compile_definitions(device_examples_test PRIVATE
+  LATE_DEVICE_LIBRARY="$<TARGET_FILE:tensorcall_late_device>"
+  PROGRAMS_FOLDER="$<TARGET_FILE_DIR:rl_cartpole>")
+add_dependencies(device_examples_test tensorcall_late_device apex_dqn dist_mnist hybrid_parallel
+  parameter_server pipeline_parallel rl_cartpole rnn_model_parallel)
+if(TARGET bench_worker)
+  target_compile_definitions(device_examples_test PRIVATE BENCH_WORKER="bench_worker")
+  add_dependencies(device_examples_test bench_worker)
+endif()
