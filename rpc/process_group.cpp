@@ -32,6 +32,7 @@ std::vector<detail::Member> meet_over(c10d::Backend& group, const std::string& n
   const auto greetings = detail::exchange_names(
       group, std::to_string(detail::kWireVersion) + " " + detail::random_nonce(), timeout);
   std::vector<detail::Member> members;
+  members.reserve(greetings.size());
   for (const std::string& greeting : greetings) {
     members.push_back({.name = names[members.size()],
                        .rank = static_cast<detail::Rank>(members.size()),

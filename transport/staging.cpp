@@ -24,7 +24,7 @@ at::Tensor as_bytes(const Blob& blob) {
 }  // namespace
 
 Blob allocate_pinned(size_t size, c10::DeviceType type) {
-  return {c10::Storage(c10::Storage::use_byte_size_t(), size,
+  return {c10::Storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(size),
                        at::globalContext().getPinnedMemoryAllocator(type)),
           0, size};
 }

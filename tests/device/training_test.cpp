@@ -31,7 +31,7 @@ at::Tensor on_other_stream(const at::Tensor& input, const std::function<at::Tens
 }
 
 at::Tensor remote_layer(const at::Tensor& x, const Weight& reference) {
-  const at::Tensor weight = reference.local_value();
+  const at::Tensor& weight = reference.local_value();
   const at::Tensor input = x.to(weight.device());
   const auto compute = [&] { return layer(input, weight); };
   return weight.is_cpu() ? compute() : on_other_stream(input, compute);
