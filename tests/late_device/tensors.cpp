@@ -75,7 +75,7 @@ const at::Tensor& resize_tensor(const at::Tensor& self, at::IntArrayRef sizes,
   if (format) {
     self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
   }
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the schema asks for it
 }
 
 at::Tensor& set_storage(at::Tensor& self, at::Storage storage, std::int64_t offset,
