@@ -326,6 +326,16 @@ TEST_CASE("A sparse leaf gets its gradient through a call", "[GRAD-12]") {
   CHECK(same(gradient(context.id(), x).to_dense(), values({0, 3, 0, 3})));
 }
 
+TEST_CASE("A CSR leaf gets through a call the gradient that it gets locally", "[CALL-6][GRAD-12]") {
+  four_workers();
+  const Tensor x = values({0, 4, 0, 5}).view({2, 2}).to_sparse_csr().requires_grad_();
+  const Context context;
+  context.backward({rpc_sync<&double_all>(1, Bundle{x, {}, {}}).plain.to_dense().square().sum()});
+  (x * 2).to_dense().square().sum().backward();
+  REQUIRE(gradient(context.id(), x).layout() == x.grad().layout());
+  CHECK(same(gradient(context.id(), x).to_dense(), values({0, 32, 0, 40}).view({2, 2})));
+}
+
 TEST_CASE("Backward runs from a reference to a scalar", "[GRAD-17]") {
   four_workers();
   const int owner = GENERATE(0, 1);
