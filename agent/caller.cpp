@@ -136,6 +136,7 @@ void Caller::on_stop() {
 void Caller::add_stats(Stats& stats) const {
   std::vector<OpenCall> open;
   std::unique_lock lock(mutex_);
+  open.reserve(pending_.size());
   for (const auto& [id, call] : pending_) {
     open.push_back({call.operation, call.peer, CallState::Sent, call.started});
   }
