@@ -6,6 +6,9 @@
 #include <tensorcall/agent/batcher.h>
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/launch/launch.h>
+#include <tensorcall/monitor/prometheus.h>
+#include <tensorcall/monitor/status.h>
+#include <tensorcall/monitor/trace.h>
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/rpc.h>
 #include <tensorcall/train/data_parallel.h>

@@ -77,6 +77,7 @@ void Request::trace(TraceKind kind, uint64_t amount) const {
 
 void Request::count_as(const FunctionInfo& operation) {
   record_.function.store(&operation, std::memory_order_release);
+  trace(TraceKind::RequestNamed);
 }
 
 void Request::count_as_started(Clock::time_point now) {

@@ -1,9 +1,8 @@
-#include <iomanip>
 #include <sstream>
 
+#include <tensorcall/agent/job_label.h>
 #include <tensorcall/agent/status_protocol.h>
 #include <tensorcall/transport/datagram.h>
-#include <tensorcall/wire/hash.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -47,16 +46,9 @@ StatusEnvelope open_status_envelope(const Bytes& datagram, StatusDirection direc
   Reader::fail("it is not about a worker's status");
 }
 
-std::string job_label(const std::string& job) {
-  std::ostringstream text;
-  text.imbue(std::locale::classic());
-  text << std::hex << std::setfill('0') << std::setw(8) << (stable_hash(job) >> 32U);
-  return text.str();
-}
-
-std::string local_status_name(const std::string& job, Rank id) {
-  return local_status_prefix() + job_label(job) + " " + std::to_string(id) + " " +
-         std::to_string(process_id());
+std::string local_status_name(const std::string& job, const std::string& place, Rank id) {
+  return local_status_prefix() + job_label(job) + " " + job_label(place) + " " +
+         std::to_string(id) + " " + std::to_string(process_id());
 }
 
 std::vector<LocalWorker> find_local_workers() {
@@ -65,7 +57,7 @@ std::vector<LocalWorker> find_local_workers() {
   for (const std::string& name : local_socket_names(prefix)) {
     std::istringstream in(name.substr(prefix.size()));
     in.imbue(std::locale::classic());
-    if (LocalWorker worker{name, {}}; in >> worker.job >> worker.id >> worker.process) {
+    if (LocalWorker worker{name}; in >> worker.job >> worker.place >> worker.id >> worker.process) {
       workers.push_back(std::move(worker));
     }
   }

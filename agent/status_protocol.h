@@ -86,15 +86,14 @@ struct StatusListing {
 /// A worker of this user on this host, as the name of its local socket shows it.
 struct LocalWorker {
   std::string socket_name;
-  /// See `job_label`.
-  std::string job;
+  /// The labels of its job, and of where that met.
+  std::string job = {};
+  std::string place = {};
   Rank id = 0;
   int64_t process = 0;
 };
 
-/// A short name for a job, which anyone may see.
-std::string job_label(const std::string& job);
-std::string local_status_name(const std::string& job, Rank id);
+std::string local_status_name(const std::string& job, const std::string& place, Rank id);
 std::vector<LocalWorker> find_local_workers();
 
 }  // namespace tensorcall::detail

@@ -5,7 +5,6 @@
 
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/status_server.h>
-#include <tensorcall/transport/log.h>
 #include <tensorcall/transport/meeting_place.h>
 
 namespace tensorcall::detail {
@@ -16,12 +15,17 @@ constexpr size_t kMostSnapshots = 4;
 // Of a dynamic group, the latest to have joined.
 constexpr size_t kMostGoneMembers = 16;
 
+std::string place_of(const MonitorConfig& config) {
+  return config.group ? config.group->store.to_string() : "";
+}
+
 }  // namespace
 
 StatusServer::StatusServer(AgentCore& agent, const MonitorConfig& config, Descriptor own_socket,
                            const Descriptor& mark)
     : agent_(agent), config_(config), signer_(config.group ? config.group->token : "") {
-  sockets_.push_back(bind_local_socket(local_status_name(config.job, agent.rank())));
+  sockets_.push_back(
+      bind_local_socket(local_status_name(config.job, place_of(config), agent.rank())));
   if (own_socket) {
     own_endpoint_ = local_endpoint(own_socket);
     sockets_.push_back(std::move(own_socket));
@@ -150,14 +154,8 @@ const Bytes* StatusServer::find_snapshot(const StatusQuestion& question) {
 StatusReport StatusServer::make_report() const {
   using Standing = Membership::Standing;
   const Membership& members = agent_.members();
-  StatusReport report{config_.job,
-                      config_.group ? config_.group->store.to_string() : "",
-                      members.dynamic(),
-                      agent_.rank(),
-                      host_name(),
-                      process_id(),
-                      agent_.monitor().phase(),
-                      agent_.stats()};
+  StatusReport report{config_.job, place_of(config_), members.dynamic(),        agent_.rank(),
+                      host_name(), process_id(),      agent_.monitor().phase(), agent_.stats()};
   std::vector<Rank> ranks = members.list(Standing::Present, Standing::Lost);
   std::ranges::sort(ranks, std::greater());
   size_t gone = 0;

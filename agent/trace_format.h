@@ -35,6 +35,7 @@ enum class TraceKind : uint8_t {
   RequestBegin,   // Bytes received.
   RequestEnd,     // Bytes sent.
   RequestFailed,  // Likewise.
+  RequestNamed,
   HandlerBegin,
   HandlerEnd,
   ReplySent,
@@ -44,7 +45,8 @@ enum class TraceKind : uint8_t {
   BackwardEnd,
   Join,
   Loss,
-  Gap,  // Events that were dropped here.
+  Gap,   // Events that were dropped here.
+  Tick,  // Shows how long an idle or stuck worker lived.
   Stop,
 };
 

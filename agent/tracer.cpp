@@ -4,6 +4,7 @@
 
 #include <c10/util/thread_name.h>
 
+#include <tensorcall/agent/job_label.h>
 #include <tensorcall/agent/tracer.h>
 #include <tensorcall/transport/log.h>
 #include <tensorcall/wire/frame.h>
@@ -14,6 +15,7 @@ namespace {
 
 // What a worker that is killed loses of its trace.
 constexpr std::chrono::milliseconds kTraceWriteInterval{100};
+constexpr uint64_t kWritesPerTick = 5;
 constexpr size_t kMostUnwrittenBytes = size_t{64} << 20U;
 
 template <class TimePoint>
@@ -37,7 +39,7 @@ std::string clock_identity() {
 
 std::string trace_path(const std::string& folder, const std::string& job,
                        const Membership& members) {
-  return folder + "/" + job.substr(0, 8) + "-" + std::to_string(members.own_rank()) + "-" +
+  return folder + "/" + job_label(job) + "-" + std::to_string(members.own_rank()) + "-" +
          members.self().name + std::string(kTraceExtension);
 }
 
@@ -127,6 +129,7 @@ void Tracer::close() {
 
 void Tracer::write_until_closed() {
   c10::setThreadName("tensorcall-rec");
+  uint64_t writes = 0;
   for (bool is_last = false; !is_last;) {
     std::unique_lock lock(mutex_);
     is_last = wake_.wait_for(lock, kTraceWriteInterval, [this] { return closed_; });
@@ -135,6 +138,9 @@ void Tracer::write_until_closed() {
       events.write(TraceEvent{.time = nanoseconds_of(Clock::now()), .amount = dropped});
     }
     lock.unlock();
+    if (++writes % kWritesPerTick == 0) {
+      events.write(TraceEvent{TraceKind::Tick, nanoseconds_of(Clock::now())});
+    }
     if (!(file_ << events.message().body << std::flush)) {
       log_warning(worker_, "cannot write the trace " + path_ +
                                ", so it ends here: " + std::generic_category().message(errno));

@@ -1,16 +1,12 @@
 // tensorcall-run: starts a job's workers on this host, with torchrun's flags and variables.
 
 #include <chrono>
-#include <exception>
-#include <iostream>
-
-#include <CLI/CLI.hpp>
 
 #include <tensorcall/launch/launch.h>
 
-namespace {
+#include "command.h"
 
-constexpr int kUsageExitCode = 2;
+namespace {
 
 int run_launcher(int argc, char** argv) {
   tensorcall::LaunchOptions options;
@@ -40,21 +36,15 @@ int run_launcher(int argc, char** argv) {
   app.add_flag("--elastic", options.elastic, "End with rank 0, and outlive the other ranks");
   app.add_flag("--standalone,--no-python,--no_python")
       ->description("Accepted for torchrun's sake; no effect");
-  try {
-    app.parse(argc, argv);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kUsageExitCode;
+  if (const auto code = tools::parse(app, argc, argv)) {
+    return *code;
   }
 
   auto command = app.remaining();
   if (!command.empty() && command.front() == "--") {
     command.erase(command.begin());
   } else if (!command.empty() && command.front().starts_with('-')) {
-    const std::string flag = command.front().substr(0, command.front().find('='));
-    throw std::invalid_argument(
-        flag == "--token" ? "anyone on a host can read a command line, so a token comes from "
-                            "--token-file or TENSORCALL_TOKEN"
-                          : "unknown flag " + flag + "; see --help");
+    tools::refuse_flag(command.front());
   }
   options.grace_period =
       std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(grace_seconds));
@@ -64,10 +54,5 @@ int run_launcher(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  try {
-    return run_launcher(argc, argv);
-  } catch (const std::exception& error) {
-    std::cerr << "tensorcall-run: " << error.what() << '\n';
-    return kUsageExitCode;
-  }
+  return tools::run("tensorcall-run", run_launcher, argc, argv);
 }

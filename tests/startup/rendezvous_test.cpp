@@ -3,6 +3,7 @@
 #include <ATen/ops/full.h>
 
 #include <tensorcall/rpc/process_group.h>
+#include <tensorcall/transport/rendezvous.h>
 #include <tensorcall/transport/socket.h>
 #include <tensorcall/transport/store_location.h>
 
@@ -121,6 +122,12 @@ TEST_CASE("An agent runs over a group that the user made") {
     expect(agent.stats().traffic.process_group_messages > 0, "the group was not used");
   };
   CHECK(errors_of(2, work) == kNoErrors);
+}
+
+TEST_CASE("Members of two protocol versions make no group", "[SEC-3]") {
+  const detail::Member newer{.name = "newer", .rank = 1, .version = 99};
+  CHECK_FAILS(detail::check_no_conflict({{"older", 0}, newer}), UsageError,
+              "rank 1 has protocol version 99");
 }
 
 TEST_CASE("A store's URL is read as on any system", "[START-3]") {

@@ -1,0 +1,154 @@
+#include <algorithm>
+#include <list>
+#include <system_error>
+
+#include <tensorcall/monitor/inquiry.h>
+#include <tensorcall/transport/datagram.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+namespace {
+
+// Each takes a descriptor.
+constexpr size_t kMostConversations = 512;
+constexpr std::chrono::milliseconds kResendInterval{200};
+
+/// An inquiry while it is being made.
+class Conversation {
+ public:
+  Conversation(Inquiry& inquiry, const std::string& token, Duration timeout)
+      : inquiry_(inquiry),
+        is_local_(std::holds_alternative<LocalWorker>(inquiry.place)),
+        has_token_(!token.empty()),
+        signer_(token),
+        timeout_(timeout),
+        deadline_(deadline_after(timeout)) {
+    guard([&] {
+      socket_ = is_local_ ? connect_local_socket(std::get<LocalWorker>(inquiry.place).socket_name)
+                          : connect_datagram_socket(std::get<Endpoint>(inquiry.place));
+      start_over();
+    });
+  }
+
+  bool over() const { return over_; }
+  const Descriptor& socket() const { return socket_; }
+  Deadline next_step() const { return std::min(resend_at_, deadline_); }
+
+  void step() {
+    guard([&] {
+      if (const auto datagram = receive_datagram(socket_, kStatusDatagramBytes)) {
+        hear(*datagram);
+      }
+      if (const auto now = Clock::now(); !over_ && now >= deadline_) {
+        end(Inquiry::Outcome::Silent, "does not answer within " + to_text(timeout_));
+      } else if (!over_ && now >= resend_at_) {
+        ask();
+      }
+    });
+  }
+
+ private:
+  template <class Action>
+  void guard(Action action) {
+    try {
+      if (!over_) {
+        action();
+      }
+    } catch (const std::system_error& error) {
+      if (error.code() == std::errc::connection_refused) {
+        end(Inquiry::Outcome::Absent, "is not there");
+      } else {
+        end(Inquiry::Outcome::Failed, "cannot be asked: " + error.code().message());
+      }
+    } catch (const ProtocolError& error) {
+      end(Inquiry::Outcome::Failed, std::string("cannot be understood: ") + error.what());
+    }
+  }
+
+  void start_over() {
+    nonce_ = random_nonce();
+    report_.clear();
+    ask();
+  }
+
+  void ask() {
+    resend_at_ = Clock::now() + kResendInterval;
+    send_datagram(socket_, seal_status_envelope(StatusDirection::Question,
+                                                pack(StatusQuestion{nonce_, report_.size()}),
+                                                is_local_ ? nullptr : &signer_));
+  }
+
+  void hear(const Datagram& datagram) {
+    if (is_local_ && !datagram.is_from_this_user) {
+      return end(Inquiry::Outcome::Absent, "belongs to another user");
+    }
+    const StatusEnvelope envelope = open_status_envelope(datagram.bytes, StatusDirection::Answer);
+    if (envelope.version != kStatusVersion) {
+      return end(Inquiry::Outcome::Refused, "runs another version of tensorcall");
+    }
+    const auto answer = unpack<StatusAnswer>(envelope.content);
+    if (answer.verdict == StatusVerdict::OtherToken) {
+      return end(Inquiry::Outcome::Refused,
+                 has_token_ ? "has another token"
+                            : "has a token: set TENSORCALL_TOKEN or TENSORCALL_TOKEN_FILE");
+    }
+    if (answer.verdict == StatusVerdict::OtherUser) {
+      return end(Inquiry::Outcome::Refused, "runs as another user");
+    }
+    if (!is_local_ && !envelope.is_signed_by(signer_)) {
+      return end(Inquiry::Outcome::Refused, "answers without the token");
+    }
+    if (answer.nonce == nonce_ && answer.offset == report_.size()) {
+      answer.verdict == StatusVerdict::Page ? add_page(answer) : start_over();
+    }
+  }
+
+  void add_page(const StatusAnswer& answer) {
+    report_ += answer.page;
+    if (report_.size() < answer.total) {
+      return ask();
+    }
+    inquiry_.report = unpack<StatusReport>(std::move(report_));
+    end(Inquiry::Outcome::Answered, {});
+  }
+
+  void end(Inquiry::Outcome outcome, std::string reason) {
+    inquiry_.outcome = outcome;
+    inquiry_.reason = std::move(reason);
+    over_ = true;
+  }
+
+  Inquiry& inquiry_;
+  const bool is_local_;
+  const bool has_token_;
+  const Signer signer_;
+  const Duration timeout_;
+  const Deadline deadline_;
+  Descriptor socket_;
+  std::string nonce_;
+  Bytes report_;
+  Deadline resend_at_;
+  bool over_ = false;
+};
+
+}  // namespace
+
+void make_inquiries(std::vector<Inquiry>& inquiries, const std::string& token, Duration timeout) {
+  std::list<Conversation> open;
+  for (auto next = inquiries.begin(); next != inquiries.end() || !open.empty();) {
+    while (next != inquiries.end() && open.size() < kMostConversations) {
+      open.emplace_back(*next++, token, timeout);
+    }
+    std::vector<const Descriptor*> sockets;
+    Deadline first = kNoDeadline;
+    for (const Conversation& conversation : open) {
+      sockets.push_back(&conversation.socket());
+      first = std::min(first, conversation.over() ? Clock::now() : conversation.next_step());
+    }
+    wait_for_input(sockets, first);
+    std::ranges::for_each(open, &Conversation::step);
+    open.remove_if([](const Conversation& conversation) { return conversation.over(); });
+  }
+}
+
+}  // namespace tensorcall::detail
