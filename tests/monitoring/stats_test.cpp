@@ -168,8 +168,9 @@ TEST_CASE("Members that have gone from a dynamic group share one entry", "[stats
 }
 
 TEST_CASE("Percentiles are within their stated error at any scale", "[stats]") {
-  std::mt19937 random(1);
-  for (double scale = 30; scale < 1e13; scale *= 7) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat.
+  for (int power = 0; power < 14; ++power) {
+    const double scale = 30 * std::pow(7, power);
     detail::Histogram histogram;
     std::vector<int64_t> times(1000);
     for (int64_t& time : times) {
