@@ -17,7 +17,8 @@ TEST_CASE("API: counters", "[api]") {
   REQUIRE(stats.num_worker_threads == 16);
   const rpc::Traffic sent = stats.traffic;
   REQUIRE(sent.link_messages + sent.ring_messages + sent.direct_bytes + sent.pipe_messages +
-              sent.pipe_bytes + sent.process_group_messages ==
+              sent.pipe_bytes + sent.process_group_messages + sent.device_bytes +
+              sent.staged_bytes ==
           0);
 }
 
@@ -62,6 +63,11 @@ TEST_CASE("API: the names of links and channels", "[api]") {
   REQUIRE(rpc::to_string(rpc::TensorChannel::Cma) == "cma");
   REQUIRE(rpc::to_string(rpc::TensorChannel::DirectRead) == "direct_read");
   REQUIRE(rpc::to_string(rpc::TensorChannel::ProcessGroup) == "process_group");
+  REQUIRE(rpc::to_string(rpc::TensorChannel::CudaXth) == "cuda_xth");
+  REQUIRE(rpc::to_string(rpc::TensorChannel::CudaIpc) == "cuda_ipc");
+  REQUIRE(rpc::to_string(rpc::TensorChannel::CudaGdr) == "cuda_gdr");
+  REQUIRE(rpc::to_string(rpc::TensorChannel::CudaBasic) == "cuda_basic");
+  REQUIRE(rpc::to_string(rpc::TensorChannel::PinnedHost) == "pinned_host");
 }
 
 TEST_CASE("API: the log and the trace", "[api]") {

@@ -52,7 +52,11 @@ TEST_CASE("API: options can be set by name", "[api]") {
                        .on_loss = [](const rpc::PeerLoss&) {},
                        .log_level = rpc::LogLevel::Warning,
                        .trace = "",
-                       .status = true};
+                       .status = true,
+                       .devices = {},
+                       .device_maps = {},
+                       .device_channels = false,
+                       .cuda_gdr = false};
   REQUIRE(rpc::init_rpc("solo", {}, options).get_rpc_timeout() == 5min);
 
   const rpc::PortRange ports{.first = 2, .last = 1};
@@ -62,6 +66,21 @@ TEST_CASE("API: options can be set by name", "[api]") {
 
   const rpc::PeerLoss loss{.worker = {"other", 1}, .cause = "it left", .graceful = true};
   REQUIRE((loss.worker.rank == 1 && loss.cause == "it left" && loss.graceful));
+}
+
+TEST_CASE("API: device maps", "[api]") {
+  const Folder folder;
+  rpc::Options options = folder.options();
+  REQUIRE((options.devices.empty() && !options.device_channels && !options.cuda_gdr));
+  const rpc::DevicePair pair(c10::Device("cuda"), c10::Device("cuda:1"));
+  REQUIRE((pair.from.index() == 0 && pair.to.index() == 1));
+  REQUIRE((pair == rpc::DevicePair(0, 1) && pair == rpc::DevicePair("cuda:0", "cuda:1")));
+
+  const rpc::DeviceMap map{{"cpu", "cpu"}};
+  options.set_device_map("solo", map);
+  const rpc::PeerDeviceMap& added = options.device_maps.at(0);
+  REQUIRE((added.peer.name == "solo" && added.map == map));
+  REQUIRE(rpc::init_rpc("solo", {}, options).get_workers().size() == 1);
 }
 
 TEST_CASE("API: the version", "[api]") {
