@@ -1,4 +1,5 @@
 #include <set>
+#include <sstream>
 
 #include "api/user.h"
 
@@ -87,8 +88,37 @@ TEST_CASE("API: the log and the trace", "[api]") {
 
   const rpc::LogRecord& first = records.at(0);
   REQUIRE((first.level > rpc::LogLevel::Debug && first.worker == "solo" && !first.text.empty()));
-  REQUIRE_FALSE(std::filesystem::is_empty(folder.path / "trace"));
   REQUIRE(rpc::printable("a\n") == "a\\x0a");
+
+  std::ostringstream timeline;
+  const rpc::TraceSummary summary = rpc::merge_traces(folder.path / "trace", timeline);
+  REQUIRE((summary.workers == 1 && summary.notes.empty()));
+  REQUIRE(timeline.str().find("solo") != std::string::npos);
+  REQUIRE(rpc::merge_traces(folder.path / "trace", timeline, summary.job).slices == summary.slices);
+}
+
+TEST_CASE("API: a job's status", "[api]") {
+  const Solo solo;
+  rpc::StatusOptions options;
+  REQUIRE((options.init_method.empty() && !options.process && !options.token));
+  REQUIRE(options.timeout == 2s);
+  options = {.init_method = "", .process = ::getpid(), .token = "", .timeout = 1min};
+  const rpc::JobStatus job = rpc::query_status(options).at(0);
+  REQUIRE((!job.id.empty() && job.init_method.starts_with("file://") && !job.dynamic));
+  const rpc::WorkerStatus& status = job.workers.at(0);
+  REQUIRE((status.worker.name == "solo" && !status.host.empty() && status.process == ::getpid()));
+  REQUIRE((status.state == rpc::WorkerState::Alive && !status.in_shutdown && status.note.empty()));
+
+  const rpc::Stats stats = status.stats.value_or(rpc::Stats());
+  REQUIRE(rpc::to_prometheus(stats).find("tensorcall_pending_calls{worker=\"solo\"} 0") !=
+          std::string::npos);
+  REQUIRE(rpc::to_prometheus(std::vector{stats}) == rpc::to_prometheus(stats));
+
+  REQUIRE(rpc::to_string(rpc::WorkerState::Stopping) == "stopping");
+  REQUIRE(rpc::to_string(rpc::WorkerState::Silent) == "silent");
+  REQUIRE(rpc::to_string(rpc::WorkerState::Lost) == "lost");
+  REQUIRE(rpc::to_string(rpc::WorkerState::Left) == "left");
+  REQUIRE(rpc::to_string(rpc::WorkerState::Unknown) == "unknown");
 }
 
 }  // namespace

@@ -4,10 +4,12 @@
 # of LAYERS name with theirs. The manual must mention each one.
 cmake_minimum_required(VERSION 3.25)
 
-set(programs tensorcall-run apex_dqn dist_mnist hybrid_parallel parameter_server pipeline_parallel
-  rl_cartpole rnn_model_parallel)
+set(programs tensorcall-run tensorcall-status tensorcall-trace apex_dqn dist_mnist hybrid_parallel
+  parameter_server pipeline_parallel rl_cartpole rnn_model_parallel)
 
 # A flag with a dash inside can also be spelled with underscores.
+set(tensorcall-status details pid prometheus timeout token-file)
+set(tensorcall-trace job output)
 set(tensorcall-run elastic grace-period master-addr master-port nnodes no-python node-rank
   nproc-per-node prefix-output standalone threads-per-worker token-file)
 set(common device seed traffic world-size)
