@@ -70,8 +70,10 @@ c10::intrusive_ptr<c10d::Backend> init_process_group(Collectives collectives,
   c10::intrusive_ptr<c10d::Backend> group;
   detail::explain_start_up("at " + config.store.to_string(), [&] {
     detail::Rendezvous rendezvous(config);
-    group = collectives == Collectives::Nccl ? detail::connect_nccl(rendezvous, timeout)
-                                             : detail::connect_gloo(rendezvous, timeout);
+    group = rendezvous.together([&] {
+      return collectives == Collectives::Nccl ? detail::connect_nccl(rendezvous, timeout)
+                                              : detail::connect_gloo(rendezvous, timeout);
+    });
   });
   return group;
 }

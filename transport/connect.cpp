@@ -82,9 +82,11 @@ Connection connect(Directory& directory, const TransportConfig& config) {
 }
 
 Connection connect(Rendezvous& rendezvous, const TransportConfig& config) {
-  return agree_on_backend(rendezvous, config.backend) == Backend::TensorPipe
-             ? connect_tensorpipe(rendezvous, config)
-             : connect_process_group(rendezvous, config);
+  return rendezvous.together([&] {
+    return agree_on_backend(rendezvous, config.backend) == Backend::TensorPipe
+               ? connect_tensorpipe(rendezvous, config)
+               : connect_process_group(rendezvous, config);
+  });
 }
 
 }  // namespace tensorcall::detail

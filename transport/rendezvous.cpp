@@ -21,7 +21,9 @@ constexpr auto kLongestFarewell = 15s;
 
 struct Contribution {
   Rank rank;
+  /// Or else why it cannot go on.
   Bytes value;
+  bool has_failed = false;
 };
 
 /// What makes this list no group, apart from missing ranks. Empty if nothing does.
@@ -81,9 +83,11 @@ Rendezvous::Rendezvous(GroupConfig group) : place_(std::move(group)) {
       join_as_follower(self);
     }
     check_members();
-    const auto& chosen = place_.chosen_address();
-    local_address_ = chosen ? *chosen : choose_local_address();
-    place_.require_token_for(local_address_);
+    together([this] {
+      const auto& chosen = place_.chosen_address();
+      local_address_ = chosen ? *chosen : choose_local_address();
+      place_.require_token_for(local_address_);
+    });
   } catch (...) {
     leave();
     throw;
@@ -178,8 +182,20 @@ std::string Rendezvous::choose_local_address() const {
   return other == members_.end() ? outward_address() : local_address_towards(other->store_address);
 }
 
+std::string Rendezvous::next_round() {
+  return job_ + "/round" + std::to_string(rounds_++);
+}
+
+void Rendezvous::report_failure() noexcept {
+  try {
+    const std::string cause = Failure::thrown(std::current_exception()).message;
+    place_.append(next_round(), pack(Contribution{config().rank, cause, true}));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the store may be the cause.
+  }
+}
+
 std::vector<Bytes> Rendezvous::all_gather(const Bytes& mine) {
-  const std::string key = job_ + "/round" + std::to_string(rounds_++);
+  const std::string key = next_round();
   place_.append(key, pack(Contribution{config().rank, mine}));
   place_.quicken();
   std::vector<Contribution> contributions;
@@ -190,6 +206,10 @@ std::vector<Bytes> Rendezvous::all_gather(const Bytes& mine) {
   }
   std::vector<Bytes> values(config().world_size);
   for (Contribution& contribution : contributions) {
+    if (contribution.has_failed) {
+      const std::string& name = members_.at(contribution.rank).name;
+      throw PeerLostError(name + " could not start: " + printable(contribution.value), name);
+    }
     values.at(contribution.rank) = std::move(contribution.value);
   }
   return values;

@@ -49,11 +49,21 @@ class Rendezvous {
 
   /// Every rank's value, by rank. All ranks must make the same calls.
   std::vector<Bytes> all_gather(const Bytes& mine);
+  /// Runs a step of start-up. What it throws also ends the others' next `all_gather`.
+  template <class Step>
+  auto together(Step step) try {
+    return step();
+  } catch (...) {
+    report_failure();
+    throw;
+  }
 
  private:
   void join_as_leader(const Member& self);
   void join_as_follower(const Member& self);
   bool follow_current_job(const Member& self);
+  void report_failure() noexcept;
+  std::string next_round();
   void leave() noexcept;
   void check_members();
   std::string choose_local_address() const;

@@ -60,6 +60,27 @@ TEST_CASE("A taken port is named", "[START-4]") {
   CHECK_FAILS(Setup(0, 2, "tcp://" + endpoint).start(), UsageError, endpoint, "in use");
 }
 
+TEST_CASE("A rank that fails after the meeting is named on each, with the cause", "[START-4]") {
+  const FreePort port;
+  const auto occupant = detail::listen_on({"127.0.0.1", 0});
+  const uint16_t taken = detail::local_endpoint(occupant).port;
+  const int failing = GENERATE(0, 1);
+  const Backend backend = GENERATE(Backend::Auto, Backend::ProcessGroup);
+  const auto errors = errors_of(3, [&](int rank) {
+    Setup worker(rank, 3, port.init_method());
+    worker.options.backend = backend;
+    if (rank == failing) {
+      worker.options.port_range = PortRange{taken, taken};
+    }
+    static_cast<void>(worker.start());
+  });
+  CHECK(errors[failing].find("port") != std::string::npos);
+  for (const int rank : {1 - failing, 2}) {
+    CHECK(errors[rank] ==
+          "worker" + std::to_string(failing) + " could not start: " + errors[failing]);
+  }
+}
+
 TEST_CASE("Missing ranks are named", "[START-4]") {
   const FreePort port;
   const auto errors = errors_of(2, [&](int index) {

@@ -64,7 +64,9 @@ obeys_a_port_range() {
   # Four links and one port for all the pipes, which must take turns at it.
   TENSORCALL_PORT_RANGE=30000-30004 expect 0 "$hosts" 1 "$run" --nproc-per-node 4 "$PROBE"
   TENSORCALL_PORT_RANGE=30000-30000 expect 1 "$hosts" 1 "$run" --nproc-per-node 2 "$PROBE"
-  shows 1 'every port from 30000 to 30000 is taken'
+  # The other rank repeats it, unless the launcher has stopped that first.
+  shows $((1 + $(grep -c 'could not start: every port' "$scratch/output" || true))) \
+    'every port from 30000 to 30000 is taken'
   TENSORCALL_BACKEND=process_group expect 1 "$hosts" 2 "$PROBE"
   shows some 'Gloo cannot keep to one'
 }

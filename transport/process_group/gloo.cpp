@@ -19,6 +19,7 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo(Rendezvous& rendezvous, Duration 
     throw UsageError(
         "a port range is set, and Gloo cannot keep to one: the system picks its ports");
   }
+  rendezvous.all_gather({});  // Gloo would wait out its time for a rank that has failed by now.
   const auto store = c10::make_intrusive<LentStore>(rendezvous.job() + "/gloo");
   store->lend(rendezvous.store());
   const auto take_back = c10::make_scope_exit([&] { store->take_back(); });
