@@ -13,6 +13,7 @@
 #include <tensorcall/rpc/rpc.h>
 #include <tensorcall/train/data_parallel.h>
 #include <tensorcall/train/optimizer.h>
+#include <tensorcall/train/output_file.h>
 #include <tensorcall/train/pipeline.h>
 #include <tensorcall/train/remote_module.h>
 #include <tensorcall/train/step_lock.h>

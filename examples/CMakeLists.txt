@@ -5,7 +5,6 @@ add_library(examples_common STATIC
   common/command_line.cpp
   common/console.cpp
   common/devices.cpp
-  common/output_file.cpp
   common/start.cpp
   common/text.cpp)
 target_include_directories(examples_common PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")

@@ -7,6 +7,7 @@ target_sources(tensorcall PRIVATE
   optimizer.cpp
   optimizer_shard.cpp
   optimizer_types.cpp
+  output_file.cpp
   pipeline.cpp
   placement.cpp
   reducer.cpp

@@ -6,8 +6,6 @@
 #include <system_error>
 #include <unistd.h>
 
-#include <c10/util/ScopeExit.h>
-
 #include <tensorcall/train/whole_file.h>
 #include <tensorcall/transport/auth.h>
 
@@ -22,15 +20,23 @@ void check_system_call(bool succeeded) {
   }
 }
 
-auto open_file(const fs::path& path, const char* mode) {
-  const auto close = [](std::FILE* file) { static_cast<void>(std::fclose(file)); };
-  std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), mode), close);
+struct CloseFile {
+  void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
+};
+using File = std::unique_ptr<std::FILE, CloseFile>;
+
+File open_file(const fs::path& path, const char* mode) {
+  File file(std::fopen(path.c_str(), mode));
   check_system_call(file != nullptr);
   return file;
 }
 
 fs::file_status status_of_file(const fs::path& path) {
-  const fs::file_status status = fs::status(path);
+  std::error_code error;
+  const fs::file_status status = fs::status(path, error);
+  if (!fs::status_known(status)) {
+    throw std::system_error(error);
+  }
   if (fs::exists(status) && !fs::is_regular_file(status)) {
     throw std::runtime_error(fs::is_directory(status) ? "it is a folder"
                                                       : "it is not a regular file");
@@ -45,6 +51,49 @@ void sync_folder(const fs::path& folder) {
     ::close(descriptor);
   }
 }
+
+/// The file that a write to `path` replaces: a link's target, and never a device.
+fs::path replaced_file(const fs::path& path) {
+  if (!path.has_filename()) {
+    throw std::runtime_error("it has no file name");
+  }
+  if (fs::exists(status_of_file(path))) {
+    check_system_call(::access(path.c_str(), W_OK) == 0);
+  }
+  fs::path target = fs::absolute(path);
+  while (fs::is_symlink(target)) {
+    target = target.parent_path() / fs::read_symlink(target);
+  }
+  return target;
+}
+
+/// A new file beside the one that it is to replace. It is removed unless it is committed.
+class Draft {
+ public:
+  explicit Draft(const fs::path& path)
+      : target_(replaced_file(path)),
+        draft_(target_.parent_path() / (".draft-" + random_nonce())),
+        file_(open_file(draft_, "wbxe")) {}
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() { ::unlink(draft_.c_str()); }
+
+  void commit(std::string_view contents) const {
+    if (fs::exists(target_)) {
+      fs::permissions(draft_, fs::status(target_).permissions());
+    }
+    std::FILE* file = file_.get();
+    check_system_call(std::fwrite(contents.data(), 1, contents.size(), file) == contents.size() &&
+                      std::fflush(file) == 0 && ::fsync(::fileno(file)) == 0 &&
+                      std::rename(draft_.c_str(), target_.c_str()) == 0);
+    sync_folder(target_.parent_path());
+  }
+
+ private:
+  const fs::path target_;
+  const fs::path draft_;
+  const File file_;
+};
 
 }  // namespace
 
@@ -62,25 +111,11 @@ std::string read_whole_file(const fs::path& path) {
 }
 
 void replace_whole_file(const fs::path& path, std::string_view contents) {
-  if (!path.has_filename()) {
-    throw std::runtime_error("it has no file name");
-  }
-  const fs::file_status replaced = status_of_file(path);
-  fs::path target = fs::absolute(path);
-  while (fs::is_symlink(target)) {
-    target = target.parent_path() / fs::read_symlink(target);
-  }
-  const fs::path draft = target.parent_path() / (".checkpoint-" + random_nonce());
-  const auto file = open_file(draft, "wbxe");
-  const auto remove_draft = c10::make_scope_exit([&] { ::unlink(draft.c_str()); });
-  if (fs::exists(replaced)) {
-    fs::permissions(draft, replaced.permissions());
-  }
-  check_system_call(std::fwrite(contents.data(), 1, contents.size(), file.get()) ==
-                        contents.size() &&
-                    std::fflush(file.get()) == 0 && ::fsync(::fileno(file.get())) == 0 &&
-                    std::rename(draft.c_str(), target.c_str()) == 0);
-  sync_folder(target.parent_path());
+  Draft(path).commit(contents);
+}
+
+void check_replaceable(const fs::path& path) {
+  const Draft probe(path);
 }
 
 }  // namespace tensorcall::detail

@@ -11,9 +11,8 @@
 
 #include <CLI/CLI.hpp>
 
+#include <tensorcall/train/output_file.h>
 #include <tensorcall/transport/environment.h>
-
-#include "common/output_file.h"
 
 namespace examples {
 namespace {
@@ -120,7 +119,7 @@ struct CommandLine::Parser {
     }
     std::set<fs::path> seen;
     for (const fs::path& path : outputs) {
-      check_writable(path);
+      tensorcall::check_writable(path);
       if (!seen.insert(fs::weakly_canonical(fs::absolute(path))).second) {
         throw std::invalid_argument("\"" + path.string() + "\" is given for two outputs");
       }

@@ -7,7 +7,8 @@
 #include <torch/optim/adam.h>
 #include <torch/serialize.h>
 
-#include "common/output_file.h"
+#include <tensorcall/train/output_file.h>
+
 #include "rl_cartpole/environment.h"
 
 namespace cartpole {
@@ -71,7 +72,7 @@ void Policy::save(const std::filesystem::path& path) {
       named("hidden.weight", all.at(0) * input_scale_), named("hidden.bias", all.at(1)),
       named("output.weight", all.at(2)), named("output.bias", all.at(3)));
   const std::vector<char> bytes = torch::pickle_save(pairs);
-  examples::write_atomically(path, {bytes.data(), bytes.size()});
+  tensorcall::write_atomically(path, {bytes.data(), bytes.size()});
 }
 
 std::unique_ptr<Policy> make_local_policy(c10::Device device) {

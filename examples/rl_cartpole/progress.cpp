@@ -6,7 +6,8 @@
 #include <sstream>
 #include <utility>
 
-#include "common/output_file.h"
+#include <tensorcall/train/output_file.h>
+
 #include "common/text.h"
 
 namespace cartpole {
@@ -51,7 +52,8 @@ void Progress::report() {
     console_.print("The actions came from " + grouped(batches_) + " batched forward passes");
   }
   for (const std::filesystem::path& path : flags_.curves) {
-    examples::write_atomically(path, path.extension() == ".svg" ? to_svg(curve_) : to_csv(curve_));
+    tensorcall::write_atomically(path,
+                                 path.extension() == ".svg" ? to_svg(curve_) : to_csv(curve_));
   }
 }
 

@@ -118,6 +118,13 @@ TEST_CASE("API: the optimizer", "[api]") {
   REQUIRE((weight.item<int>() == 9 && optimizer.steps() == 2));
 }
 
+TEST_CASE("API: files of one's own", "[api]") {
+  const Folder folder;
+  rpc::check_writable(folder.path / "policy");
+  rpc::write_atomically(folder.path / "policy", "weights");
+  REQUIRE(std::filesystem::file_size(folder.path / "policy") == 7);
+}
+
 TEST_CASE("API: data parallelism", "[api]") {
   const rpc::DataParallelOptions options;
   REQUIRE(options.bucket_bytes == 25 << 20);

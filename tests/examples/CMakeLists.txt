@@ -3,7 +3,7 @@ if(NOT TENSORCALL_BUILD_EXAMPLES)
 endif()
 
 tensorcall_add_test(examples_test
-  SOURCES cartpole_test.cpp elastic_test.cpp output_file_test.cpp programs_test.cpp
+  SOURCES cartpole_test.cpp elastic_test.cpp programs_test.cpp
   LIBRARIES cartpole tensorcall_test_programs TIMEOUT 300)
 target_compile_definitions(examples_test PRIVATE
   DATA_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/data"

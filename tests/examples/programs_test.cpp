@@ -5,8 +5,9 @@
 #include <string>
 #include <vector>
 
+#include <tensorcall/train/output_file.h>
+
 #include "catch_and_torch.h"
-#include "common/output_file.h"
 #include "examples/saved_policy.h"
 #include "rl_cartpole/environment.h"
 #include "support/files.h"
@@ -198,7 +199,7 @@ TEST_CASE("rl_cartpole's help lists its flags", "[examples]") {
 
 TEST_CASE("Ctrl-C stops all of rl_cartpole's processes and keeps an old policy", "[examples]") {
   const ScratchFolder folder;
-  write_atomically(folder / "policy.pt", "old");
+  tensorcall::write_atomically(folder / "policy.pt", "old");
   // With no regard for later rewards it never learns, so it cannot finish first.
   Program program({CARTPOLE_PROGRAM, "--world-size", "3", "--gamma", "0", "--max-episodes",
                    "1000000000", "--save", folder / "policy.pt"});

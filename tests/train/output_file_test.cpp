@@ -1,20 +1,19 @@
-#include "common/output_file.h"
-
 #include <filesystem>
 #include <string>
 #include <sys/stat.h>
 
+#include <tensorcall/train/output_file.h>
+
 #include "catch_and_torch.h"
 #include "support/files.h"
 
-namespace examples::testing {
+namespace tensorcall::test {
 namespace {
 
 namespace fs = std::filesystem;
-using namespace tensorcall::test;
 using Catch::Matchers::ContainsSubstring;
 
-TEST_CASE("A write that fails half-way leaves the old file and nothing else", "[examples]") {
+TEST_CASE("A write that fails half-way leaves the old file and nothing else") {
   const ScratchFolder folder;
   write_atomically(folder / "file", "old");
   const auto overfill = [&] {
@@ -26,7 +25,7 @@ TEST_CASE("A write that fails half-way leaves the old file and nothing else", "[
   CHECK(folder.entries() == 1);
 }
 
-TEST_CASE("Replacing an output keeps its permissions and the links to it", "[examples]") {
+TEST_CASE("Replacing an output keeps its permissions and the links to it") {
   const ScratchFolder folder;
   const fs::perms owner_only = fs::perms::owner_read | fs::perms::owner_write;
   fs::create_symlink("file", folder / "link");
@@ -38,7 +37,7 @@ TEST_CASE("Replacing an output keeps its permissions and the links to it", "[exa
   CHECK(fs::status(folder / "file").permissions() == owner_only);
 }
 
-TEST_CASE("Checking an output changes nothing", "[examples]") {
+TEST_CASE("Checking an output changes nothing") {
   const ScratchFolder folder;
   write_atomically(folder / "present", "old");
   check_writable(folder / "present");
@@ -47,7 +46,7 @@ TEST_CASE("Checking an output changes nothing", "[examples]") {
   CHECK(folder.entries() == 1);
 }
 
-TEST_CASE("An output that cannot be written is refused with the cause", "[examples]") {
+TEST_CASE("An output that cannot be written is refused with the cause") {
   const ScratchFolder folder;
   fs::create_directory(folder / "folder");
   fs::create_symlink("loop", folder / "loop");
@@ -62,4 +61,4 @@ TEST_CASE("An output that cannot be written is refused with the cause", "[exampl
 }
 
 }  // namespace
-}  // namespace examples::testing
+}  // namespace tensorcall::test
