@@ -122,6 +122,8 @@ block(PROPAGATE TensorcallTorch_VERSION TensorcallTorch_HAS_TENSORPIPE Tensorcal
     # CUDA's kernels, and lets an installed tensorcall work with a libtorch in another place.
     list(JOIN libraries "\",\"" quoted)
     list(PREPEND libraries "-Wl,--push-state,--no-as-needed,\"${quoted}\",--pop-state")
+    # A linker with a sysroot, as conda's, would not find the OpenSSL there that tensorcall needs.
+    list(PREPEND libraries "-Wl,-rpath-link,\"${root}/lib\"")
   endif()
 
   if(NOT TARGET tensorcall::torch)
