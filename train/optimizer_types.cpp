@@ -203,7 +203,7 @@ StateFormat user_state_format(bool overrides_save) {
                         : StateFormat{&save_nothing, &load_nothing};
 }
 
-template <LibtorchOptions Options>
+template <class Options>
 void write_libtorch_options(Writer& out, Options options) {
   std::apply([&](const auto&... fields) { (out.write(fields), ...); }, option_fields(options));
 }

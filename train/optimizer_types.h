@@ -76,7 +76,8 @@ const OptimizerType& optimizer_type() {
   return type;
 }
 
-template <LibtorchOptions Options>
+// For LibtorchOptions. It is unconstrained, since GCC and Clang mangle a constraint differently.
+template <class Options>
 void write_libtorch_options(Writer& out, Options options);
 void write_archived_options(Writer& out, const torch::optim::OptimizerOptions& options);
 void read_archived_options(Reader& in, torch::optim::OptimizerOptions& options);
