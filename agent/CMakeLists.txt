@@ -14,10 +14,12 @@ target_sources(tensorcall PRIVATE
   graceful_stop.cpp
   histogram.cpp
   live_agents.cpp
+  local_workers.cpp
   member_events.cpp
   membership.cpp
   monitor.cpp
   notices.cpp
+  open_requests.cpp
   registry.cpp
   request.cpp
   scope.cpp

@@ -3,12 +3,12 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/callee.h>
 #include <tensorcall/agent/caller.h>
-#include <tensorcall/agent/cancellation.h>
 #include <tensorcall/agent/dynamic_group.h>
 #include <tensorcall/agent/gatherer.h>
 #include <tensorcall/agent/graceful_stop.h>
 #include <tensorcall/agent/live_agents.h>
 #include <tensorcall/agent/notices.h>
+#include <tensorcall/agent/open_requests.h>
 #include <tensorcall/agent/tracer.h>
 #include <tensorcall/agent/waiting.h>
 #include <tensorcall/agent/windows.h>
@@ -64,7 +64,7 @@ AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Tran
   install<GracefulStop>();
   install<Gatherer>();
   install<Windows>();
-  install<Cancellations>();
+  install<OpenRequests>();
 }
 
 AgentCore::~AgentCore() = default;
@@ -219,9 +219,16 @@ Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {
   return message;
 }
 
+void AgentCore::trace_transfer(TraceKind kind, Rank peer, const Message& message) {
+  if (const auto name = service(message.header.service).transfer_name(message); !name.empty()) {
+    monitor_.tracer()->record(kind, Clock::now(), peer, message.header.id, message.total_bytes(),
+                              name);
+  }
+}
+
 void AgentCore::send(Rank to, Message message) {
-  if (Tracer* tracer = monitor_.tracer()) [[unlikely]] {
-    tracer->on_send(to, message);
+  if (monitor_.tracer() != nullptr) [[unlikely]] {
+    trace_transfer(TraceKind::TransferSent, to, message);
   }
   if (to != rank()) {
     if (!staging_.holds_back(to, message)) {
@@ -245,8 +252,8 @@ void AgentCore::on_message(Rank from, Message message) {
   const NoUserCode receiving;
   try {
     Service& receiver = service(message.header.service);
-    if (Tracer* tracer = monitor_.tracer()) [[unlikely]] {
-      tracer->on_receive(from, message);
+    if (monitor_.tracer() != nullptr) [[unlikely]] {
+      trace_transfer(TraceKind::TransferReceived, from, message);
     }
     Inbound inbound{from, Windows::charge_of(message), message.total_bytes(),
                     Reader(std::move(message), limits_)};

@@ -14,6 +14,7 @@
 #include <tensorcall/agent/spinner.h>
 #include <tensorcall/agent/thread_pool.h>
 #include <tensorcall/agent/timers.h>
+#include <tensorcall/agent/trace_format.h>
 #include <tensorcall/transport/buffer_pool.h>
 #include <tensorcall/transport/socket.h>
 #include <tensorcall/transport/staging.h>
@@ -119,6 +120,7 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   void on_message(Rank from, Message message) override;
   void on_peer_lost(Rank peer, const std::string& cause) override;
   void on_device_failed(Rank to, Message& message, const std::string& cause);
+  void trace_transfer(TraceKind kind, Rank peer, const Message& message);
   void open_attachments(Inbound& message) const;
   void check_may_stop() const;
   template <class F>

@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include <tensorcall/agent/batch_values.h>
 #include <tensorcall/agent/registry.h>
+#include <tensorcall/agent/tensors_within.h>
 
 namespace tensorcall {
 

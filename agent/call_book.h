@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <unordered_map>
 #include <vector>
 
@@ -72,20 +71,5 @@ class CallBook {
 
 /// The entry of a peer, which is added in its place if there is none.
 PeerStats& entry_of(const WorkerInfo& peer, Stats& stats);
-
-/// A request as the counters and the trace see it. The two atomics are read by whoever asks for the
-/// stats. The rest belongs to the thread that has the request.
-struct RequestRecord {
-  Rank caller;
-  uint64_t id;
-  Clock::time_point arrived;
-  uint64_t bytes_received;
-  uint64_t bytes_sent = 0;
-  bool succeeded = false;
-  std::atomic<const FunctionInfo*> function = &unknown_function();
-  std::atomic<Clock::time_point> started = kNoDeadline;
-  /// Its place among the open ones.
-  size_t index = 0;
-};
 
 }  // namespace tensorcall::detail

@@ -1,19 +1,16 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/caller.h>
-#include <tensorcall/agent/cancellation.h>
+#include <tensorcall/agent/open_requests.h>
 #include <tensorcall/agent/tracer.h>
 #include <tensorcall/agent/windows.h>
 #include <tensorcall/wire/frame.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
-namespace {
 
 Failure timeout_after(Duration timeout) {
   return {ErrorKind::Timeout, "timed out after " + to_text(timeout)};
 }
-
-}  // namespace
 
 Caller::Caller(AgentCore& agent) : agent_(agent), book_(CallBook::Side::Made, agent.members()) {}
 
@@ -65,9 +62,9 @@ bool Caller::cancel(uint64_t id) {
   if (!call) {
     return false;
   }
-  using Kind = Cancellations::Kind;
-  agent_.service<Cancellations>().send(call->peer, id,
-                                       call->may_be_overtaken ? Kind::CancelEarly : Kind::Cancel);
+  using Kind = OpenRequests::Kind;
+  agent_.service<OpenRequests>().send(call->peer, id,
+                                      call->may_be_overtaken ? Kind::CancelEarly : Kind::Cancel);
   fail(std::move(*call), {ErrorKind::Cancelled, "it was cancelled"});
   return true;
 }
@@ -112,7 +109,7 @@ void Caller::expire(uint64_t id) {
   const NoUserCode timing;
   if (auto call = take(id)) {
     if (call->may_be_overtaken) {
-      agent_.service<Cancellations>().send(call->peer, id, Cancellations::Kind::ExpireEarly);
+      agent_.service<OpenRequests>().send(call->peer, id, OpenRequests::Kind::ExpireEarly);
     }
     const Failure failure = timeout_after(call->timeout);
     fail(std::move(*call), failure);

@@ -13,6 +13,8 @@
 
 namespace tensorcall::detail {
 
+Failure timeout_after(Duration timeout);
+
 enum class ReplyKind : uint8_t { Value, Failure };
 
 /// The calls that this worker waits on. Each ends exactly once: by its reply, its deadline,
@@ -50,6 +52,9 @@ class Caller final : public Service {
   void on_message(Inbound message) override;
   void on_peer_lost(Rank peer) override;
   void on_stop() override;
+  std::string_view transfer_name(const Message& message) const override {
+    return fits_frame(message) ? "" : "result";
+  }
   bool idle() const override { return unfinished_ == 0; }
   void add_stats(Stats& stats) const override;
 

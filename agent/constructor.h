@@ -5,6 +5,7 @@
 #include <limits>
 #include <string>
 #include <string_view>
+#include <tuple>
 
 #include <tensorcall/agent/function.h>
 #include <tensorcall/wire/error.h>
@@ -72,6 +73,15 @@ const FunctionInfo& constructor_info() {
   static const auto& info = *new FunctionInfo(
       "new " + cpp_name<T>(), "(" + join({ByKind<std::decay_t<Args>>::name()...}) + ")");
   return info;
+}
+
+/// Makes a `T` from the rest of the message.
+template <class T, class... Args>
+Value construct(Reader& in) {
+  std::tuple<decltype(ByKind<std::decay_t<Args>>::read(in))...> arguments{
+      ByKind<std::decay_t<Args>>::read(in)...};
+  in.finish();
+  return std::apply([](auto&... parts) { return make_value<T>(std::move(parts)...); }, arguments);
 }
 
 }  // namespace tensorcall::detail

@@ -1,16 +1,9 @@
-#include <c10/util/Type.h>
-
 #include <tensorcall/agent/function.h>
 #include <tensorcall/wire/hash.h>
+#include <tensorcall/wire/text.h>
 
 namespace tensorcall::detail {
 namespace {
-
-void replace_all(std::string& text, std::string_view old_part, std::string_view new_part) {
-  for (size_t at = text.find(old_part); at != std::string::npos; at = text.find(old_part, at)) {
-    text.replace(at, old_part.size(), new_part);
-  }
-}
 
 // The place after the last `mark` that is in no brackets, or 0.
 size_t after_last_outer(char mark, std::string_view text) {
@@ -44,7 +37,7 @@ FunctionInfo::FunctionInfo(std::string function_name, std::string function_signa
 
 // The demangler gives "Tag<&app::f>", "Tag<&(app::T::f(int) const)>" or "Tag<&(long f<long>())>".
 std::string qualified_name(const std::type_info& tag) {
-  std::string name = c10::demangle(tag.name());
+  std::string name = demangled_name(tag);
   const size_t start = name.find("<&");
   if (start == std::string::npos) {
     return name;  // Mangled in a way that is newer than the demangler, and still unique.
@@ -52,7 +45,6 @@ std::string qualified_name(const std::type_info& tag) {
   name = name.substr(start + 2, name.find_last_not_of(' ', name.size() - 2) - start - 1);
   replace_all(name, "(anonymous namespace)::", "");
   replace_all(name, "[abi:cxx11]", "");
-  replace_all(name, "> >", ">>");
   if (name.starts_with('(')) {
     name = name.substr(1, name.size() - 2);
     name.resize(last_parentheses(name));

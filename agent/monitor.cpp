@@ -6,26 +6,23 @@
 
 namespace tensorcall::detail {
 
-Monitor::BackwardSpan::BackwardSpan(Monitor& monitor, Rank leader, uint64_t context, bool whole)
+Monitor::Span::Span(Monitor& monitor, const FunctionInfo& operation, Rank leader, uint64_t context)
     : monitor_(monitor), id_(++monitor.spans_) {
-  static const auto& pass = *new FunctionInfo("backward");
-  static const auto& nodes = *new FunctionInfo("backward nodes");
-  const FunctionInfo& operation = whole ? pass : nodes;
   const auto now = Clock::now();
   if (Tracer* tracer = monitor.tracer()) {
-    tracer->record(TraceKind::BackwardBegin, now, leader, id_, context, operation.name);
+    tracer->record(TraceKind::SpanBegin, now, leader, id_, context, operation.name);
   }
   const std::scoped_lock lock(monitor.mutex_);
-  entry_ =
-      monitor.passes_.insert(monitor.passes_.end(), {&operation, leader, CallState::Running, now});
+  entry_ = monitor.open_spans_.insert(monitor.open_spans_.end(),
+                                      {&operation, leader, CallState::Running, now});
 }
 
-Monitor::BackwardSpan::~BackwardSpan() {
+Monitor::Span::~Span() {
   if (Tracer* tracer = monitor_.tracer()) {
-    tracer->record(TraceKind::BackwardEnd, Clock::now(), entry_->peer, id_);
+    tracer->record(TraceKind::SpanEnd, Clock::now(), entry_->peer, id_);
   }
   const std::scoped_lock lock(monitor_.mutex_);
-  monitor_.passes_.erase(entry_);
+  monitor_.open_spans_.erase(entry_);
 }
 
 Monitor::Monitor(AgentCore& agent, MonitorConfig config)
@@ -35,7 +32,11 @@ Monitor::Monitor(AgentCore& agent, MonitorConfig config)
                   ? nullptr
                   : std::make_unique<Tracer>(config_.trace_folder, config_.job, agent.members())) {}
 
-Monitor::~Monitor() = default;
+Monitor::~Monitor() {
+  if (tracer_ && !tracer_->close()) {
+    std::ignore = tracer_.release();
+  }
+}
 
 void Monitor::add_stats(Stats& stats) const {
   const Membership& members = agent_.members();
@@ -52,9 +53,9 @@ void Monitor::add_stats(Stats& stats) const {
     }
   }
   std::unique_lock lock(mutex_);
-  std::vector<OpenCall> passes(passes_.begin(), passes_.end());
+  std::vector<OpenCall> spans(open_spans_.begin(), open_spans_.end());
   lock.unlock();
-  add_oldest_calls(std::move(passes), members, stats);
+  add_oldest_calls(std::move(spans), members, stats);
 }
 
 void Monitor::start(const Descriptor& mark) {
@@ -111,6 +112,7 @@ void Monitor::end_stop() {
   log_info(agent_.members().self().name, "has stopped");
   config_.status_socket = Descriptor();  // It is still here if the start failed.
   freeze();
+  config_.status_port_holder = Descriptor();
 }
 
 void Monitor::freeze() {

@@ -27,6 +27,8 @@ struct MonitorConfig {
   /// Neither is there if the user brought a process group.
   std::optional<GroupConfig> group = {};
   Descriptor status_socket = {};
+  /// See `Connection`.
+  Descriptor status_port_holder = {};
 };
 
 /// All that lets people see inside an agent: its lines in the log, its trace and its status.
@@ -36,14 +38,14 @@ class Monitor {
  public:
   enum class Phase : uint8_t { Serving, AwaitingOthers, Stopping };
 
-  /// Shows a worker's part in a backward pass in its stats and its trace, while this lives.
-  class BackwardSpan {
+  /// Shows work that is not a call in the stats and the trace, while this lives.
+  class Span {
    public:
-    /// With `whole`, it is the wait for all of the pass, and otherwise a run of nodes.
-    BackwardSpan(Monitor& monitor, Rank leader, uint64_t context, bool whole);
-    BackwardSpan(const BackwardSpan&) = delete;
-    BackwardSpan& operator=(const BackwardSpan&) = delete;
-    ~BackwardSpan();
+    /// `leader` is the worker that it is done for. `operation` must live for ever.
+    Span(Monitor& monitor, const FunctionInfo& operation, Rank leader, uint64_t context);
+    Span(const Span&) = delete;
+    Span& operator=(const Span&) = delete;
+    ~Span();
 
    private:
     Monitor& monitor_;
@@ -74,11 +76,11 @@ class Monitor {
  private:
   AgentCore& agent_;
   MonitorConfig config_;
-  const std::unique_ptr<Tracer> tracer_;
+  std::unique_ptr<Tracer> tracer_;
   std::atomic<Phase> phase_ = Phase::Serving;
   std::atomic<uint64_t> spans_ = 0;
   mutable std::mutex mutex_;  // Guards the next.
-  std::list<OpenCall> passes_;
+  std::list<OpenCall> open_spans_;
   std::unique_ptr<StatusServer> status_;
 };
 

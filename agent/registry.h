@@ -100,16 +100,9 @@ class Registry {
   /// and a number that does not fit is an error.
   template <class T, class... Args>
   Registry& add_constructor() {
-    return insert(detail::constructor_info<T, Args...>(), Kind::Constructor, nullptr,
-                  [](void*, Reader& in) {
-                    std::tuple<decltype(detail::ByKind<std::decay_t<Args>>::read(in))...> arguments{
-                        detail::ByKind<std::decay_t<Args>>::read(in)...};
-                    in.finish();
-                    const auto construct = [](auto&... parts) {
-                      return detail::make_value<T>(std::move(parts)...);
-                    };
-                    return detail::Outcome{std::apply(construct, arguments)};
-                  });
+    return insert(
+        detail::constructor_info<T, Args...>(), Kind::Constructor, nullptr,
+        [](void*, Reader& in) { return detail::Outcome{detail::construct<T, Args...>(in)}; });
   }
 
   /// Adds methods for objects of type `T`, which may have inherited them.

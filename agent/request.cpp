@@ -2,7 +2,7 @@
 
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/caller.h>
-#include <tensorcall/agent/cancellation.h>
+#include <tensorcall/agent/open_requests.h>
 #include <tensorcall/agent/request.h>
 #include <tensorcall/agent/tracer.h>
 #include <tensorcall/agent/windows.h>
@@ -60,12 +60,12 @@ Request::Request(AgentCore& agent, Inbound message)
       scope_(read_scope(message_.in, record_.arrived)) {
   scope_.agent = agent.shared_from_this();
   trace(TraceKind::RequestBegin, message_.bytes);
-  scope_.cancellation = agent.service<Cancellations>().enter(record_);
+  scope_.cancellation = agent.service<OpenRequests>().enter(record_);
 }
 
 Request::~Request() {
   trace(record_.succeeded ? TraceKind::RequestEnd : TraceKind::RequestFailed, record_.bytes_sent);
-  agent_.service<Cancellations>().leave(record_);
+  agent_.service<OpenRequests>().leave(record_);
   agent_.service<Windows>().give_back(from(), message_.charge);
 }
 
@@ -86,7 +86,7 @@ void Request::count_as_started(Clock::time_point now) {
 
 void Request::outlive_caller() {
   scope_.deadline = kNoDeadline;
-  agent_.service<Cancellations>().shield(from(), record_.id);
+  agent_.service<OpenRequests>().shield(from(), record_.id);
 }
 
 std::optional<Failure> Request::find_handler() {

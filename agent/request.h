@@ -4,7 +4,7 @@
 #include <memory>
 #include <variant>
 
-#include <tensorcall/agent/call_book.h>
+#include <tensorcall/agent/open_requests.h>
 #include <tensorcall/agent/registry.h>
 #include <tensorcall/agent/service.h>
 #include <tensorcall/agent/trace_format.h>

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include <tensorcall/agent/future_state.h>
 #include <tensorcall/agent/stats.h>
+#include <tensorcall/wire/frame.h>
 #include <tensorcall/wire/reader.h>
 #include <tensorcall/wire/writer.h>
 
@@ -52,6 +54,11 @@ class Service {
   virtual void on_stop() {}
   /// The agent's threads are gone. Let go of every object; this may run their destructors.
   virtual void release() {}
+
+  /// What a trace calls the travel of a message to this service. Empty if it is not worth showing.
+  virtual std::string_view transfer_name(const Message& message) const {
+    return fits_frame(message) ? "" : "arguments";
+  }
 
   /// A graceful stop waits until this holds for all services on all workers.
   virtual bool idle() const { return true; }

@@ -21,12 +21,14 @@ inline constexpr uint32_t kStatusVersion = 1;
 inline constexpr size_t kStatusDatagramBytes = 1200;
 inline constexpr size_t kStatusPageBytes = 1024;
 
+inline constexpr size_t kLongestStatusNonce = 32;
+
 struct StatusQuestion {
   std::string nonce;
   uint64_t offset = 0;
 };
 
-enum class StatusVerdict : uint8_t { Page, Forgotten, OtherToken, OtherUser, OtherVersion };
+enum class StatusVerdict : uint8_t { Page, Forgotten, OtherToken, OtherVersion };
 
 struct StatusAnswer {
   StatusVerdict verdict = StatusVerdict::Page;
@@ -82,18 +84,5 @@ struct StatusListing {
   std::string job;
   Endpoint endpoint;
 };
-
-/// A worker of this user on this host, as the name of its local socket shows it.
-struct LocalWorker {
-  std::string socket_name;
-  /// The labels of its job, and of where that met.
-  std::string job = {};
-  std::string place = {};
-  Rank id = 0;
-  int64_t process = 0;
-};
-
-std::string local_status_name(const std::string& job, const std::string& place, Rank id);
-std::vector<LocalWorker> find_local_workers();
 
 }  // namespace tensorcall::detail

@@ -4,6 +4,7 @@
 #include <c10/util/thread_name.h>
 
 #include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/local_workers.h>
 #include <tensorcall/agent/status_server.h>
 #include <tensorcall/transport/meeting_place.h>
 
@@ -113,14 +114,20 @@ void StatusServer::serve() {
 }
 
 void StatusServer::answer(const Descriptor& socket, const Datagram& datagram) {
+  if (datagram.is_local && !datagram.is_from_this_user) {
+    return;  // Refusals that it left unread would use up this socket's room for answers.
+  }
   const StatusEnvelope envelope = open_status_envelope(datagram.bytes, StatusDirection::Question);
   StatusAnswer answer;
   if (envelope.version != kStatusVersion) {
     answer.verdict = StatusVerdict::OtherVersion;
-  } else if (datagram.is_local ? !datagram.is_from_this_user : !envelope.is_signed_by(signer_)) {
-    answer.verdict = datagram.is_local ? StatusVerdict::OtherUser : StatusVerdict::OtherToken;
+  } else if (!datagram.is_local && !envelope.is_signed_by(signer_)) {
+    answer.verdict = StatusVerdict::OtherToken;
   } else {
     const auto question = unpack<StatusQuestion>(envelope.content);
+    if (question.nonce.size() > kLongestStatusNonce) {
+      Reader::fail("its answer would be longer than it is");
+    }
     const Bytes* report = find_snapshot(question);
     answer = {report == nullptr ? StatusVerdict::Forgotten : StatusVerdict::Page, question.nonce,
               question.offset};

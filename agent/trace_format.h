@@ -41,8 +41,8 @@ enum class TraceKind : uint8_t {
   ReplySent,
   TransferSent,      // Bytes.
   TransferReceived,  // Bytes.
-  BackwardBegin,     // The context.
-  BackwardEnd,
+  SpanBegin,         // The context.
+  SpanEnd,
   Join,
   Loss,
   Gap,   // Events that were dropped here.

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <filesystem>
 #include <system_error>
 #include <unistd.h>
@@ -7,7 +8,6 @@
 #include <tensorcall/agent/job_label.h>
 #include <tensorcall/agent/tracer.h>
 #include <tensorcall/transport/log.h>
-#include <tensorcall/wire/frame.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -15,6 +15,7 @@ namespace {
 
 // What a worker that is killed loses of its trace.
 constexpr std::chrono::milliseconds kTraceWriteInterval{100};
+constexpr std::chrono::seconds kLongestLastWrite{5};
 constexpr uint64_t kWritesPerTick = 5;
 constexpr size_t kMostUnwrittenBytes = size_t{64} << 20U;
 
@@ -30,8 +31,7 @@ uint32_t number_of_this_thread() {
 }
 
 std::string clock_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  const std::string boot = boot_id();
   std::error_code absent;
   return (boot.empty() ? network_identity() : boot) +
          std::filesystem::read_symlink("/proc/self/ns/time", absent).string();
@@ -72,7 +72,12 @@ Tracer::Tracer(const std::string& folder, const std::string& job, const Membersh
                      std::generic_category().message(errno));
   }
   log_info(worker_, "records a trace in " + path_);
-  thread_ = std::thread([this] { write_until_closed(); });
+  std::packaged_task write([this] {
+    write_until_closed();
+    file_.close();
+  });
+  written_ = write.get_future();
+  thread_ = std::thread(std::move(write));
 }
 
 Tracer::~Tracer() {
@@ -91,31 +96,9 @@ void Tracer::record(TraceKind kind, Clock::time_point time, Rank peer, uint64_t 
   }
 }
 
-void Tracer::on_send(Rank to, Message& message) {
-  Header& header = message.header;
-  if (header.service == ServiceId::Autograd) {
-    header.id = ++pass_messages_;  // They have no use for one, but their two ends must be paired.
-  }
-  record_transfer(TraceKind::TransferSent, to, message);
-}
-
-void Tracer::on_receive(Rank from, const Message& message) {
-  record_transfer(TraceKind::TransferReceived, from, message);
-}
-
-void Tracer::record_transfer(TraceKind kind, Rank peer, const Message& message) {
-  const ServiceId service = message.header.service;
-  if (service == ServiceId::Autograd || !fits_frame(message)) {
-    record(kind, Clock::now(), peer, message.header.id, message.total_bytes(),
-           service == ServiceId::Autograd ? "backward message"
-           : service == ServiceId::Caller ? "result"
-                                          : "arguments");
-  }
-}
-
-void Tracer::close() {
+bool Tracer::close() {
   if (!thread_.joinable()) {
-    return;
+    return !written_.valid();
   }
   record(TraceKind::Stop, Clock::now(), 0, 0);
   {
@@ -123,8 +106,14 @@ void Tracer::close() {
     closed_ = true;
   }
   wake_.notify_one();
+  if (written_.wait_for(kLongestLastWrite) == std::future_status::timeout) {
+    log_warning(worker_, "gave up waiting for the end of the trace " + path_ + " to be written");
+    thread_.detach();
+    return false;
+  }
   thread_.join();
-  file_.close();
+  written_ = {};
+  return true;
 }
 
 void Tracer::write_until_closed() {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <fstream>
+#include <future>
 #include <mutex>
 #include <string>
 #include <thread>
@@ -29,26 +29,23 @@ class Tracer {
 
   void record(TraceKind kind, Clock::time_point time, Rank peer, uint64_t id, uint64_t amount = 0,
               std::string_view name = {});
-  /// These see every message to and from a peer, and record those that count as transfers.
-  void on_send(Rank to, Message& message);
-  void on_receive(Rank from, const Message& message);
-  /// Writes what is left. Later events are dropped.
-  void close();
+  /// Writes what is left. Later events are dropped. It gives up on a disk that does not answer, and
+  /// then returns false: the thread still needs this object, which must never be destroyed.
+  bool close();
 
  private:
-  void record_transfer(TraceKind kind, Rank peer, const Message& message);
   void write_until_closed();
 
   const std::string worker_;
   const std::string path_;
   std::ofstream file_;
-  std::atomic<uint64_t> pass_messages_ = 0;
 
   std::mutex mutex_;
   std::condition_variable wake_;
   Writer unwritten_;
   uint64_t dropped_ = 0;
   bool closed_ = false;
+  std::future<void> written_;
   std::thread thread_;
 };
 

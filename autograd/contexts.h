@@ -45,6 +45,9 @@ class Contexts final : public Service {
   void on_peer_lost(Rank peer) override;
   void on_stop() override;
   void release() override;
+  std::string_view transfer_name(const Message& /*message*/) const override {
+    return "backward message";
+  }
   bool idle() const override { return passes_led_ == 0; }
   void add_stats(Stats& stats) const override;
 

@@ -1,3 +1,5 @@
+#include <atomic>
+
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
@@ -54,7 +56,8 @@ void send_pass_message(AgentCore& agent, const PassAddress& address,
   }
   Writer out(agent.limits());
   out.set_device_map(way_back);
-  out.message().header.service = ServiceId::Autograd;
+  static std::atomic<uint64_t> sent = 0;  // Only a trace needs the id, to pair the two ends.
+  out.message().header = make_header(ServiceId::Autograd, 0, ++sent);
   out.write(address);
   out.write(envelope.message);
   out.check_size();
@@ -70,8 +73,8 @@ PassRunner::PassRunner(AgentCore& agent, const PassAddress& address, std::shared
 
 void PassRunner::lead(const std::vector<at::Tensor>& roots, bool retain_graph, Duration timeout) {
   const Deadline deadline = deadline_after(timeout);
-  const Monitor::BackwardSpan span(agent_.monitor(), agent_.rank(), address_.context,
-                                   /*whole=*/true);
+  static const auto& operation = *new FunctionInfo("backward");
+  const Monitor::Span span(agent_.monitor(), operation, agent_.rank(), address_.context);
   const BackwardScope scope(agent_, address_.context);
   pass_.start(roots, retain_graph);
   for (work(); !pass_.over(); work()) {
@@ -83,9 +86,8 @@ void PassRunner::lead(const std::vector<at::Tensor>& roots, bool retain_graph, D
   }
   // Reports may still come, and the pool answers them from now on.
   agent_.pool().submit([self = shared_from_this()] { self->attend(); });
-  const std::string operation = failed->node.empty() ? "backward" : "backward of " + failed->node;
-  std::rethrow_exception(
-      failed->failure.to_exception(operation, agent_.members().name(failed->worker)));
+  const std::string what = operation.name + (failed->node.empty() ? "" : " of " + failed->node);
+  std::rethrow_exception(failed->failure.to_exception(what, agent_.members().name(failed->worker)));
 }
 
 void PassRunner::attend() {
@@ -142,8 +144,9 @@ void PassRunner::work() {
 }
 
 void PassRunner::run_nodes() try {
-  const Monitor::BackwardSpan span(agent_.monitor(), creator_of(address_.pass), address_.context,
-                                   /*whole=*/false);
+  static const auto& operation = *new FunctionInfo("backward nodes");
+  const Monitor::Span span(agent_.monitor(), operation, creator_of(address_.pass),
+                           address_.context);
   run_in_graph_task(pass_.retains_graph(), [this] {
     while (pass_.runnable()) {
       pass_.step();

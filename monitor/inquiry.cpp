@@ -11,6 +11,7 @@ namespace {
 
 // Each takes a descriptor.
 constexpr size_t kMostConversations = 512;
+constexpr uint64_t kLargestReport = uint64_t{64} << 20U;
 constexpr std::chrono::milliseconds kResendInterval{200};
 
 /// An inquiry while it is being made.
@@ -92,9 +93,6 @@ class Conversation {
                  has_token_ ? "has another token"
                             : "has a token: set TENSORCALL_TOKEN or TENSORCALL_TOKEN_FILE");
     }
-    if (answer.verdict == StatusVerdict::OtherUser) {
-      return end(Inquiry::Outcome::Refused, "runs as another user");
-    }
     if (!is_local_ && !envelope.is_signed_by(signer_)) {
       return end(Inquiry::Outcome::Refused, "answers without the token");
     }
@@ -104,7 +102,14 @@ class Conversation {
   }
 
   void add_page(const StatusAnswer& answer) {
+    if (answer.total > kLargestReport || answer.page.empty()) {
+      Reader::fail("its report would never end");
+    }
     report_ += answer.page;
+    if (report_.size() > furthest_) {  // A long report from far away takes many round trips.
+      furthest_ = report_.size();
+      deadline_ = deadline_after(timeout_);
+    }
     if (report_.size() < answer.total) {
       return ask();
     }
@@ -123,10 +128,11 @@ class Conversation {
   const bool has_token_;
   const Signer signer_;
   const Duration timeout_;
-  const Deadline deadline_;
+  Deadline deadline_;
   Descriptor socket_;
   std::string nonce_;
   Bytes report_;
+  size_t furthest_ = 0;
   Deadline resend_at_;
   bool over_ = false;
 };

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include <tensorcall/agent/local_workers.h>
 #include <tensorcall/agent/status_protocol.h>
 
 namespace tensorcall::detail {

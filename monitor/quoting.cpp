@@ -3,6 +3,7 @@
 
 #include <tensorcall/monitor/quoting.h>
 #include <tensorcall/wire/error.h>
+#include <tensorcall/wire/text.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -31,14 +32,13 @@ size_t character_length(std::string_view text) {
 }  // namespace
 
 std::string quote(const std::string& text) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
   const std::string plain = printable(text);
   std::string literal = "\"";
   for (std::string_view rest = plain; !rest.empty();) {
     const auto first = static_cast<unsigned char>(rest.front());
     const size_t length = character_length(rest);
     if (length == 0) {
-      literal += {'\\', '\\', 'x', kDigits[first >> 4U], kDigits[first & 0xfU]};
+      literal += R"(\\x)" + to_hex(first);
     } else {
       literal += first == '"' || first == '\\' ? "\\" : "";
       literal += rest.substr(0, length);

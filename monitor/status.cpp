@@ -183,11 +183,7 @@ std::vector<Endpoint> first_contacts(const StoreLocation& location, const std::s
       return std::filesystem::is_regular_file(location.path) ? read_listings(location, token)
                                                              : std::vector<Endpoint>();
     }
-    const auto addresses = resolve(location.host);
-    if (addresses.empty()) {
-      throw UsageError("the host '" + location.host + "' does not resolve");
-    }
-    return {{addresses.front(), location.port}};
+    return {{address_of_store_host(location.host), location.port}};
   });
   auto endpoints = look_up.get_future();
   std::thread thread(std::move(look_up));

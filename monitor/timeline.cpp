@@ -75,10 +75,10 @@ class Slicer {
       case TraceKind::TransferReceived:
         add_transfer(event);
         break;
-      case TraceKind::BackwardBegin:
+      case TraceKind::SpanBegin:
         open(Kind::Backward, event).context = event.amount;
         break;
-      case TraceKind::BackwardEnd:
+      case TraceKind::SpanEnd:
         close(Kind::Backward, event);
         break;
       case TraceKind::Join:

@@ -25,8 +25,9 @@ struct TraceFile {
 
 /// What follows the magic, up to that many bytes of the file.
 Reader open_trace(const std::filesystem::path& path, size_t most_bytes) {
-  std::ifstream file(path, std::ios::binary);
+  // Only a regular file has a size, and opening any other could block.
   Bytes bytes(std::min<size_t>(std::filesystem::file_size(path), most_bytes), '\0');
+  std::ifstream file(path, std::ios::binary);
   if (!file.read(bytes.data(), std::ssize(bytes))) {
     throw Error("it cannot be read");
   }

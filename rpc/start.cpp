@@ -66,6 +66,7 @@ std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registr
   config.status_endpoints = std::move(connection.status_endpoints);
   config.monitor.backend = connection.backend;
   config.monitor.status_socket = std::move(connection.status_socket);
+  config.monitor.status_port_holder = std::move(connection.status_port_holder);
   Registry functions = with_training_functions(registry);
   add_device_map_check(functions);
   auto core = std::make_shared<AgentCore>(std::move(config), std::move(functions),

@@ -1,4 +1,5 @@
 #include <tensorcall/agent/agent.h>
+#include <tensorcall/agent/caller.h>
 #include <tensorcall/rref/owned_object.h>
 #include <tensorcall/wire/hash.h>
 
@@ -96,8 +97,8 @@ FuturePtr OwnedObject::copy_async(const CallChain& chain, Duration timeout) {
   auto copy = std::make_shared<FutureState>(agent_.shared_from_this());
   const Timers::Id timer = agent_.timers().schedule(deadline_after(timeout), [copy, timeout] {
     const NoUserCode timing;
-    const Failure failure{ErrorKind::Timeout, "timed out after " + to_text(timeout)};
-    copy->set_error(failure.to_exception("to_here", copy->agent()->members().self().name));
+    copy->set_error(
+        timeout_after(timeout).to_exception("to_here", copy->agent()->members().self().name));
   });
   take_turn(chain, nullptr, [self = shared_from_this(), copy, timer](const CallChain&) {
     self->agent_.timers().cancel(timer);

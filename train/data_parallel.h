@@ -2,14 +2,13 @@
 
 #include <functional>
 #include <memory>
-#include <ranges>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include <tensorcall/agent/tensors_within.h>
 #include <tensorcall/train/data_parallel_options.h>
 #include <tensorcall/train/module_type.h>
 
@@ -27,15 +26,11 @@ void watch_output(Replica& replica, const at::Tensor& output);
 void join_replicas(Replica& replica, const std::function<void()>& step);
 
 template <class T>
-void watch_outputs(Replica& replica, const T& output) {
-  if constexpr (std::is_same_v<T, at::Tensor>) {
-    watch_output(replica, output);
-  } else if constexpr (std::ranges::range<const T>) {
-    for (const auto& item : output) {
-      watch_outputs(replica, item);
-    }
-  } else if constexpr (requires { std::tuple_size<T>::value; }) {
-    std::apply([&](const auto&... items) { (watch_outputs(replica, items), ...); }, output);
+void watch_outputs(Replica& replica, T& output) {
+  std::vector<at::Tensor*> tensors;
+  find_tensors(output, tensors);
+  for (const at::Tensor* tensor : tensors) {
+    watch_output(replica, *tensor);
   }
 }
 

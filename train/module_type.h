@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <string>
-#include <tuple>
 #include <typeinfo>
 #include <utility>
 
@@ -77,7 +76,7 @@ struct ModuleEntry {
   template <class... Args>
   static void add(Registry& registry) {
     registry.insert(module_constructor_info<M, Args...>(), Handler::Kind::Constructor, nullptr,
-                    &construct<std::decay_t<Args>...>);
+                    &make<Args...>);
     const ModuleType& type = module_type<M>();
     if (registry.contains(type.forward)) {
       return;  // This is a further constructor.
@@ -98,12 +97,9 @@ struct ModuleEntry {
 
  private:
   template <class... Args>
-  static Outcome construct(void* /*object*/, Reader& in) {
+  static Outcome make(void* /*object*/, Reader& in) {
     const auto device = in.read<c10::Device>();
-    std::tuple<decltype(ByKind<Args>::read(in))...> arguments{ByKind<Args>::read(in)...};
-    in.finish();
-    const Value module =
-        std::apply([](auto&... parts) { return make_value<M>(std::move(parts)...); }, arguments);
+    const Value module = construct<M, Args...>(in);
     return {place_module(module, module.as<M>(), device)};
   }
 

@@ -22,6 +22,7 @@ target_sources(tensorcall PRIVATE
   staging.cpp
   store.cpp
   store_location.cpp
+  system.cpp
   time.cpp)
 
 add_subdirectory(collectives)

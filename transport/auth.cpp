@@ -6,6 +6,7 @@
 
 #include <tensorcall/transport/auth.h>
 #include <tensorcall/wire/error.h>
+#include <tensorcall/wire/text.h>
 
 namespace tensorcall::detail {
 
@@ -14,10 +15,9 @@ std::string random_nonce() {
   if (RAND_bytes(bytes.data(), bytes.size()) != 1) {
     throw Error("OpenSSL has no source of random numbers");
   }
-  constexpr std::string_view kDigits = "0123456789abcdef";
   std::string text;
   for (const unsigned char byte : bytes) {
-    text += {kDigits[byte >> 4U], kDigits[byte & 0xfU]};
+    text += to_hex(byte);
   }
   return text;
 }

@@ -62,8 +62,8 @@ Connection connect_tensorpipe(Rendezvous& rendezvous, const TransportConfig& con
 }
 
 Connection connect_process_group(Rendezvous& rendezvous, const TransportConfig& config) {
-  Connection connection{nullptr, Backend::ProcessGroup,
-                        bind_datagram_socket({rendezvous.local_address(), 0})};
+  auto [holder, socket] = bind_twin_ports(rendezvous.local_address());
+  Connection connection{nullptr, Backend::ProcessGroup, std::move(socket), {}, std::move(holder)};
   for (Bytes& endpoint : rendezvous.all_gather(pack(local_endpoint(connection.status_socket)))) {
     connection.status_endpoints.push_back(unpack<Endpoint>(std::move(endpoint)));
   }

@@ -31,6 +31,9 @@ struct Connection {
   /// Where this worker is asked for its status, and by rank where a fixed group's members are.
   Descriptor status_socket = {};
   std::vector<Endpoint> status_endpoints = {};
+  /// Where no listener has that socket's port number, this does. Otherwise the system could give
+  /// the number to another job's store, whose status is asked for at the same one.
+  Descriptor status_port_holder = {};
 };
 
 /// Agrees with the group on a backend, and makes this worker's transport. Every rank must call it.

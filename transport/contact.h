@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include <tensorcall/transport/group_config.h>
 #include <tensorcall/transport/socket.h>
@@ -24,5 +25,7 @@ struct Station {
 };
 
 Station open_station(const GroupConfig& group, const std::string& address);
+/// For a worker with no station: a TCP port that nothing listens on, and the UDP one of its number.
+std::pair<Descriptor, Descriptor> bind_twin_ports(const std::string& address);
 
 }  // namespace tensorcall::detail

@@ -2,14 +2,11 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <fcntl.h>
 #include <fstream>
 #include <poll.h>
 #include <set>
-#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #include <tensorcall/transport/datagram.h>
 
@@ -42,14 +39,6 @@ void send_to(const Descriptor& socket, const std::string& bytes, const std::stri
 }
 
 }  // namespace
-
-int64_t user_id() {
-  return ::getuid();
-}
-
-Descriptor duplicate(const Descriptor& descriptor) {
-  return Descriptor(check_call(::fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 0), "dup"));
-}
 
 Descriptor bind_local_socket(const std::string& name) {
   Descriptor socket(
@@ -132,17 +121,6 @@ std::vector<size_t> wait_for_input(const std::vector<const Descriptor*>& sockets
     }
   }
   return ready;
-}
-
-Alarm::Alarm() : descriptor_(check_call(::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "eventfd")) {}
-
-void Alarm::ring() const {
-  ::eventfd_write(descriptor_.get(), 1);
-}
-
-void Alarm::reset() const {
-  eventfd_t rings = 0;
-  ::eventfd_read(descriptor_.get(), &rings);
 }
 
 }  // namespace tensorcall::detail

@@ -21,9 +21,6 @@ struct Datagram {
   bool is_from_this_user = false;
 };
 
-int64_t user_id();
-Descriptor duplicate(const Descriptor& descriptor);
-
 /// With an empty name, the system picks one.
 Descriptor bind_local_socket(const std::string& name);
 Descriptor connect_local_socket(const std::string& name);
@@ -39,19 +36,5 @@ void reply_to(const Descriptor& socket, const Datagram& received, const std::str
 /// The indexes of those that have input or an error. It may return none before the deadline.
 std::vector<size_t> wait_for_input(const std::vector<const Descriptor*>& sockets,
                                    Deadline deadline);
-
-/// Lets one thread end another's `wait_for_input`.
-class Alarm {
- public:
-  Alarm();
-
-  /// Has input from `ring` until `reset`.
-  const Descriptor& descriptor() const { return descriptor_; }
-  void ring() const;
-  void reset() const;
-
- private:
-  Descriptor descriptor_;
-};
 
 }  // namespace tensorcall::detail

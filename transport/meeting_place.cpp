@@ -17,6 +17,8 @@ struct SignedRecord {
   Bytes signature;
 };
 
+}  // namespace
+
 std::string address_of_store_host(const std::string& host) {
   const auto addresses = resolve(host);
   if (addresses.empty()) {
@@ -24,8 +26,6 @@ std::string address_of_store_host(const std::string& host) {
   }
   return addresses.front();
 }
-
-}  // namespace
 
 MeetingPlace::MeetingPlace(GroupConfig config)
     : config_(std::move(config)),

@@ -13,6 +13,9 @@
 
 namespace tensorcall::detail {
 
+/// Throws a UsageError if it has none.
+std::string address_of_store_host(const std::string& host);
+
 /// A group's store, as lists of records that are signed with the token, and the time that start-up
 /// may take. One thread at a time may use it.
 class MeetingPlace {

@@ -3,10 +3,8 @@
 #include <array>
 #include <cerrno>
 #include <charconv>
-#include <csignal>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <ifaddrs.h>
 #include <memory>
 #include <net/if.h>
@@ -62,51 +60,7 @@ void switch_on(const Descriptor& socket, int level, int option) {
   check_call(::setsockopt(socket.get(), level, option, &on, sizeof on), "setsockopt");
 }
 
-sigset_t only_sigpipe() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGPIPE);
-  return signals;
-}
-
-/// Returns whether it was blocked before.
-bool mask_sigpipe(int how) {
-  const sigset_t signals = only_sigpipe();
-  sigset_t before;
-  ::pthread_sigmask(how, &signals, &before);
-  return sigismember(&before, SIGPIPE) == 1;
-}
-
 }  // namespace
-
-SigpipeBlock::SigpipeBlock() : was_blocked_(mask_sigpipe(SIG_BLOCK)) {}
-
-SigpipeBlock::~SigpipeBlock() {
-  if (!was_blocked_) {
-    // One that this thread has earned meanwhile would strike now.
-    const sigset_t signals = only_sigpipe();
-    const timespec no_time{};
-    ::sigtimedwait(&signals, nullptr, &no_time);
-    mask_sigpipe(SIG_UNBLOCK);
-  }
-}
-
-Descriptor::~Descriptor() {
-  if (fd_ >= 0) {
-    ::close(fd_);
-  }
-}
-
-int64_t process_id() {
-  return ::getpid();
-}
-
-int check_call(int result, const char* action) {
-  if (result < 0) {
-    throw std::system_error(errno, std::generic_category(), action);
-  }
-  return result;
-}
 
 std::string Endpoint::to_string() const {
   return (is_ipv6() ? "[" + address + "]" : address) + ":" + std::to_string(port);
@@ -166,10 +120,9 @@ std::string host_name() {
 }
 
 std::string network_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   std::error_code absent;
-  return host_name() + boot + std::filesystem::read_symlink("/proc/self/ns/net", absent).string();
+  return host_name() + boot_id() +
+         std::filesystem::read_symlink("/proc/self/ns/net", absent).string();
 }
 
 Descriptor bind_to(const Endpoint& endpoint) {

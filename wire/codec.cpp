@@ -1,6 +1,7 @@
 #include <c10/util/Type.h>
 
 #include <tensorcall/wire/codec.h>
+#include <tensorcall/wire/text.h>
 
 namespace tensorcall::detail {
 
@@ -17,13 +18,15 @@ std::string compose_name(std::string_view name, const std::vector<std::string>& 
   return std::string(name) + (parts.empty() ? "" : "<" + join(parts) + ">");
 }
 
+std::string demangled_name(const std::type_info& type) {
+  std::string name = c10::demangle(type.name());
+  replace_all(name, "> >", ">>");
+  return name;
+}
+
 std::string pointee_name(const std::type_info& pointer) {
-  std::string name = c10::demangle(pointer.name());
+  std::string name = demangled_name(pointer);
   name.resize(name.find_last_of('*'));
-  // Demanglers differ on the space in "> >".
-  for (size_t at = name.find("> >"); at != std::string::npos; at = name.find("> >", at)) {
-    name.erase(at + 1, 1);
-  }
   return name;
 }
 

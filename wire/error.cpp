@@ -5,6 +5,7 @@
 #include <c10/util/Type.h>
 
 #include <tensorcall/wire/error.h>
+#include <tensorcall/wire/text.h>
 
 namespace tensorcall {
 
@@ -78,7 +79,6 @@ std::exception_ptr Failure::to_exception(const std::string& operation,
 }  // namespace detail
 
 std::string printable(const std::string& text) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
   std::string result;
   const auto at = [&](size_t index) {
     return static_cast<unsigned char>(index < text.size() ? text[index] : '\0');
@@ -91,7 +91,7 @@ std::string printable(const std::string& text) {
     const bool ends_c1 =
         is_c1(byte) && (result.empty() || static_cast<unsigned char>(result.back()) < 0x80);
     if (byte < 0x20 || byte == 0x7f || starts_c1 || ends_c1) {
-      result += {'\\', 'x', kDigits[byte >> 4U], kDigits[byte & 0xfU]};
+      result += "\\x" + detail::to_hex(byte);
     } else {
       result += text[i];
     }

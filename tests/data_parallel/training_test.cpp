@@ -209,6 +209,26 @@ TEST_CASE("Each rank may use other parameters in each step, or none", "[DDP-6]")
   }));
 }
 
+struct Bypass : torch::nn::Module {
+  struct Output {
+    std::optional<at::Tensor> value;
+  };
+  Output forward(const at::Tensor& x, bool uses_weight) const {
+    return {uses_weight ? x * weight : x * 1};
+  }
+
+  at::Tensor weight = register_parameter("weight", torch::ones({1}));
+};
+
+TEST_CASE("A pass counts that reaches only an output inside a struct", "[DDP-6]") {
+  CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
+    const DistributedDataParallel ddp(std::make_shared<Bypass>(), group);
+    const at::Tensor x = torch::full({1}, 4.0).requires_grad_();
+    ddp(x, rank == 0).value.value_or(at::Tensor()).sum().backward();
+    expect_close(gradients_of(ddp.module()), {torch::full({1}, 2.0)});
+  }));
+}
+
 TEST_CASE("Under no_sync gradients add up on their own rank, and the next pass averages all",
           "[DDP-6]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {

@@ -30,4 +30,4 @@ shows() {
 shows 3 "$bin/tensorcall-status" "tcp://$MASTER_ADDR:$MASTER_PORT" | grep 'driver .* host0 '
 shows 3 "$bin/tensorcall-status" | grep 'stage1 .* host1 '
 # The worker on this host needs no token, and the others do.
-shows 1 env TENSORCALL_TOKEN= "$bin/tensorcall-status" | grep 'driver .*has a token'
+shows 1 env TENSORCALL_TOKEN= "$bin/tensorcall-status" --timeout=30 | grep 'driver .*has a token'

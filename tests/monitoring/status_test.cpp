@@ -55,6 +55,14 @@ std::string states_of(const JobStatus& job) {
   return states;
 }
 
+/// For a query that must give up on a worker. On a busy machine it may give up on others too, or on
+/// finding the job, so ask until the answer is right.
+std::string states_seen_quickly(const std::string& address) try {
+  return states_of(job_at(address, kShortly));
+} catch (const TimeoutError& error) {
+  return error.what();
+}
+
 }  // namespace
 
 TEST_CASE("Status shows stuck, frozen and dead workers for what they are", "[status]") {
@@ -85,8 +93,7 @@ TEST_CASE("Status shows stuck, frozen and dead workers for what they are", "[sta
   cluster.process(1).pause();
   CHECK(eventually([&] {
     const std::string expected = "worker0 alive, worker1 silent, worker2 serving";
-    return states_of(job_at(address, kShortly)) == expected &&
-           states_of(own_job(kShortly)) == expected;
+    return states_seen_quickly(address) == expected && states_of(own_job(kShortly)) == expected;
   }));
   cluster.process(1).resume();
   CHECK(object.rpc_sync<&Tracked::value>() == 1);
@@ -113,14 +120,12 @@ TEST_CASE("A job is found on its host although its rank 0 is frozen or dead", "[
   serve_with_token(setup);
   Agent second = setup.start();
   const auto stop = c10::make_scope_exit([&] { second.shutdown_now(); });
-  const auto states = [&](Duration timeout) {
-    return states_of(job_at(port.init_method(), timeout));
-  };
-  REQUIRE(eventually([&] { return states(kShortly) == "worker0 alive, worker1 alive"; }));
+  const auto states = [&] { return states_seen_quickly(port.init_method()); };
+  REQUIRE(eventually([&] { return states() == "worker0 alive, worker1 alive"; }));
   first.pause();
-  CHECK(eventually([&] { return states(kShortly) == "worker0 silent, worker1 alive"; }));
+  CHECK(eventually([&] { return states() == "worker0 silent, worker1 alive"; }));
   first.kill();
-  CHECK(states(kPatience) == "worker0 lost, worker1 alive");
+  CHECK(states_of(job_at(port.init_method())) == "worker0 lost, worker1 alive");
 }
 
 TEST_CASE("A wrong token is refused with the reason, and no query disturbs the job", "[status]") {
@@ -221,8 +226,11 @@ TEST_CASE("Stray datagrams get no answer, and a stranger less than it sent", "[s
       seal_status_envelope(StatusDirection::Question, pack(StatusQuestion{"nonce"}), &stranger);
   Bytes damaged = question;
   std::fill(damaged.begin() + 22, damaged.end(), '\xff');
-  for (const Bytes& bytes : {Bytes(), Bytes("GET / HTTP/1.0\r\n\r\n"), Bytes(9000, 'x'), damaged,
-                             question.substr(0, 200), question}) {
+  const Signer member(kToken);
+  const Bytes long_winded = seal_status_envelope(
+      StatusDirection::Question, pack(StatusQuestion{std::string(1000, 'n')}), &member);
+  for (const Bytes& bytes : {long_winded, Bytes(), Bytes("GET / HTTP/1.0\r\n\r\n"),
+                             Bytes(9000, 'x'), damaged, question.substr(0, 200), question}) {
     send_datagram(socket, bytes);
   }
   std::optional<Datagram> answer;

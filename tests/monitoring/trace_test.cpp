@@ -1,10 +1,14 @@
+#include <fcntl.h>
 #include <filesystem>
 #include <set>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <tensorcall/agent/trace_format.h>
+#include <tensorcall/agent/job_label.h>
+#include <tensorcall/agent/tracer.h>
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/monitor/trace.h>
 #include <tensorcall/wire/pack.h>
@@ -220,6 +224,24 @@ TEST_CASE("A host whose clock is off is moved into place", "[trace]") {
   const Merged merged = merge(folder);
   CHECK_THAT(merged.notes(), ContainsSubstring("moved the clock of worker1's host"));
   check_arrows(merged.timeline, 5);
+}
+
+TEST_CASE("A disk that never answers does not hold up the end of a trace", "[trace]") {
+  const ScratchFolder folder;
+  const std::string path =
+      folder / (detail::job_label("job") + "-0-solo" + std::string(detail::kTraceExtension));
+  REQUIRE(::mkfifo(path.c_str(), 0600) == 0);
+  const detail::Descriptor reader(::open(path.c_str(), O_RDONLY | O_NONBLOCK));
+  const detail::Membership members(0, {"solo", 0}, false);
+  // Its thread outlives the test.
+  static auto& tracer = *new detail::Tracer(folder / "", "job", members);
+  tracer.record(detail::TraceKind::Join, detail::Clock::now(), 0, 0, 0, std::string(1 << 20, 'x'));
+  const CapturedLog log;
+  CHECK_FALSE(tracer.close());
+  CHECK_THAT(log.text(), ContainsSubstring("gave up waiting"));
+
+  std::array<char, 1 << 16> bytes{};
+  CHECK(eventually([&] { return ::read(reader.get(), bytes.data(), bytes.size()) == 0; }));
 }
 
 TEST_CASE("A folder that cannot be written is refused, and a full disk only ends the trace",

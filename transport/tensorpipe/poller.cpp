@@ -3,7 +3,6 @@
 #include <poll.h>
 #include <span>
 #include <sys/epoll.h>
-#include <sys/eventfd.h>
 
 #include <c10/util/thread_name.h>
 
@@ -18,10 +17,6 @@ Descriptor open_epoll() {
   return Descriptor(check_call(::epoll_create1(EPOLL_CLOEXEC), "epoll_create"));
 }
 
-Descriptor open_signal() {
-  return Descriptor(check_call(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"));
-}
-
 int control(const Descriptor& epoll, int operation, const Descriptor& fd, uint32_t events,
             Poller::Watcher* watcher = nullptr) {
   epoll_event event{events, {watcher}};
@@ -30,14 +25,10 @@ int control(const Descriptor& epoll, int operation, const Descriptor& fd, uint32
 
 }  // namespace
 
-Poller::Poller()
-    : events_(open_epoll()),
-      sleep_(open_epoll()),
-      wake_signal_(open_signal()),
-      stop_signal_(open_signal()) {
-  check_call(control(events_, EPOLL_CTL_ADD, wake_signal_, EPOLLIN), "epoll_ctl");
+Poller::Poller() : events_(open_epoll()), sleep_(open_epoll()) {
+  check_call(control(events_, EPOLL_CTL_ADD, wake_signal_.descriptor(), EPOLLIN), "epoll_ctl");
   check_call(control(sleep_, EPOLL_CTL_ADD, events_, EPOLLIN), "epoll_ctl");
-  check_call(control(sleep_, EPOLL_CTL_ADD, stop_signal_, EPOLLIN), "epoll_ctl");
+  check_call(control(sleep_, EPOLL_CTL_ADD, stop_signal_.descriptor(), EPOLLIN), "epoll_ctl");
 }
 
 Poller::~Poller() {
@@ -54,7 +45,7 @@ void Poller::stop() {
     stopped_ = true;
   }
   if (thread_.joinable()) {
-    ::eventfd_write(stop_signal_.get(), 1);
+    stop_signal_.ring();
     thread_.join();
   }
 }
@@ -82,7 +73,7 @@ void Poller::post(std::function<void()> task) {
   const bool is_first = !has_tasks_.exchange(true);
   lock.unlock();
   if (is_first && pollers_ == 0) {  // The last poller looks for tasks after it has left.
-    ::eventfd_write(wake_signal_.get(), 1);
+    wake_signal_.ring();
   }
 }
 
@@ -112,7 +103,7 @@ void Poller::end_polling() {
   }
   dispatch_memory();
   if (!rest()) {  // A flood must not keep this thread from its own work.
-    ::eventfd_write(wake_signal_.get(), 1);
+    wake_signal_.ring();
   }
 }
 
@@ -174,8 +165,7 @@ void Poller::dispatch_sockets() {
       watcher->on_ready((event.events & (EPOLLIN | EPOLLERR | EPOLLHUP)) != 0,
                         (event.events & EPOLLOUT) != 0);
     } else {
-      eventfd_t ignored = 0;
-      ::eventfd_read(wake_signal_.get(), &ignored);
+      wake_signal_.reset();
     }
   }
 }

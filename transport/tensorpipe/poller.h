@@ -81,8 +81,8 @@ class Poller {
 
   Descriptor events_;
   Descriptor sleep_;
-  Descriptor wake_signal_;
-  Descriptor stop_signal_;
+  Alarm wake_signal_;
+  Alarm stop_signal_;
 
   std::mutex turn_;
   bool stopped_ = false;

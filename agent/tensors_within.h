@@ -1,6 +1,6 @@
 #pragma once
 
-// How a batcher looks into arguments and results.
+// How to look into arguments and results for their tensors.
 
 #include <algorithm>
 #include <concepts>
