@@ -26,6 +26,8 @@ fi
 
 hosts=$1 && shift
 mount -t tmpfs none /run
+# Process ids start afresh here, and OpenMP aborts if it meets the file of another with its id.
+mount -t tmpfs none /dev/shm
 ip link add switch type bridge
 ip link set switch up
 

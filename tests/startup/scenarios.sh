@@ -106,8 +106,11 @@ ignores_the_store_file_of_a_killed_run() {
 }
 
 falls_back_when_memory_cannot_be_read() {
-  # Each worker is process 1 of a PID namespace of its own.
-  expect 0 "$hosts" 1 "$run" --nproc-per-node 2 unshare --pid --fork "$PROBE"
+  # Each worker is process 1 of a PID namespace of its own. Like a container it also has its own
+  # /dev/shm, where OpenMP keeps a file by process id and aborts if it meets another's.
+  # shellcheck disable=SC2016  # The worker's shell expands it.
+  expect 0 "$hosts" 1 "$run" --nproc-per-node 2 unshare --pid --fork --mount \
+    sh -c 'mount -t tmpfs tmpfs /dev/shm && exec "$0"' "$PROBE"
   shows 2 'used tensorpipe'
   shows some 'cannot read the memory of worker[01], so large tensors go over a socket'
   shows some 'cannot share memory with worker[01], so small messages stay on a socket'
