@@ -2,7 +2,6 @@
 #include <climits>
 #include <cstdio>
 #include <filesystem>
-#include <fstream>
 #include <system_error>
 
 #include <tensorcall/launch/launch.h>
@@ -47,14 +46,7 @@ std::string checked_token_file(const std::string& path) {
   if (!error && !std::filesystem::is_regular_file(status)) {
     throw UsageError("the token file " + path + " is not a regular file");
   }
-  std::ifstream file(path);
-  if (!file) {
-    throw UsageError("cannot read the token file " + path + ": " +
-                     std::generic_category().message(errno));
-  }
-  if (std::string word; !(file >> word)) {
-    throw UsageError("the token file " + path + " is empty");
-  }
+  detail::read_token_file(path);
   return std::filesystem::absolute(path);
 }
 
@@ -105,7 +97,7 @@ int launch(const LaunchOptions& options, const std::vector<std::string>& command
   detail::Children children;
   for (int local_rank = 0; local_rank < options.nproc_per_node; ++local_rank) {
     variables["LOCAL_RANK"] = std::to_string(local_rank);
-    variables["RANK"] = std::to_string(options.node_rank * options.nproc_per_node + local_rank);
+    variables["RANK"] = std::to_string(detail::job_rank(options, local_rank));
     children.start(command, variables, options.prefix_output);
   }
   return detail::supervise(children, options);

@@ -92,9 +92,7 @@ class Supervisor {
            std::chrono::floor<std::chrono::milliseconds>(Clock::now() - *asked_to_stop_at_);
   }
 
-  std::string rank_of(int child) const {
-    return std::to_string(options_.node_rank * options_.nproc_per_node + child);
-  }
+  std::string rank_of(int child) const { return std::to_string(job_rank(options_, child)); }
 
   void print(int child, bool to_stderr, const std::string& line) const {
     (to_stderr ? std::cerr : std::cout) << "[rank " + rank_of(child) + "] " + line + "\n"

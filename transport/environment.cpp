@@ -1,7 +1,9 @@
 #include <array>
+#include <cerrno>
 #include <charconv>
 #include <cstdlib>
 #include <fstream>
+#include <system_error>
 
 #include <tensorcall/transport/environment.h>
 #include <tensorcall/wire/error.h>
@@ -83,18 +85,30 @@ std::optional<bool> env_flag(const char* name) {
   throw UsageError(std::string(name) + " must be 0 or 1, not '" + *text + "'");
 }
 
+std::string read_token_file(const std::string& path) {
+  std::ifstream file(path);
+  std::string token;
+  if (!file || std::getline(file >> std::ws, token).bad()) {
+    throw UsageError("cannot read the token file " + path + ": " +
+                     std::generic_category().message(errno));
+  }
+  token.erase(token.find_last_not_of(" \t\r") + 1);
+  if (token.empty()) {
+    throw UsageError("the token file " + path + " is empty");
+  }
+  return token;
+}
+
 std::optional<std::string> token_from_environment() {
   const auto path = env_string("TENSORCALL_TOKEN_FILE");
   if (auto token = env_string("TENSORCALL_TOKEN"); token || !path) {
     return token;
   }
-  std::string token;
-  std::getline(std::ifstream(*path) >> std::ws, token);
-  token.erase(token.find_last_not_of(" \t\r") + 1);
-  if (token.empty()) {
-    throw UsageError("TENSORCALL_TOKEN_FILE names " + *path + ", which is empty or cannot be read");
+  try {
+    return read_token_file(*path);
+  } catch (const UsageError& error) {
+    throw UsageError(std::string("TENSORCALL_TOKEN_FILE: ") + error.what());
   }
-  return token;
 }
 
 }  // namespace detail

@@ -18,7 +18,9 @@ std::optional<std::string> env_string(const char* name);
 std::optional<int> env_int(const char* name);
 std::optional<bool> env_flag(const char* name);
 
-/// TENSORCALL_TOKEN, or else the first line of the file that TENSORCALL_TOKEN_FILE names.
+/// The file's first line that is not blank, trimmed. Throws a UsageError if there is none.
+std::string read_token_file(const std::string& path);
+/// TENSORCALL_TOKEN, or else the token in the file that TENSORCALL_TOKEN_FILE names.
 std::optional<std::string> token_from_environment();
 
 }  // namespace detail
