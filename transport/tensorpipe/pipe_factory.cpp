@@ -5,7 +5,6 @@
 
 #include <tensorpipe/tensorpipe.h>
 
-#include <tensorcall/transport/auth.h>
 #include <tensorcall/transport/tensorpipe/pipe_factory.h>
 #include <tensorcall/wire/error.h>
 
@@ -41,14 +40,11 @@ bool MemoryProbe::succeeds() const {
 
 PipeFactory::PipeFactory(std::string address, std::optional<PortRange> ports,
                          DeviceChannelChoice for_devices)
-    : address_(std::move(address)),
-      ports_(ports),
-      for_devices_(for_devices),
-      marker_(random_nonce()) {}
+    : address_(std::move(address)), ports_(ports), for_devices_(for_devices) {}
 
-MemoryProbe PipeFactory::probe() {
+MemoryProbe PipeFactory::probe(const std::string& marker) {
   context(Channel::CrossMemory);  // Under Yama, creating the channel is what admits readers.
-  return {::getpid(), reinterpret_cast<uint64_t>(marker_.data()), marker_};
+  return {::getpid(), reinterpret_cast<uint64_t>(marker.data()), marker};
 }
 
 std::shared_ptr<tensorpipe::Listener> PipeFactory::listen(Channel channel, size_t unfinished) {

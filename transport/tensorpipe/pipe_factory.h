@@ -16,7 +16,7 @@ class Pipe;
 
 namespace tensorcall::detail {
 
-/// Lets a peer find out whether it can read this process's memory.
+/// Lets a peer find out whether it can read this process's memory, and finds there what it expects.
 struct MemoryProbe {
   int32_t process = 0;
   uint64_t address = 0;
@@ -43,8 +43,8 @@ class PipeFactory {
 
   const DeviceChannelChoice& for_devices() const { return for_devices_; }
 
-  /// Also prepares this process for being read.
-  MemoryProbe probe();
+  /// Succeeds for as long as `marker` is unchanged. Also prepares this process for being read.
+  MemoryProbe probe(const std::string& marker);
   /// Both throw an OverloadedError if there is no free port, or too few descriptors for this pipe
   /// and the `unfinished` ones, which are yet to open some of theirs.
   std::shared_ptr<tensorpipe::Listener> listen(Channel channel, size_t unfinished);
@@ -59,7 +59,6 @@ class PipeFactory {
   const std::string address_;
   const std::optional<PortRange> ports_;
   const DeviceChannelChoice for_devices_;
-  const std::string marker_;
   std::array<std::shared_ptr<tensorpipe::Context>, 2> contexts_;
 };
 

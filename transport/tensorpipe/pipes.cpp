@@ -84,6 +84,13 @@ void Pipes::post(Rank rank, std::function<void()> step) {
   });
 }
 
+MemoryProbe Pipes::probe_for(Peer& peer) {
+  if (peer.marker.empty()) {
+    peer.marker = random_nonce();
+  }
+  return factory_.probe(peer.marker);
+}
+
 void Pipes::request(Rank rank) {
   Peer& peer = peers_[rank];
   abandon(peer.requested);
@@ -94,7 +101,7 @@ void Pipes::request(Rank rank) {
   peer.requested.nonce = random_nonce();
   PipeRequest request{peer.requested.nonce, std::nullopt};
   if (peer.config.nearby) {
-    request.probe = factory_.probe();
+    request.probe = probe_for(peer);
   }
   owner_.send_on_link(rank, control_message(ControlKind::PipeRequest, request, set_));
 }
@@ -111,7 +118,7 @@ void Pipes::offer(Rank rank) {
   PipeOffer offer{request.nonce, 0, std::nullopt};
   if (request.probe && peer.config.nearby) {
     if (request.probe->succeeds()) {
-      offer.probe = factory_.probe();
+      offer.probe = probe_for(peer);
     } else {
       give_up_cross_memory(peer);
     }
@@ -119,7 +126,7 @@ void Pipes::offer(Rank rank) {
   abandon(peer.offered);
   try {
     peer.offered = {request.nonce, factory_.listen(channel_for(offer), attempts_under_way()),
-                    nullptr, Clock::now() + kOfferLife, channel_for(offer)};
+                    nullptr, Clock::now() + kOfferLife, offer.probe ? request.probe : std::nullopt};
   } catch (const OverloadedError&) {
     if (Clock::now() < peer.patience) {
       return;  // Other attempts hold the ports or descriptors, and only for a moment.
@@ -191,7 +198,7 @@ void Pipes::on_offer(Rank from, Bytes body) {
     request(from);
     return;
   }
-  peer.requested.channel = channel_for(offer);
+  peer.requested.probe = offer.probe;
   peer.requested.pipe =
       adopt(from, factory_.connect(channel_for(offer), {peer.config.address, offer.port},
                                    attempts_under_way()));
@@ -226,7 +233,11 @@ std::shared_ptr<Pipe> Pipes::adopt(Rank rank, std::shared_ptr<tensorpipe::Pipe> 
 void Pipes::on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ticket,
                        Message message) {
   Peer& peer = peers_[rank];
-  if (std::ranges::find(peer.established, pipe) != peer.established.end()) {
+  if (const auto known = peer.established.find(pipe); known != peer.established.end()) {
+    if (const auto& probe = known->second;
+        probe && !bulk_of(message).empty() && !probe->succeeds()) {
+      throw PeerLostError("it was gone before its tensors could be read");
+    }
     owner_.on_pipe_message(rank, ticket, std::move(message));
   } else if (pipe == peer.offered.pipe && message.body == peer.offered.nonce) {
     pipe->write(Parcel::whole(0, std::move(message)));
@@ -245,27 +256,24 @@ void Pipes::on_failure(Rank rank, const std::shared_ptr<Pipe>& pipe, const std::
     abandon(peer.offered);
   } else if (pipe == peer.requested.pipe && peer.requests < kMaxPipeRequests) {
     request(rank);
-  } else if (pipe == peer.requested.pipe ||
-             std::ranges::find(peer.established, pipe) != peer.established.end()) {
+  } else if (pipe == peer.requested.pipe || peer.established.contains(pipe)) {
     throw PeerLostError(cause);
   }
 }
 
 void Pipes::establish(Rank rank, Attempt& attempt) {
   Peer& peer = peers_[rank];
-  const TensorChannel channel =
-      attempt.channel == Channel::CrossMemory ? TensorChannel::Cma : TensorChannel::Basic;
   const auto announce = [&](TensorChannel opened) {
     log_debug(own_name_, "opened a " + to_string(opened) + " pipe with " + peer.config.name);
     owner_.on_pipe_open(rank, opened);
   };
-  announce(channel);
+  announce(attempt.probe ? TensorChannel::Cma : TensorChannel::Basic);
   for (const DeviceChannels::Kind* kind : factory_.for_devices().list()) {
     announce(kind->channel);
   }
   const std::shared_ptr<Pipe> pipe = std::move(attempt.pipe);
+  peer.established.emplace(pipe, std::move(attempt.probe));
   abandon(attempt);
-  peer.established.push_back(pipe);
   // Senders keep adding to the backlog until it is empty, so nothing overtakes it.
   while (!peer.outgoing) {
     std::unique_lock lock(peer.mutex);
@@ -295,9 +303,10 @@ void Pipes::drop(Rank rank) {
   const auto unsent = std::exchange(peer.backlog, {});
   lock.unlock();
   peer.postponed.clear();
+  std::ranges::fill(peer.marker, '\0');
   abandon(peer.requested);
   abandon(peer.offered);
-  for (const auto& pipe : std::exchange(peer.established, {})) {
+  for (const auto& [pipe, probe] : std::exchange(peer.established, {})) {
     pipe->close();
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -26,6 +27,10 @@ namespace tensorcall::detail {
 ///     sends its backlog     <- pipe --      nonce
 ///
 /// As with links, each side reads every pipe and keeps sending on the one that it had first.
+///
+/// Closing a pipe does not stop a peer that is copying out of this process, and what it copies may
+/// be freed or changed from then on. So a marker is wiped first, and the peer looks at it after
+/// each such copy.
 ///
 /// Any thread may `send`, `open` and ask `is_open`. All else happens on the poller's loop.
 class Pipes {
@@ -74,7 +79,8 @@ class Pipes {
     std::shared_ptr<tensorpipe::Listener> listener = {};
     std::shared_ptr<Pipe> pipe = {};
     Deadline expiry = kNoDeadline;
-    Channel channel = Channel::Basic;
+    /// The peer's, if the pipe is a cross-memory one.
+    std::optional<MemoryProbe> probe = {};
   };
 
   struct Peer {
@@ -85,7 +91,10 @@ class Pipes {
     /// A request of the peer's that waits for a free port, until `patience` runs out.
     Bytes postponed;
     Deadline patience = kNoDeadline;
-    std::vector<std::shared_ptr<Pipe>> established;
+    /// Each with its attempt's probe.
+    std::map<std::shared_ptr<Pipe>, std::optional<MemoryProbe>> established;
+    /// What this worker's probes point to.
+    std::string marker;
 
     /// Guards the rest. The loop, which alone sets the first two, reads those freely.
     std::mutex mutex;
@@ -95,6 +104,7 @@ class Pipes {
     std::vector<Parcel> backlog;
   };
 
+  MemoryProbe probe_for(Peer& peer);
   void request(Rank rank);
   void offer(Rank rank);
   void offer_postponed();

@@ -1,0 +1,102 @@
+#include <atomic>
+#include <future>
+
+#include <c10/util/ScopeExit.h>
+
+#include <tensorcall/transport/tensorpipe/control_kind.h>
+#include <tensorcall/transport/tensorpipe/pipes.h>
+
+#include "support/checks.h"
+
+namespace tensorcall::detail {
+namespace {
+
+/// One worker's pipes to its only peer, with posted tasks in the place of their link.
+class PipeEnd final : public Pipes::Owner {
+ public:
+  static constexpr Rank kPeer = 0;
+
+  PipeEnd() { pipes.add_peer(kPeer, {"peer", kAddress, true}); }
+  PipeEnd(const PipeEnd&) = delete;
+  PipeEnd& operator=(const PipeEnd&) = delete;
+  ~PipeEnd() override { pipes.close(); }
+
+  void start(PipeEnd& peer) {
+    peer_ = &peer;
+    poller.start(std::chrono::seconds(1), [] {});
+  }
+
+  /// Returns the memory that was sent.
+  c10::Storage send_blob() {
+    const Blob blob = buffers_->allocate(2 * kMaxInlineTensorBytes);
+    pipes.send(kPeer, Parcel::whole(0, {.header = {}, .blobs = {blob}}));
+    return blob.storage;
+  }
+
+  /// On the loop.
+  void give_up() {
+    pipes.drop(kPeer);
+    has_given_up = true;
+  }
+
+ private:
+  static constexpr const char* kAddress = "127.0.0.1";
+
+  void send_on_link(Rank /*to*/, const Message& message) override {
+    peer_->poller.post([&theirs = peer_->pipes, message] {
+      if (static_cast<ControlKind>(message.header.kind) == ControlKind::PipeRequest) {
+        theirs.on_request(kPeer, message.body);
+      } else {
+        theirs.on_offer(kPeer, message.body);
+      }
+    });
+  }
+  void on_pipe_message(Rank /*from*/, uint64_t /*ticket*/, Message /*message*/) override {
+    ++delivered;
+  }
+  void on_pipe_open(Rank /*peer*/, TensorChannel opened) override { channel = opened; }
+  void on_pipe_failed(Rank /*peer*/, const std::string& /*cause*/) override { give_up(); }
+
+  PipeEnd* peer_ = nullptr;
+  std::shared_ptr<BufferPool> buffers_ = std::make_shared<BufferPool>(0);
+  Arrivals arrivals_;
+
+ public:
+  Poller poller;
+  Pipes pipes{0, *this, poller, arrivals_, buffers_, {}, {"self", {kAddress, 0}, ""}, std::nullopt};
+  std::atomic<TensorChannel> channel = TensorChannel::Basic;
+  std::atomic<int> delivered = 0;
+  std::atomic<bool> has_given_up = false;
+};
+
+}  // namespace
+
+TEST_CASE("a copy out of a sender that has given its receiver up is not delivered", "[FAULT-7]") {
+  PipeEnd sender;
+  PipeEnd receiver;
+  const auto stop_loops = c10::make_scope_exit([&] {
+    sender.poller.stop();
+    receiver.poller.stop();
+  });
+  sender.start(receiver);
+  receiver.start(sender);
+  sender.send_blob();
+  REQUIRE(test::eventually([&] { return receiver.delivered == 1; }));
+  if (receiver.channel != TensorChannel::Cma) {
+    SKIP("memory cannot be read directly here");
+  }
+
+  {
+    // The receiver is frozen until this is destroyed. It cannot tell how far its copy had come.
+    std::promise<void> thaw;
+    receiver.poller.post([thawed = thaw.get_future().share()] { thawed.wait(); });
+    const c10::Storage sent = sender.send_blob();
+    REQUIRE(test::eventually([&] { return sent.use_count() == 1; }));
+    sender.poller.post([&] { sender.give_up(); });
+    REQUIRE(test::eventually([&] { return sender.has_given_up.load(); }));
+  }
+  REQUIRE(test::eventually([&] { return receiver.has_given_up.load(); }));
+  CHECK(receiver.delivered == 1);
+}
+
+}  // namespace tensorcall::detail
