@@ -1,5 +1,3 @@
-#include <list>
-
 #include <tensorcall/agent/waiting.h>
 
 namespace tensorcall::detail {
@@ -29,7 +27,10 @@ WaitObserver::~WaitObserver() {
 }
 
 Waiting::Waiting() {
-  run_postponed_tasks();  // The wait may be for one of them.
+  run_postponed_tasks();
+  // A thread that waits also receives, and so completes futures.
+  outer_depth_ = std::exchange(task_depth, 0);
+  outer_postponed_ = postponed_tasks;
   for (auto* observer = innermost_observer; observer != nullptr; observer = observer->outer_) {
     observer->before_wait();
   }
@@ -39,6 +40,8 @@ Waiting::~Waiting() {
   for (auto* observer = innermost_observer; observer != nullptr; observer = observer->outer_) {
     observer->after_wait();
   }
+  task_depth = outer_depth_;
+  postponed_tasks = outer_postponed_;
 }
 
 void sleep_on(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,

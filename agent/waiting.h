@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <list>
 #include <mutex>
 #include <stop_token>
 
@@ -27,13 +28,18 @@ class WaitObserver {
   WaitObserver* outer_;
 };
 
-/// Marks a stretch in which this thread waits.
+/// Marks a stretch in which this thread waits. No task is postponed past its end, since the wait
+/// may be for that task.
 class Waiting {
  public:
   Waiting();
   Waiting(const Waiting&) = delete;
   Waiting& operator=(const Waiting&) = delete;
   ~Waiting();
+
+ private:
+  int outer_depth_ = 0;
+  std::list<Task>* outer_postponed_ = nullptr;
 };
 
 /// Sleeps until notified or until the deadline, and may wake early. Use this for every timed wait:
