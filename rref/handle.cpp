@@ -47,16 +47,11 @@ TimeoutError local_timeout(const RefTarget& ref, const std::string& awaited) {
 }
 
 Turnstile::Turn wait_for_turn(const RefTarget& ref, Turnstile& turnstile, const CallChain& chain) {
-  const Deadline deadline = deadline_after(timeout_of(ref));
-  // A turn that comes after the wait has ended dies with this state, which passes it on.
-  const auto admitted = std::make_shared<FutureState>();
-  turnstile.enter(chain, nullptr, [admitted](Turnstile::Turn turn) {
-    admitted->set_value(make_value<Turnstile::Turn>(std::move(turn)));
-  });
-  if (!admitted->wait_until(deadline)) {
+  auto turn = turnstile.wait_for_turn(chain, deadline_after(timeout_of(ref)));
+  if (!turn) {
     throw local_timeout(ref, "to exist and be free");
   }
-  return std::move(admitted->value().as<Turnstile::Turn>());
+  return std::move(*turn);
 }
 
 }  // namespace
@@ -86,15 +81,12 @@ bool refer_to_same_value(const RefHandlePtr& a, const RefHandlePtr& b) {
 }
 
 void* local_object(const RefTarget& ref, const std::type_info& type) {
-  FutureState& created = *owned_object(ref.handle).created();
+  const OwnedObject& object = owned_object(ref.handle);
+  FutureState& created = *object.created();
   if (!created.done() && !created.wait_until(deadline_after(timeout_of(ref)))) {
     throw local_timeout(ref, "to exist");
   }
-  const Value& value = created.value();
-  if (value.type->id != type) {
-    throw ProtocolError("the referenced value has another type: " + value.type->wire_name());
-  }
-  return value.object.get();
+  return object.value_of_type(type).object.get();
 }
 
 void with_local_object(const RefTarget& ref, const std::type_info& type,
@@ -113,7 +105,8 @@ void with_local_object(const RefTarget& ref, const std::type_info& type,
 
 FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode) {
   if (is_owned_here(ref.handle)) {
-    return ref.handle->object()->copy_async(scope_for(ref.handle->agent()).chain, timeout_of(ref));
+    return ref.handle->object()->copy_async(type.id, scope_for(ref.handle->agent()).chain,
+                                            timeout_of(ref));
   }
   Call call = begin_request(ref, RefRequest::Fetch, fetch_operation(), CallStyle::Async);
   call.arguments().write(ref.handle->claim().ref);

@@ -36,6 +36,15 @@ void with_local_object(const RefTarget& ref, const std::type_info& type,
 FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode);
 Call begin_method_call(const RefTarget& ref, const FunctionInfo& method, CallStyle style);
 
+/// The object is kept alive until the call is over.
+template <class Signature, class... Args>
+FuturePtr start_method_call(const RefTarget& ref, const FunctionInfo& method, CallStyle style,
+                            Decoder decode, Args&&... arguments) {
+  Call call = begin_method_call(ref, method, style);
+  Signature::write_arguments(call.arguments(), std::forward<Args>(arguments)...);
+  return std::move(call).send(decode, ref.handle);
+}
+
 void write_ref(Writer& out, const RefHandlePtr& handle);
 RefHandlePtr read_ref(Reader& in);
 

@@ -29,6 +29,14 @@ void OwnedObject::finish_creation(Result result, const std::string& operation) {
   }
 }
 
+const Value& OwnedObject::value_of_type(const std::type_info& type) const {
+  const Value& value = created_->value();
+  if (value.type->id != type) {
+    throw ProtocolError("the referenced value has another type: " + value.type->wire_name());
+  }
+  return value;
+}
+
 Result OwnedObject::value() const {
   if (const auto error = created_->error()) {
     return Failure::raised(error);
@@ -93,17 +101,18 @@ void OwnedObject::fetch(const RequestPtr& request) {
             });
 }
 
-FuturePtr OwnedObject::copy_async(const CallChain& chain, Duration timeout) {
+FuturePtr OwnedObject::copy_async(const std::type_info& type, const CallChain& chain,
+                                  Duration timeout) {
   auto copy = std::make_shared<FutureState>(agent_.shared_from_this());
   const Timers::Id timer = agent_.timers().schedule(deadline_after(timeout), [copy, timeout] {
     const NoUserCode timing;
-    copy->set_error(
-        timeout_after(timeout).to_exception("to_here", copy->agent()->members().self().name));
+    copy->set_error(timeout_after(timeout).to_exception(fetch_operation().name,
+                                                        copy->agent()->members().self().name));
   });
-  take_turn(chain, nullptr, [self = shared_from_this(), copy, timer](const CallChain&) {
+  take_turn(chain, nullptr, [self = shared_from_this(), copy, timer, &type](const CallChain&) {
     self->agent_.timers().cancel(timer);
     try {
-      copy->set_value(self->created_->value().copy());
+      copy->set_value(self->value_of_type(type).copy());
     } catch (...) {
       copy->set_error(std::current_exception());
     }

@@ -23,6 +23,8 @@ class OwnedObject : public std::enable_shared_from_this<OwnedObject> {
   const FuturePtr& created() const { return created_; }
   /// Completes `created`, unless it is done already.
   void finish_creation(Result result, const std::string& operation);
+  /// Once `created` is done. Throws its error, or a ProtocolError if the value has another type.
+  const Value& value_of_type(const std::type_info& type) const;
 
   Turnstile& turnstile() { return *turnstile_; }
 
@@ -31,7 +33,7 @@ class OwnedObject : public std::enable_shared_from_this<OwnedObject> {
   /// Replies with a snapshot, taken between two methods.
   void fetch(const RequestPtr& request);
   /// A future of a copy, taken likewise.
-  FuturePtr copy_async(const CallChain& chain, Duration timeout);
+  FuturePtr copy_async(const std::type_info& type, const CallChain& chain, Duration timeout);
 
  private:
   /// Runs `work` on the pool, in the object's turn. It gets the chain for the calls that it makes.

@@ -113,10 +113,9 @@ class RRef {
 
   template <auto Method, class... Args>
   detail::FuturePtr call(detail::CallStyle style, Args&&... arguments) const {
-    detail::Call call = detail::begin_method_call(target_, detail::method_info<T, Method>(), style);
-    detail::SignatureFor<Method>::write_arguments(call.arguments(),
-                                                  std::forward<Args>(arguments)...);
-    return std::move(call).send(detail::result_decoder<Method>(), target_.handle);
+    return detail::start_method_call<detail::SignatureFor<Method>>(
+        target_, detail::method_info<T, Method>(), style, detail::result_decoder<Method>(),
+        std::forward<Args>(arguments)...);
   }
 
   detail::RefTarget target_;

@@ -3,6 +3,8 @@
 #include <mutex>
 #include <vector>
 
+#include <c10/util/ScopeExit.h>
+
 #include <tensorcall/agent/waiting.h>
 #include <tensorcall/rref/turnstile.h>
 
@@ -40,6 +42,8 @@ class Turnstile::Holder final : public WaitObserver {
 
   /// Only its own thread changes this, and never during a wait.
   std::vector<Held> held;
+  /// Its own thread calls this, if set, when a wait is over and a caused call is still inside.
+  std::function<void()> on_held_up;
 
  private:
   void before_wait() override {
@@ -60,6 +64,11 @@ class Turnstile::Holder final : public WaitObserver {
     std::unique_lock lock(turnstiles_mutex);
     wants_to_resume_ = true;
     resume_if_possible();
+    if (wants_to_resume_ && on_held_up) {
+      lock.unlock();
+      on_held_up();
+      lock.lock();
+    }
     resumed_.wait(lock, [this] { return !wants_to_resume_; });
     lock.unlock();
     for (const Held& one : held) {
@@ -93,6 +102,35 @@ void Turnstile::enter(CallChain chain, const FuturePtr& gate, Admit admit) {
     }
   }
   admit_next();
+}
+
+std::optional<Turnstile::Turn> Turnstile::wait_for_turn(const CallChain& chain, Deadline deadline) {
+  Holder* const holder = Holder::of_this_thread;
+  do {
+    // A turn that comes after the wait has ended dies with this state, which passes it on.
+    const auto admitted = std::make_shared<FutureState>();
+    enter(chain, nullptr,
+          [admitted](Turn turn) { admitted->set_value(make_value<Turn>(std::move(turn))); });
+    // The call that holds this thread up may need this object too. So a turn that cannot be used
+    // yet is passed on, and the thread queues again.
+    bool gave_way = false;
+    std::function<void()> give_way = [&] {
+      if (!std::exchange(gave_way, true) && !admitted->set_value({})) {
+        const Turn unused = std::move(admitted->value().as<Turn>());
+      }
+    };
+    const auto swap_hooks = [&] {
+      if (holder != nullptr) {
+        holder->on_held_up.swap(give_way);
+      }
+    };
+    swap_hooks();
+    const auto restore_hook = c10::make_scope_exit(swap_hooks);
+    if (admitted->wait_until(deadline) && !gave_way) {
+      return std::move(admitted->value().as<Turn>());
+    }
+  } while (Clock::now() < deadline);
+  return std::nullopt;
 }
 
 bool Turnstile::is_held_by_this_thread() const {

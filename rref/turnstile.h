@@ -4,6 +4,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 
 #include <tensorcall/agent/future_state.h>
 
@@ -29,6 +30,8 @@ class Turnstile : public std::enable_shared_from_this<Turnstile> {
 
   /// Queues a call. It keeps its place until its `gate`, which may be null, is done.
   void enter(CallChain chain, const FuturePtr& gate, Admit admit);
+  /// Queues this thread. Empty if its turn has not come by the deadline.
+  std::optional<Turn> wait_for_turn(const CallChain& chain, Deadline deadline);
   bool is_held_by_this_thread() const;
 
  private:
