@@ -63,6 +63,9 @@ const FunctionInfo& module_constructor_info() {
 
 void add_module_controls(Registry& registry, const ModuleType& type);
 
+/// The tensor, or a copy if anything else holds its memory. A stage's output outlives the module's
+/// turn, and the next `forward` may write to it.
+at::Tensor unshared(at::Tensor output);
 /// Runs a module's forward on its host, in the module's turn.
 using StageForward = std::function<at::Tensor(at::Tensor)>;
 /// Lets modules of this type be pipeline stages. `read_module` reads a reference to one.
@@ -88,7 +91,7 @@ struct ModuleEntry {
         return [module = in.read<RRef<M>>()](const at::Tensor& input) {
           return module.with_local([&](M& local) {
             const c10::Device device = device_of(local);
-            return local.forward(input.to(device, /*non_blocking=*/!device.is_cpu()));
+            return unshared(local.forward(input.to(device, /*non_blocking=*/!device.is_cpu())));
           });
         };
       });

@@ -71,6 +71,12 @@ class PipelineStage {
   RRef<PipelineStage> next_;
 };
 
+at::Tensor unshared(at::Tensor output) {
+  const bool is_alone = !output.defined() || (output.use_count() == 1 && output.has_storage() &&
+                                              output.storage().use_count() == 1);
+  return is_alone ? std::move(output) : output.clone();
+}
+
 void add_pipeline_functions(Registry& registry) {
   registry.add<&PipelineStage::run>();
 }
@@ -148,9 +154,8 @@ void Pipeline::train(bool on) const {
 std::vector<RRef<at::Tensor>> Pipeline::tensors(detail::ModuleTensors which) const {
   std::vector<RRef<at::Tensor>> all;
   for (const Stage& stage : stages_) {
-    for (const auto& [name, tensor] : module_tensors(stage.module_, *stage.type_, which, true)) {
-      all.push_back(tensor);
-    }
+    const NamedTensorRefs named = module_tensors(stage.module_, *stage.type_, which, true);
+    std::ranges::move(detail::without_names(named), std::back_inserter(all));
   }
   return all;
 }
