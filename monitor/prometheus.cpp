@@ -85,6 +85,11 @@ class Exposition {
       counter("sent_bulk_bytes_total", "Bytes sent beside the links.", self + label("way", way),
               bytes);
     }
+    for (const auto& [way, bytes] :
+         {std::pair("device_channel", traffic.device_bytes), {"staged", traffic.staged_bytes}}) {
+      counter("sent_device_bytes_total", "Bytes sent of tensors on devices.",
+              self + label("way", way), bytes);
+    }
   }
 
   void add_calls(const std::string& by, const std::string& labels, const CallStats& calls) {
