@@ -23,7 +23,9 @@ target_sources(tensorcall PRIVATE
   registry.cpp
   request.cpp
   scope.cpp
+  scope_codec.cpp
   spinner.cpp
+  stacking.cpp
   status_protocol.cpp
   status_server.cpp
   store_keeper.cpp

@@ -203,7 +203,6 @@ void AgentCore::on_device_failed(Rank to, Message& message, const std::string& c
 Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {
   route_device_tensors(to, out.message());
   std::vector<Section> sections;
-  // From the top layer down. Sharing a reference cannot be undone, so nothing may throw after it.
   for (size_t id = services_.size(); id-- > 0;) {
     if (Bytes content = services_[id] ? services_[id]->attach(out, to, scope) : Bytes();
         !content.empty()) {
@@ -275,19 +274,18 @@ void AgentCore::open_attachments(Inbound& message) const {
 }
 
 void AgentCore::check_member(int64_t rank) {
-  if (members_.contains(rank)) {
-    return;
+  if (members_.dynamic() && rank >= 0 && rank < kMaxRanks && !members_.contains(rank)) {
+    transport_->drop_peer(static_cast<Rank>(rank), "the two could not reach each other");
+  } else {
+    members_.check_known(rank);
   }
-  if (!members_.dynamic() || rank < 0 || rank >= kMaxRanks) {
-    Reader::fail("it names a worker that does not exist");
-  }
-  transport_->drop_peer(static_cast<Rank>(rank), "the two could not reach each other");
 }
 
 void AgentCore::note_leaving(Rank peer) {
   const bool was_present = members_.standing(peer) == Membership::Standing::Present;
   if (members_.takes_calls(peer)) {
     members_.mark_leaving(peer);
+    for_each_service([&](Service& service) { service.on_peer_leaving(peer); });
   }
   if (was_present) {
     monitor_.on_loss(peer);

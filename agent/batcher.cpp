@@ -6,11 +6,11 @@
 #include <mutex>
 #include <thread>
 
-#include <ATen/ops/stack.h>
 #include <c10/util/ScopeExit.h>
 
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/batcher.h>
+#include <tensorcall/agent/stacking.h>
 #include <tensorcall/agent/this_call.h>
 #include <tensorcall/agent/waiting.h>
 #include <tensorcall/wire/error.h>
@@ -70,70 +70,18 @@ CallScope shared_scope(const Batch& batch) {
   return scope;
 }
 
-/// Makes the first call's arguments those of the whole batch.
-const Value& stack_arguments(const BatchFunction& function, const Batch& batch) {
-  const std::vector<at::Tensor*> stacked = function.argument_tensors(batch.front().arguments);
-  std::vector<std::vector<at::Tensor>> rows(stacked.size());
+/// Each call's, ready for use on this thread.
+std::vector<Value> arguments_of(const Batch& batch) {
+  std::vector<Value> arguments;
+  arguments.reserve(batch.size());
   for (const BatchedCall& call : batch) {
     call.fence.wait();
-    const std::vector<at::Tensor*> tensors = function.argument_tensors(call.arguments);
-    for (size_t i = 0; i < rows.size(); ++i) {
-      rows[i].push_back(std::move(*tensors.at(i)));
-    }
+    arguments.push_back(call.arguments);
   }
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (rows[i].front().defined()) {
-      *stacked[i] = at::stack(rows[i]);
-    }
-  }
-  return batch.front().arguments;
-}
-
-std::vector<at::Tensor> rows_of(const at::Tensor& tensor, size_t calls) {
-  if (!tensor.defined()) {
-    return std::vector<at::Tensor>(calls);
-  }
-  if (tensor.dim() == 0 || std::cmp_not_equal(tensor.size(0), calls)) {
-    throw UsageError(c10::str("a batch of ", calls, calls == 1 ? " call" : " calls",
-                              " gave a tensor of shape ", tensor.sizes(),
-                              "; its first dimension must be the batch's size"));
-  }
-  std::vector<at::Tensor> rows = tensor.unbind(0);
-  for (at::Tensor& row : rows) {
-    row = row.clone();  // A view would keep the whole batch alive, and change with it.
-  }
-  return rows;
-}
-
-std::vector<Value> split_result(const BatchFunction& function, const Value& result, size_t calls) {
-  const std::vector<at::Tensor*> tensors = function.result_tensors(result);
-  std::vector<std::vector<at::Tensor>> rows;
-  rows.reserve(tensors.size());
-  for (const at::Tensor* tensor : tensors) {
-    rows.push_back(rows_of(*tensor, calls));
-  }
-  std::vector<Value> results(calls);
-  for (size_t call = 0; call < calls; ++call) {
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      *tensors[i] = std::move(rows[i][call]);
-    }
-    results[call] = result.copy();
-  }
-  return results;
+  return arguments;
 }
 
 }  // namespace
-
-bool can_stack(const at::Tensor& a, const at::Tensor& b) {
-  if (!a.defined() || !b.defined()) {
-    return a.defined() == b.defined();
-  }
-  // A nested tensor has no sizes. It gets a batch of its own, and the error that stacking gives.
-  return !a.is_nested() && !b.is_nested() && a.sizes() == b.sizes() && a.dtype() == b.dtype() &&
-         a.device() == b.device() && a.layout() == b.layout() &&
-         a.requires_grad() == b.requires_grad() &&
-         (!a.is_sparse() || a.sparse_dim() == b.sparse_dim());
-}
 
 /// While an agent has calls here, one task of its pool, the driver, waits for each batch and runs
 /// it. So a graceful stop counts them as work, and any other stop interrupts the wait.
@@ -294,8 +242,9 @@ class BatchQueue::Core : public std::enable_shared_from_this<Core> {
     std::vector<Value> results;
     try {
       const ScopeGuard guard(shared_scope(batch));
-      results = split_result(function_, run_body(driver, stack_arguments(function_, batch)),
-                             batch.size());
+      results =
+          split_result(function_, run_body(driver, stack_arguments(function_, arguments_of(batch))),
+                       batch.size());
     } catch (...) {
       fail_batch(batch, std::current_exception());
       return;

@@ -2,7 +2,7 @@
 #include <tensorcall/agent/call.h>
 #include <tensorcall/agent/caller.h>
 #include <tensorcall/agent/cancellation.h>
-#include <tensorcall/agent/request.h>
+#include <tensorcall/agent/scope_codec.h>
 #include <tensorcall/agent/waiting.h>
 #include <tensorcall/agent/windows.h>
 #include <tensorcall/wire/frame.h>

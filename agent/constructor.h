@@ -75,6 +75,11 @@ const FunctionInfo& constructor_info() {
   return info;
 }
 
+template <class... Args>
+void write_constructor_arguments([[maybe_unused]] Writer& out, const Args&... arguments) {
+  (ByKind<std::decay_t<const Args>>::write(out, arguments), ...);
+}
+
 /// Makes a `T` from the rest of the message.
 template <class T, class... Args>
 Value construct(Reader& in) {

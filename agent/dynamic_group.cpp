@@ -11,6 +11,22 @@ namespace {
 
 using Standing = Membership::Standing;
 
+/// It is through these messages that members come to know each other.
+Message group_message(const Header& header, Bytes body) {
+  return {.header = header, .body = std::move(body), .may_meet_stranger = true};
+}
+
+/// Why the two cannot both be members. Empty if they can.
+std::string conflict_between(const WorkerInfo& member, const WorkerInfo& newcomer) {
+  if (member.name == newcomer.name) {
+    return "a live member is named '" + member.name + "' already";
+  }
+  if (member.rank == newcomer.rank) {
+    return "rank " + std::to_string(member.rank) + " is taken by '" + member.name + "'";
+  }
+  return "";
+}
+
 }  // namespace
 
 struct DynamicGroup::Welcome {
@@ -83,15 +99,15 @@ std::map<Rank, FuturePtr> DynamicGroup::ask(const std::vector<Rank>& ranks, Kind
     if (!agent_.stopped() && !agent_.members().is_lost(member)) {
       answers[member] = questions_[{member, question}] = std::make_shared<FutureState>();
       lock.unlock();
-      agent_.send(member, {make_header(kService, question), body});
+      agent_.send(member, group_message(make_header(kService, question), body));
     }
   }
   return answers;
 }
 
 void DynamicGroup::answer(Rank to, Kind question, Bytes body) {
-  agent_.send(
-      to, {make_header(kService, Kind::Answer, static_cast<uint64_t>(question)), std::move(body)});
+  const Header header = make_header(kService, Kind::Answer, static_cast<uint64_t>(question));
+  agent_.send(to, group_message(header, std::move(body)));
 }
 
 std::vector<FuturePtr> DynamicGroup::take_questions(Rank member, std::optional<Kind> question) {
@@ -145,17 +161,14 @@ void DynamicGroup::on_introduction(Rank from, const Listing& listing) {
   if (listing.id != from || agent_.members().contains(from)) {
     Reader::fail("a newcomer has the id of another");
   }
-  const WorkerInfo& self = agent_.members().self();
   Welcome welcome;
   {
     const std::scoped_lock lock(mutex_);
     learn_of(listing);
     store_.add_member(listing);
     welcome.has_joined = joined_ && !leaving_;
-    if (!leaving_ && listing.contact.name == self.name) {
-      welcome.conflict = "a live member is named '" + self.name + "' already";
-    } else if (!leaving_ && listing.rank == self.rank) {
-      welcome.conflict = "rank " + std::to_string(self.rank) + " is taken by '" + self.name + "'";
+    if (!leaving_) {
+      welcome.conflict = conflict_between(agent_.members().self(), agent_.members().info(from));
     }
   }
   welcome.live_members = agent_.members().list(Standing::Introduced, Standing::Leaving);
@@ -178,7 +191,7 @@ void DynamicGroup::admit(Rank member) {
   Membership& members = agent_.members();
   const WorkerInfo& newcomer = members.info(member);
   const auto clashes = [&](Rank other) {
-    return members.name(other) == newcomer.name || members.info(other).rank == newcomer.rank;
+    return !conflict_between(members.info(other), newcomer).empty();
   };
   if (members.standing(member) != Standing::Introduced || clashes(agent_.rank())) {
     return;

@@ -1,20 +1,20 @@
 #include <algorithm>
 
 #include <tensorcall/agent/membership.h>
+#include <tensorcall/transport/group_config.h>
 #include <tensorcall/wire/codec.h>
 #include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 
 void check_worker_name(const std::string& name) {
-  constexpr size_t kLongest = 127;
   const auto is_allowed = [](char c) {
     return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' ||
            c == '-' || c == ':';
   };
-  if (name.empty() || name.size() > kLongest || !std::ranges::all_of(name, is_allowed)) {
-    throw UsageError("the worker name '" + printable(name) +
-                     "' is not 1 to 127 letters, digits, '_', '-' and ':'");
+  if (name.empty() || name.size() > kLongestWorkerName || !std::ranges::all_of(name, is_allowed)) {
+    throw UsageError("the worker name '" + printable(name) + "' is not 1 to " +
+                     std::to_string(kLongestWorkerName) + " letters, digits, '_', '-' and ':'");
   }
 }
 
@@ -27,6 +27,12 @@ Membership::Membership(Rank self, WorkerInfo info, bool dynamic)
 Membership::Standing Membership::standing(int64_t rank) const {
   const Entry* entry = entries_.find(rank);
   return entry == nullptr ? Standing::Unknown : entry->standing.load();
+}
+
+void Membership::check_known(int64_t rank) const {
+  if (!contains(rank)) {
+    Reader::fail("it names a worker that does not exist");
+  }
 }
 
 const WorkerInfo& Membership::info(Rank rank) const {

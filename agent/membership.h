@@ -40,6 +40,8 @@ class Membership {
 
   Standing standing(int64_t rank) const;
   bool contains(int64_t rank) const { return standing(rank) != Standing::Unknown; }
+  /// For a rank that came in a message. Throws a ProtocolError if it is not contained.
+  void check_known(int64_t rank) const;
   bool is_lost(Rank peer) const { return standing(peer) == Standing::Lost; }
   bool takes_calls(Rank peer) const { return standing(peer) < Standing::Leaving; }
   /// "worker1 was lost: ...", for a peer that takes no calls.

@@ -65,8 +65,7 @@ void Monitor::start(const Descriptor& mark) {
            "started as rank " + std::to_string(members.self().rank) + " of " +
                (members.dynamic() ? "a dynamic group" : std::to_string(members.visible().size())) +
                (config_.group ? " at " + config_.group->store.to_string() : "") + ", on the " +
-               (config_.backend == Backend::TensorPipe ? "tensorpipe" : "process_group") +
-               " backend, in process " + std::to_string(process_id()));
+               name_of(config_.backend) + " backend, in process " + std::to_string(process_id()));
   Descriptor socket = std::move(config_.status_socket);
   try {
     if (config_.serves_status) {

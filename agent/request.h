@@ -17,12 +17,6 @@ using Result = std::variant<Value, Failure>;
 /// The outcome of a future that is done. This can run a user's codec.
 Result result_of(FutureState& future);
 
-/// Starts a request's body with the part of the caller's scope that travels, and the writer's
-/// device map.
-void write_scope(Writer& out, const CallScope& scope, Duration timeout);
-/// Replaces the timeout that `write_scope` wrote.
-void rewrite_timeout(Writer& out, Duration timeout);
-
 /// What a `Call` sent, on the callee. It passes from thread to thread, but only one uses it.
 /// It counts against its caller's window for as long as it lives.
 class Request : public std::enable_shared_from_this<Request> {

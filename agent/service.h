@@ -44,11 +44,14 @@ class Service {
   virtual void on_notice(Rank /*from*/, Reader& /*in*/) { Reader::fail("it is an unknown notice"); }
 
   /// Sees each call and reply once its values are in `out`. What it returns, unless empty, is given
-  /// to `detach` on the receiver. If it throws, the message is not sent.
+  /// to `detach` on the receiver. If it throws, the message is not sent. Services are asked from
+  /// the highest id down, so only the lowest that attaches may do what cannot be undone.
   virtual Bytes attach(Writer& /*out*/, Rank /*to*/, const CallScope& /*scope*/) { return {}; }
   /// Sets up the attachment that codecs will find in `message.in`.
   virtual void detach(Reader& /*section*/, Inbound& /*message*/) {}
 
+  /// The peer takes no more calls, and is finishing those that it has.
+  virtual void on_peer_leaving(Rank /*peer*/) {}
   virtual void on_peer_lost(Rank /*peer*/) {}
   /// The agent is stopping, and nothing more will arrive. Fail every wait.
   virtual void on_stop() {}

@@ -35,8 +35,9 @@ bool Windows::has_room(Rank to, Window window, bool reserve) {
   const Account& mine = account(to, window);
   const uint64_t credited = mine.credited;
   const uint64_t queued = std::max<uint64_t>(mine.charged, credited) - credited;
+  const Membership& members = agent_.members();
   return queued / (reserve ? 2 : 1) < agent_.limits().max_queued_bytes || agent_.stopped() ||
-         agent_.members().is_lost(to);
+         (window == Window::Replies ? members.is_lost(to) : !members.takes_calls(to));
 }
 
 bool Windows::wait_for_room(Rank to, Window window, Deadline deadline, bool reserve) {

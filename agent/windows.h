@@ -27,7 +27,7 @@ class Windows final : public Service {
   /// Zero for a message that is not counted.
   static Charge charge_of(const Message& message);
 
-  /// Also true if waiting is of no use, because the peer or this worker has gone.
+  /// Also true if waiting is of no use: this worker has stopped, or the message would be refused.
   /// With `reserve`, the window is twice its size.
   bool has_room(Rank to, Window window, bool reserve = false);
   /// Returns whether there was room in time.
@@ -39,6 +39,7 @@ class Windows final : public Service {
 
   void on_message(Inbound message) override;
   void on_peer_lost(Rank /*peer*/) override { wake(); }
+  void on_peer_leaving(Rank /*peer*/) override { wake(); }
   void on_stop() override { wake(); }
 
  private:

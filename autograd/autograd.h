@@ -73,13 +73,14 @@ class Scope {
   /// For a process that holds several agents.
   template <detail::AnyAgent A>
   Scope(const A& agent, ContextId context) : Scope(agent.core(), context) {}
+  /// For the library's own use.
+  Scope(std::shared_ptr<detail::AgentCore> agent, ContextId context);
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
   ~Scope();
 
  private:
   friend class Context;
-  Scope(std::shared_ptr<detail::AgentCore> agent, ContextId context);
 
   std::shared_ptr<detail::AgentCore> agent_;
   ContextId context_;

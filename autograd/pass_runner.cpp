@@ -29,17 +29,12 @@ class BackwardScope {
 };
 
 void check_ranks(const Pass::Message& message, const Membership& members) {
-  const auto check = [&](Rank rank) {
-    if (!members.contains(rank)) {
-      Reader::fail("it names a worker that does not exist");
-    }
-  };
   if (const auto* failed = std::get_if<Pass::Failed>(&message)) {
-    check(failed->worker);
+    members.check_known(failed->worker);
   } else if (const auto* report = std::get_if<Pass::Marked>(&message)) {
-    check(report->mark.to);
+    members.check_known(report->mark.to);
     for (const Pass::MarkId& mark : report->caused) {
-      check(mark.to);
+      members.check_known(mark.to);
     }
   }
 }

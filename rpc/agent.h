@@ -47,7 +47,7 @@ class AgentView {
   template <class T, class... Args>
   RRef<T> remote(const Target& target, const Args&... arguments) const {
     detail::Creation creation(core(), target, detail::constructor_info<T, const Args...>());
-    (detail::ByKind<std::decay_t<const Args>>::write(creation.arguments(), arguments), ...);
+    detail::write_constructor_arguments(creation.arguments(), arguments...);
     return RRef<T>(std::move(creation).send());
   }
 

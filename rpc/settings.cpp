@@ -29,15 +29,13 @@ bool flag(std::optional<bool> option, const char* variable, bool fallback) {
 
 Backend backend_from_environment() {
   const std::string name = env_string("TENSORCALL_BACKEND").value_or("auto");
-  if (name == "tensorpipe") {
-    return Backend::TensorPipe;
+  for (const Backend backend : {Backend::Auto, Backend::TensorPipe, Backend::ProcessGroup}) {
+    if (name == name_of(backend)) {
+      return backend;
+    }
   }
-  if (name == "process_group") {
-    return Backend::ProcessGroup;
-  }
-  require(name == "auto",
-          "TENSORCALL_BACKEND must be auto, tensorpipe or process_group, not '" + name + "'");
-  return Backend::Auto;
+  throw UsageError("TENSORCALL_BACKEND must be auto, tensorpipe or process_group, not '" + name +
+                   "'");
 }
 
 std::optional<LogLevel> log_level_from_environment() {
@@ -130,6 +128,14 @@ void resolve_meeting(const Options& options, GroupConfig& group) {
 
 }  // namespace
 
+std::optional<int> given_rank(const Options& options) {
+  return options.rank ? options.rank : rank_from_environment();
+}
+
+std::optional<int> given_world_size(const Options& options) {
+  return options.world_size ? options.world_size : world_size_from_environment();
+}
+
 void require_fixed_size(const Options& options) {
   require(!options.dynamic, "a process group has a fixed size, so options.dynamic must be off");
 }
@@ -138,10 +144,8 @@ GroupConfig resolve_group(const Options& options) {
   check_ranges(options);
   require_fixed_size(options);
   GroupConfig group;
-  group.rank = required(options.rank ? options.rank : rank_from_environment(), "rank", "RANK");
-  group.world_size =
-      required(options.world_size ? options.world_size : world_size_from_environment(),
-               "world_size", "WORLD_SIZE");
+  group.rank = required(given_rank(options), "rank", "RANK");
+  group.world_size = required(given_world_size(options), "world_size", "WORLD_SIZE");
   require(group.world_size >= 1,
           "the world size must be at least 1, not " + std::to_string(group.world_size));
   require(group.rank >= 0 && group.rank < group.world_size, "rank " + std::to_string(group.rank) +
@@ -164,7 +168,7 @@ GroupConfig resolve_dynamic_group(const Options& options, Backend backend) {
   }
   GroupConfig group;
   group.dynamic = true;
-  const auto rank = options.rank ? options.rank : rank_from_environment();
+  const auto rank = given_rank(options);
   require(rank.value_or(0) >= 0 && rank.value_or(0) < kMaxRanks,
           "the rank must be from 0 to " + std::to_string(kMaxRanks - 1));
   group.rank = rank.value_or(GroupConfig::kAnyRank);

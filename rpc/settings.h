@@ -9,6 +9,9 @@
 
 namespace tensorcall::detail {
 
+std::optional<int> given_rank(const Options& options);
+std::optional<int> given_world_size(const Options& options);
+
 /// For whatever uses a process group.
 void require_fixed_size(const Options& options);
 

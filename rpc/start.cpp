@@ -4,12 +4,14 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/dynamic_group.h>
 #include <tensorcall/autograd/contexts.h>
-#include <tensorcall/rpc/assembly.h>
 #include <tensorcall/rpc/device_maps.h>
+#include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/functions.h>
+#include <tensorcall/transport/process_group/introductions.h>
+#include <tensorcall/transport/process_group/process_group_transport.h>
 
 namespace tensorcall {
 namespace detail {
@@ -60,6 +62,18 @@ class Seat {
   std::weak_ptr<AgentCore> agent_;
 };
 
+/// What the options alone decide. It comes before the meeting, since starting a device takes long.
+AgentConfig prepare_agent(const Options& options, std::shared_ptr<BufferPool> buffers) {
+  return {.monitor = prepare_monitoring(options),
+          .callbacks = {options.on_join, options.on_loss},
+          .num_worker_threads = options.num_worker_threads,
+          .max_threads = options.max_threads,
+          .rpc_timeout = options.rpc_timeout,
+          .limits = options.limits,
+          .buffers = std::move(buffers),
+          .devices = {options.devices, options.device_maps}};
+}
+
 /// `config` comes with the members filled in.
 std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registry,
                                      Connection connection) {
@@ -71,6 +85,8 @@ std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registr
   add_device_map_check(functions);
   auto core = std::make_shared<AgentCore>(std::move(config), std::move(functions),
                                           std::move(connection.transport));
+  // Sharing a reference cannot be undone, so it is the last thing to be attached to a message.
+  static_assert(References::kService < Contexts::kService);
   core->install<References>();
   core->install<Contexts>();
   return core;
@@ -81,6 +97,19 @@ Agent checked_agent(const std::shared_ptr<AgentCore>& core, Duration startup_tim
   Agent agent(core);
   check_device_maps(core, startup_timeout);
   return agent;
+}
+
+/// Joins the layers of a fixed group's member over a connected transport, and starts serving.
+Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
+                     AgentConfig config, Connection connection, Duration startup_timeout) {
+  config.rank = rank;
+  config.self = {members[rank].name, rank};
+  for (const Member& member : members) {
+    config.workers.push_back({member.name, member.rank});
+  }
+  const auto core = make_core(std::move(config), registry, std::move(connection));
+  core->start();
+  return checked_agent(core, startup_timeout);
 }
 
 Agent join_dynamic_group(const std::string& name, const Registry& registry, const Options& options,
@@ -118,29 +147,6 @@ void explain_start_up(const std::string& where, c10::function_ref<void()> step) 
   }
 }
 
-AgentConfig prepare_agent(const Options& options, std::shared_ptr<BufferPool> buffers) {
-  return {.monitor = prepare_monitoring(options),
-          .callbacks = {options.on_join, options.on_loss},
-          .num_worker_threads = options.num_worker_threads,
-          .max_threads = options.max_threads,
-          .rpc_timeout = options.rpc_timeout,
-          .limits = options.limits,
-          .buffers = std::move(buffers),
-          .devices = {options.devices, options.device_maps}};
-}
-
-Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
-                     AgentConfig config, Connection connection, Duration startup_timeout) {
-  config.rank = rank;
-  config.self = {members[rank].name, rank};
-  for (const Member& member : members) {
-    config.workers.push_back({member.name, member.rank});
-  }
-  const auto core = make_core(std::move(config), registry, std::move(connection));
-  core->start();
-  return checked_agent(core, startup_timeout);
-}
-
 Agent start_agent(const std::string& name, const Registry& registry, const Options& options,
                   const TransportWrapper& wrap) {
   check_worker_name(name);
@@ -149,7 +155,7 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   }
   GroupConfig group = resolve_group(options);
   group.name = name;
-  group.is_of_agents = true;
+  group.marks_place_as_fixed = true;
   const TransportConfig transport = resolve_transport(options);
   AgentConfig config = prepare_agent(options, transport.buffers);
   config.monitor.group = group;
@@ -174,6 +180,31 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
 
 Agent init_rpc(const std::string& name, const Registry& registry, const Options& options) {
   return detail::start_agent(name, registry, options, std::identity());
+}
+
+Agent init_rpc(const std::string& name, const Registry& registry,
+               c10::intrusive_ptr<c10d::Backend> group, const Options& options) {
+  if (!group) {
+    throw UsageError("init_rpc was given a null process group");
+  }
+  if (options.backend == Backend::TensorPipe) {
+    throw UsageError("init_rpc was given a process group, and options.backend is TensorPipe");
+  }
+  detail::require_fixed_size(options);
+  detail::check_worker_name(name);
+  const detail::TransportConfig transport = detail::resolve_transport(options);
+  detail::AgentConfig config = detail::prepare_agent(options, transport.buffers);
+  const detail::Rank rank = group->getRank();
+  std::vector<detail::Member> members;
+  detail::explain_start_up("over the given process group", [&] {
+    members = detail::meet_over(*group, name, options.startup_timeout);
+  });
+  config.monitor.job = members.front().nonce;
+  detail::check_no_conflict(members);
+  return detail::assemble_agent(
+      members, rank, registry, std::move(config),
+      {detail::make_process_group_transport(std::move(group), transport), Backend::ProcessGroup},
+      options.startup_timeout);
 }
 
 AgentView current_agent() {

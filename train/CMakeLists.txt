@@ -3,6 +3,7 @@ target_sources(tensorcall PRIVATE
   checkpoint.cpp
   data_parallel.cpp
   functions.cpp
+  libtorch_optimizers.cpp
   module_device.cpp
   optimizer.cpp
   optimizer_shard.cpp
@@ -16,4 +17,5 @@ target_sources(tensorcall PRIVATE
   replica_state.cpp
   schedules.cpp
   step_lock.cpp
+  user_optimizers.cpp
   whole_file.cpp)

@@ -80,9 +80,6 @@ struct DistributedOptimizer::State {
     return rate;
   }
 
-  /// With this, an autograd::Scope takes the state for an agent.
-  const std::shared_ptr<detail::AgentCore>& core() const { return agent; }
-
   std::shared_ptr<detail::AgentCore> agent;
   std::string optimizer_name;
   size_t parameter_count = 0;
@@ -143,7 +140,7 @@ DistributedOptimizer::State& DistributedOptimizer::state() const {
 
 void DistributedOptimizer::step(autograd::ContextId context) {
   State& self = state();
-  const autograd::Scope scope(self, context);
+  const autograd::Scope scope(self.agent, context);
   double scale = 1;
   if (const auto max_norm = self.current_settings().max_norm) {
     const double norm = gradient_norm(context);
@@ -187,7 +184,7 @@ void DistributedOptimizer::set_max_gradient_norm(std::optional<double> max_norm)
 }
 
 double DistributedOptimizer::gradient_norm(autograd::ContextId context) const {
-  const autograd::Scope scope(state(), context);
+  const autograd::Scope scope(state().agent, context);
   const std::vector<double> squares = state_->ask_owners([](const State::Owner& owner) {
     return owner.shard.rpc_async<&OptimizerShard::squared_gradient_norm>();
   });

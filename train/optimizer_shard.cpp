@@ -52,19 +52,6 @@ void check_trainable(const at::Tensor& tensor, int64_t index) {
 
 }  // namespace
 
-void add_optimizer_type(Registry& registry, const OptimizerType& type,
-                        OptimizerRecipe (*read_recipe)(Reader&)) {
-  registry.insert(
-      type.constructor, Handler::Kind::Function, nullptr, [read_recipe](void*, Reader& in) {
-        const auto parameters = in.read<std::vector<NumberedParameter>>();
-        OptimizerRecipe recipe = read_recipe(in);
-        in.finish();
-        Value shard = make_value<OptimizerShard>(parameters, std::move(recipe));
-        return Outcome{
-            make_value<RRef<OptimizerShard>>(make_local_ref(*scope_agent(), std::move(shard)))};
-      });
-}
-
 OptimizerShard::OptimizerShard(const std::vector<NumberedParameter>& parameters,
                                OptimizerRecipe recipe)
     : recipe_(std::move(recipe)) {
@@ -186,6 +173,7 @@ void OptimizerShard::commit(const RRef<Staged>& staged) {
     throw UsageError("this optimizer has not staged that checkpoint");
   }
   const c10::NoGradGuard no_graph;
+  follow_weights();
   const std::scoped_lock lock(weights_mutex);
   for (size_t i = 0; i < listed_.size(); ++i) {
     listed_[i].tensor.copy_(checkpoint.saved[i].weight);

@@ -41,9 +41,8 @@ void add_control(Registry& registry, const ModuleType& type, const FunctionInfo&
 template <class Signature, class... Args>
 auto call_control(const RefTarget& module, const FunctionInfo& info, const Args&... arguments) {
   using Result = typename Signature::Result;
-  Call call = begin_method_call(module, info, CallStyle::Blocking);
-  Signature::write_arguments(call.arguments(), arguments...);
-  return take_result<Result>(std::move(call).send(&decode_value<Result>, module.handle));
+  return take_result<Result>(start_method_call<Signature>(module, info, CallStyle::Blocking,
+                                                          &decode_value<Result>, arguments...));
 }
 
 }  // namespace

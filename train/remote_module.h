@@ -44,7 +44,7 @@ class RemoteModule {
     detail::Creation creation(detail::scope_agent(), placement.worker,
                               detail::module_constructor_info<Module, const Args...>());
     creation.arguments().write(placement.device);
-    (detail::ByKind<std::decay_t<const Args>>::write(creation.arguments(), arguments), ...);
+    detail::write_constructor_arguments(creation.arguments(), arguments...);
     module_ = RRef<Module>(std::move(creation).send());
     detail::module_mode({module_.target().handle, placement.worker.timeout}, type(), std::nullopt);
   }
@@ -97,10 +97,9 @@ class RemoteModule {
 
   template <class... Args>
   detail::FuturePtr call(detail::CallStyle style, Args&&... arguments) const {
-    const detail::RefTarget& target = module_.target();
-    detail::Call call = detail::begin_method_call(target, type().forward, style);
-    detail::ForwardOf<Module>::write_arguments(call.arguments(), std::forward<Args>(arguments)...);
-    return std::move(call).send(detail::result_decoder<&Module::forward>(), target.handle);
+    return detail::start_method_call<detail::ForwardOf<Module>>(
+        module_.target(), type().forward, style, detail::result_decoder<&Module::forward>(),
+        std::forward<Args>(arguments)...);
   }
 
   RRef<Module> module_;

@@ -1,7 +1,8 @@
 #include <algorithm>
 
 #include <tensorcall/train/replica_group.h>
-#include <tensorcall/transport/process_group/collectives.h>
+#include <tensorcall/transport/group_config.h>
+#include <tensorcall/transport/process_group/group_failure.h>
 #include <tensorcall/wire/codec.h>
 #include <tensorcall/wire/error.h>
 
@@ -172,7 +173,7 @@ std::exception_ptr ReplicaGroup::abandon(const std::string& cause) {
   }
   return std::make_exception_ptr(PeerLostError(
       subject + " lost " + join(lost) + ", which died, exited or gave up after an error." + advice,
-      lost.size() == 1 ? "rank" + std::to_string(found.lost[0]) : ""));
+      lost.size() == 1 ? name_of_rank(found.lost[0]) : ""));
 }
 
 }  // namespace tensorcall::detail

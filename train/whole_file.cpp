@@ -8,6 +8,7 @@
 
 #include <tensorcall/train/whole_file.h>
 #include <tensorcall/transport/auth.h>
+#include <tensorcall/transport/system.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -46,9 +47,8 @@ fs::file_status status_of_file(const fs::path& path) {
 
 /// Makes a rename outlast a power cut, on the file systems that can.
 void sync_folder(const fs::path& folder) {
-  if (const int descriptor = ::open(folder.c_str(), O_RDONLY | O_CLOEXEC); descriptor >= 0) {
-    ::fsync(descriptor);
-    ::close(descriptor);
+  if (const Descriptor opened{::open(folder.c_str(), O_RDONLY | O_CLOEXEC)}) {
+    ::fsync(opened.get());
   }
 }
 

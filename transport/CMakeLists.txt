@@ -14,6 +14,8 @@ target_sources(tensorcall PRIVATE
   process_group/collectives.cpp
   process_group/exchange.cpp
   process_group/gloo.cpp
+  process_group/group_failure.cpp
+  process_group/introductions.cpp
   process_group/peer_channel.cpp
   process_group/process_group_transport.cpp
   pulse.cpp

@@ -18,4 +18,15 @@ struct PortRange {
   uint16_t last = 0;
 };
 
+namespace detail {
+
+/// As in TENSORCALL_BACKEND.
+constexpr const char* name_of(Backend backend) {
+  if (backend == Backend::Auto) {
+    return "auto";
+  }
+  return backend == Backend::TensorPipe ? "tensorpipe" : "process_group";
+}
+
+}  // namespace detail
 }  // namespace tensorcall

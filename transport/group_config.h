@@ -8,6 +8,13 @@
 
 namespace tensorcall::detail {
 
+inline constexpr size_t kLongestWorkerName = 127;
+
+/// What errors call a member of a group for collectives alone, which has no name of its own.
+inline std::string name_of_rank(int rank) {
+  return "rank" + std::to_string(rank);
+}
+
 /// Which group a worker is to join, and as whom.
 struct GroupConfig {
   static constexpr int kAnyRank = -1;
@@ -23,8 +30,8 @@ struct GroupConfig {
   bool allow_unauthenticated = false;
   Addressing addressing = {};
   bool dynamic = false;
-  /// Unlike a group for collectives alone.
-  bool is_of_agents = false;
+  /// See `MeetingPlace::mark_as_fixed`. A group for collectives alone needs no mark.
+  bool marks_place_as_fixed = false;
 };
 
 }  // namespace tensorcall::detail

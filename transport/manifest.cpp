@@ -5,14 +5,11 @@
 
 #include <tensorcall/transport/manifest.h>
 #include <tensorcall/transport/staging.h>
+#include <tensorcall/wire/attachment.h>
 #include <tensorcall/wire/reader.h>
 
 namespace tensorcall::detail {
 namespace {
-
-// A sender counts a message before it adds the attachments. The most that they can add is a ticket
-// for each reference, which is less than this and has at least one byte among the values.
-constexpr uint64_t kAttachmentBytesPerByte = 32;
 
 bool is_bulk(uint64_t size) {
   return size > kMaxInlineTensorBytes;

@@ -100,7 +100,7 @@ Rendezvous::~Rendezvous() {
 
 void Rendezvous::join_as_leader(const Member& self) {
   config().store.is_persistent() ? place_.visit() : place_.serve();
-  if (config().is_of_agents) {
+  if (config().marks_place_as_fixed) {
     mark_ = place_.mark_as_fixed();
   }
   job_ = random_nonce();

@@ -11,6 +11,10 @@ class Tensor;
 
 namespace tensorcall::detail {
 
+/// A sender checks a message's size before attachments are added. They may add less than this for
+/// each byte of its values, and a receiver refuses more.
+inline constexpr uint64_t kAttachmentBytesPerByte = 32;
+
 /// What a service adds to a message beside the user's values, such as the references among them.
 ///
 /// It is kept apart from the values so that its service sees it even when they are never decoded,

@@ -61,7 +61,7 @@ enum class ServiceId : uint8_t {
 };
 inline constexpr size_t kServiceCount = static_cast<size_t>(ServiceId::Autograd) + 1;
 
-/// What a message is counted against while it is queued. See agent/windows.h.
+/// What a message is counted against while it is queued.
 enum class Window : uint8_t { None, SmallCalls, LargeCalls, Replies };
 
 struct Header {
@@ -85,6 +85,8 @@ struct Message {
   std::vector<Blob> blobs = {};
   /// Behind the work that fills the blobs, if a device has any of that to do.
   Fence fence = {};
+  /// For the sending transport alone: the receiver may not know of the sender yet.
+  bool may_meet_stranger = false;
 
   bool has_device_blobs() const { return std::ranges::any_of(blobs, &Blob::is_on_device); }
 

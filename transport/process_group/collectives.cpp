@@ -1,6 +1,5 @@
 #include <dlfcn.h>
 #include <tensorcall_plugins.h>
-#include <thread>
 
 #include <c10/util/ScopeExit.h>
 
@@ -17,12 +16,6 @@ namespace {
 constexpr std::string_view kMpiPlugin = TENSORCALL_MPI_PLUGIN;
 constexpr std::string_view kNcclPlugin = TENSORCALL_NCCL_PLUGIN;
 
-/// No one sends with this tag.
-constexpr int kProbeTag = INT_MAX;
-/// A dying process closes its connections one by one. So a rank waits this long before it looks at
-/// them, and again before it closes its own, which others would take for a further death.
-constexpr auto kSettlingTime = std::chrono::milliseconds(200);
-
 c10::intrusive_ptr<c10d::Backend> group_from_plugin(std::string_view file,
                                                     const PluginRequest& request) {
   // It is found through this library's run path. Open MPI's own plug-ins need its symbols global.
@@ -35,30 +28,6 @@ c10::intrusive_ptr<c10d::Backend> group_from_plugin(std::string_view file,
   c10::intrusive_ptr<c10d::Backend> group;
   reinterpret_cast<decltype(&tensorcall_make_group)>(function)(request, group);
   return group;
-}
-
-/// Gloo has no call for either half of this. But it refuses a receive on a closed connection, and a
-/// wait that times out closes all the others.
-std::vector<int> close_gloo(c10d::Backend& group) {
-  std::this_thread::sleep_for(kSettlingTime);
-  std::vector<int> closed;
-  std::vector<c10::intrusive_ptr<c10d::Work>> probes;
-  for (int peer = 0; peer < group.getSize(); ++peer) {
-    try {
-      if (std::vector room{at::empty({1})}; peer != group.getRank()) {
-        probes.push_back(group.recv(room, peer, kProbeTag));
-      }
-    } catch (const std::exception&) {
-      closed.push_back(peer);
-    }
-  }
-  for (const auto& probe : probes) {
-    try {
-      probe->wait(kSettlingTime);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): that is the aim.
-    }
-  }
-  return closed;
 }
 
 }  // namespace
@@ -85,16 +54,6 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl(Rendezvous& rendezvous, Duration 
   const auto take_back = c10::make_scope_exit([&] { store->take_back(); });
   group->eagerConnectSingleDevice(group->getBoundDeviceId().value_or(at::kCUDA));
   return group;
-}
-
-GroupFailure abandon_group(c10d::Backend& group, const std::string& cause) {
-  GroupFailure failure{.timed_out = cause.find("imed out") != std::string::npos};
-  if (group.getBackendName() == "gloo") {
-    failure.lost = close_gloo(group);
-  } else {
-    group.abort();
-  }
-  return failure;
 }
 
 }  // namespace tensorcall::detail

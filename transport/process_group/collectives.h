@@ -1,9 +1,6 @@
 #pragma once
 
-// What differs between the libraries that supply collectives.
-
-#include <string>
-#include <vector>
+// Groups from the libraries that are loaded as plug-ins.
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -23,15 +20,5 @@ c10::intrusive_ptr<c10d::Backend> connect_nccl(Rendezvous& rendezvous, Duration 
 
 bool built_with_mpi();
 bool built_with_nccl();
-
-struct GroupFailure {
-  bool timed_out = false;
-  /// The ranks whose connections had closed, where the backend shows that.
-  std::vector<int> lost = {};
-};
-
-/// For a group in which a collective has failed with the text `cause`. Finds out what it can, and
-/// closes the group, so that ranks which wait for this one fail too.
-GroupFailure abandon_group(c10d::Backend& group, const std::string& cause);
 
 }  // namespace tensorcall::detail

@@ -1,7 +1,6 @@
 #include <atomic>
 #include <future>
 
-#include <ATen/ops/zeros.h>
 #include <c10/util/thread_name.h>
 
 #include <tensorcall/transport/process_group/gloo.h>
@@ -121,25 +120,6 @@ std::unique_ptr<Transport> make_process_group_transport(c10::intrusive_ptr<c10d:
 std::unique_ptr<Transport> make_gloo_transport(Rendezvous& rendezvous,
                                                const TransportConfig& config) {
   return make_process_group_transport(connect_gloo(rendezvous, Duration::zero()), config);
-}
-
-std::vector<std::string> exchange_names(c10d::Backend& backend, const std::string& name,
-                                        Duration timeout) {
-  constexpr int64_t kRoom = 128;
-  std::vector mine{at::zeros({kRoom}, at::kByte)};
-  name.copy(static_cast<char*>(mine[0].data_ptr()), kRoom);
-  std::vector<std::vector<at::Tensor>> all{
-      at::zeros({backend.getSize(), kRoom}, at::kByte).unbind()};
-  c10d::AllgatherOptions options;
-  options.timeout = gloo_timeout(timeout);
-  backend.allgather(all, mine, options)->wait();
-
-  std::vector<std::string> names;
-  for (const at::Tensor& row : all[0]) {
-    const std::string padded(static_cast<const char*>(row.data_ptr()), kRoom);
-    names.push_back(padded.substr(0, padded.find('\0')));
-  }
-  return names;
 }
 
 }  // namespace tensorcall::detail

@@ -71,9 +71,8 @@ class TensorPipeTransport final : public Transport,
   }
 
   void send(Rank to, Message message) override {
-    // A pipe needs the two to know each other, which is what the group's messages bring about.
-    const bool prefers_link =
-        !config_.pipe_everything || message.header.service == ServiceId::Group;
+    // A pipe needs the two to know each other.
+    const bool prefers_link = !config_.pipe_everything || message.may_meet_stranger;
     if (prefers_link && fits_frame(message)) {
       (links_.send(to, message) ? ring_messages_ : socket_messages_)
           .fetch_add(1, std::memory_order_relaxed);
