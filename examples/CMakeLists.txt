@@ -5,6 +5,7 @@ add_library(examples_common STATIC
   common/command_line.cpp
   common/console.cpp
   common/devices.cpp
+  common/report.cpp
   common/start.cpp
   common/text.cpp)
 target_include_directories(examples_common PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")

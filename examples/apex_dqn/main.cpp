@@ -21,6 +21,7 @@
 #include "apex_dqn/replay.h"
 #include "common/collectives.h"
 #include "common/console.h"
+#include "common/report.h"
 #include "common/start.h"
 #include "common/text.h"
 
@@ -164,8 +165,8 @@ bool learn(const Shared& shared, const Flags& flags, int rank, rpc::Options opti
   shared.replay.rpc_sync<&Replay::close>();
   const bool solved = reward[0].item<double>() >= flags.target;
   console.print("Mean reward " + fixed(reward[0].item<double>(), 1) + " over " +
-                counted(kTestEpisodes, "greedy episode") + (solved ? " reaches" : " misses") +
-                " the target of " + std::to_string(flags.target) + ", after " +
+                counted(kTestEpisodes, "greedy episode") + " " +
+                examples::verdict(solved, std::to_string(flags.target)) + ", after " +
                 counted(learner.updates(), "update") + " on " +
                 counted(shared.replay.rpc_sync<&Replay::added>(), "transition"));
   return solved;
@@ -197,10 +198,7 @@ bool run_worker(const Flags& flags, int rank, const rpc::Options& options) {
     act(shared, flags, rank);
   }
   worker.shutdown();  // Serves calls until every worker has got here.
-
-  if (flags.traffic) {
-    examples::print_traffic(name, worker);
-  }
+  examples::report_traffic(flags, name, worker);
   return succeeded;
 }
 

@@ -184,7 +184,7 @@ void CommandLine::add_text(const std::string& name, std::string& value,
 
 void CommandLine::add_folder(const std::string& name, std::optional<fs::path>& path,
                              const std::string& help) {
-  add_file(parser_->app, name, help, [&path](const std::string& text) { path = text; });
+  add_input(name, path, help);
   parser_->app.get_option(name)->type_name("DIR")->option_text("DIR");
 }
 

@@ -1,10 +1,11 @@
 #include "common/console.h"
 
-#include <cstdlib>
 #include <iostream>
 #include <string_view>
 #include <sys/ioctl.h>
 #include <unistd.h>
+
+#include "common/variable.h"
 
 namespace examples {
 namespace {
@@ -13,14 +14,9 @@ constexpr auto kRedrawInterval = std::chrono::milliseconds(50);
 constexpr int kLogWidth = 80;
 constexpr std::string_view kEraseLine = "\r\x1b[K";
 
-std::string_view environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 }  // namespace
 
-Console::Console() : terminal_(::isatty(STDOUT_FILENO) != 0 && environment("TERM") != "dumb") {}
+Console::Console() : terminal_(::isatty(STDOUT_FILENO) != 0 && variable("TERM") != "dumb") {}
 
 Console::~Console() {
   erase_status();
@@ -50,7 +46,7 @@ int Console::width() const {
 
 bool Console::shows_unicode() const {
   for (const char* name : {"LC_ALL", "LC_CTYPE", "LANG"}) {
-    if (const std::string_view locale = environment(name); !locale.empty()) {
+    if (const std::string locale = variable(name); !locale.empty()) {
       return terminal_ && (locale.ends_with("UTF-8") || locale.ends_with("utf8"));
     }
   }

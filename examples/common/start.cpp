@@ -11,10 +11,6 @@
 #include <tensorcall/transport/environment.h>
 #include <tensorcall/wire/error.h>
 
-#include "common/text.h"
-
-// The workers share one terminal, so each line is written whole.
-
 namespace examples {
 
 int start(CommandLine command_line, int argc, char** argv, const Work& work, const Spawn& spawn) {
@@ -40,18 +36,14 @@ int start(CommandLine command_line, int argc, char** argv, const Work& work, con
     at::set_num_threads(1);
     return work(rank, options) ? EXIT_SUCCESS : EXIT_FAILURE;
   } catch (const std::exception& error) {
-    // The text may be a peer's.
+    // The text may be a peer's. The workers share one terminal, so the line is written whole.
     std::cerr << speaker + ": " + tensorcall::printable(error.what()) + "\n";
     return EXIT_FAILURE;
   }
 }
 
-void print_traffic(const std::string& name, const tensorcall::Agent& worker) {
-  const auto traffic = worker.stats().traffic;
-  std::cout << name + " sent " + counted(traffic.link_messages, "message") +
-                   " over control links and " + grouped(traffic.pipe_messages) +
-                   " through TensorPipe\n"
-            << std::flush;
+void seed_for_rank(std::uint32_t seed, int rank) {
+  at::manual_seed(seed + 1'000'003U * rank);
 }
 
 }  // namespace examples

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
@@ -25,7 +26,7 @@ using Spawn = std::function<std::optional<int>()>;
 int start(CommandLine command_line, int argc, char** argv, const Work& work,
           const Spawn& spawn = {});
 
-/// Prints how many messages `worker` has sent over control links and through TensorPipe.
-void print_traffic(const std::string& name, const tensorcall::Agent& worker);
+/// `start` seeds all workers alike. This seeds libtorch anew, for one that draws data of its own.
+void seed_for_rank(std::uint32_t seed, int rank);
 
 }  // namespace examples

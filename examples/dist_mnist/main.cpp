@@ -17,6 +17,7 @@
 
 #include "common/collectives.h"
 #include "common/console.h"
+#include "common/report.h"
 #include "common/start.h"
 #include "common/text.h"
 #include "dist_mnist/data.h"
@@ -122,8 +123,8 @@ bool run_worker(const Flags& flags, int rank, rpc::Options options) {
   const bool learned = percent >= kTargetPercent;
   if (rank == 0) {
     console.print("Accuracy " + fixed(percent, 1) + "% on " +
-                  counted(data.test.count(), "test image") + (learned ? " reaches" : " misses") +
-                  " the target of " + fixed(kTargetPercent, 0) + "%");
+                  counted(data.test.count(), "test image") + " " +
+                  examples::percent_verdict(learned, kTargetPercent));
   }
   return learned || rank != 0;
 }

@@ -11,6 +11,7 @@
 
 #include "common/collectives.h"
 #include "common/console.h"
+#include "common/report.h"
 #include "common/start.h"
 #include "common/text.h"
 #include "hybrid_parallel/baskets.h"
@@ -91,7 +92,7 @@ bool run_worker(const Flags& flags, int rank, rpc::Options options) {
   const int trainer_count = flags.world_size - 1;
   const bool is_server = rank == trainer_count;
   const std::string name = is_server ? "server" : "trainer" + std::to_string(rank);
-  torch::manual_seed(flags.seed + 1'000'003U * rank);  // Each trainer draws its own baskets.
+  examples::seed_for_rank(flags.seed, rank);  // Each trainer draws its own baskets.
   if (!is_server) {  // Rows and their gradients go between this device and the server's.
     options.set_device_map("server", flags.devices.map(rank, trainer_count));
   }
@@ -116,15 +117,12 @@ bool run_worker(const Flags& flags, int rank, rpc::Options options) {
     const double percent = train(table, examples::join_replicas(flags, rank, trainers), flags);
     if (rank == 0) {
       learned = percent >= kTargetPercent;
-      console.print("Accuracy " + fixed(percent, 1) + "%" + (learned ? " reaches" : " misses") +
-                    " the target of " + fixed(kTargetPercent, 0) + "%");
+      console.print("Accuracy " + fixed(percent, 1) + "% " +
+                    examples::percent_verdict(learned, kTargetPercent));
     }
   }
   worker.shutdown();  // Serves calls until every worker has got here.
-
-  if (flags.traffic) {
-    examples::print_traffic(name, worker);
-  }
+  examples::report_traffic(flags, name, worker);
   return learned;
 }
 

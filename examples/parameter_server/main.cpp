@@ -12,6 +12,7 @@
 #include <tensorcall/rpc/rpc.h>
 
 #include "common/console.h"
+#include "common/report.h"
 #include "common/start.h"
 #include "common/text.h"
 #include "parameter_server/spirals.h"
@@ -99,7 +100,7 @@ class Server {
 void run_trainer(const rpc::RRef<Server>& server, int rounds, std::uint32_t seed,
                  c10::Device device) {
   const int rank = rpc::get_worker_info().rank;
-  torch::manual_seed(seed + 1'000'003U * rank);  // Each trainer draws its own points.
+  examples::seed_for_rank(seed, rank);  // Each trainer draws its own points.
   torch::nn::Sequential replica = make_network(device);
   const Tensors parameters = replica->parameters();
 
@@ -135,9 +136,8 @@ bool train(const Flags& flags) {
   const double percent = server.with_local(&Server::percent_correct);
   const bool learned = percent >= kTargetPercent;
   console.print("Accuracy " + fixed(percent, 1) + "% after " +
-                counted(server.with_local(&Server::updates), "update") +
-                (learned ? " reaches" : " misses") + " the target of " + fixed(kTargetPercent, 0) +
-                "%");
+                counted(server.with_local(&Server::updates), "update") + " " +
+                examples::percent_verdict(learned, kTargetPercent));
   return learned;
 }
 
@@ -152,10 +152,7 @@ bool run_worker(const Flags& flags, int rank, rpc::Options options) {
   rpc::Agent worker = rpc::init_rpc(name, registry, options);
   const bool succeeded = rank != 0 || train(flags);
   worker.shutdown();  // Serves calls until every worker has got here.
-
-  if (flags.traffic) {
-    examples::print_traffic(name, worker);
-  }
+  examples::report_traffic(flags, name, worker);
   return succeeded;
 }
 

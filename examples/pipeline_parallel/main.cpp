@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/console.h"
+#include "common/report.h"
 #include "common/start.h"
 #include "common/text.h"
 #include "pipeline_parallel/model.h"
@@ -61,8 +62,7 @@ bool train(const Flags& flags) {
   const double percent = percent_correct(network);
   const bool learned = percent >= kTargetPercent;
   console.print("Accuracy " + fixed(percent, 1) + "% on new pictures " +
-                (learned ? "reaches" : "misses") + " the target of " + fixed(kTargetPercent, 0) +
-                "%");
+                examples::percent_verdict(learned, kTargetPercent));
   return learned;
 }
 
@@ -79,10 +79,7 @@ bool run_worker(const Flags& flags, int rank, rpc::Options options) {
   rpc::Agent worker = rpc::init_rpc(name, registry, options);
   const bool succeeded = rank != 0 || train(flags);
   worker.shutdown();  // Serves calls until every worker has got here.
-
-  if (flags.traffic) {
-    examples::print_traffic(name, worker);
-  }
+  examples::report_traffic(flags, name, worker);
   return succeeded;
 }
 

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "common/start.h"
+#include "common/report.h"
 #include "common/text.h"
 #include "rl_cartpole/invitation.h"
 #include "rl_cartpole/progress.h"
@@ -115,18 +115,14 @@ bool train_with_whoever_comes(const Flags& flags, std::counting_semaphore<>& arr
     }
   }
 
-  if (flags.save) {
-    agent.with_local([&](Agent& local) { local.save(*flags.save); });
-  }
+  agent.with_local(&Agent::save_if_asked);
   progress.report();
   return progress.solved();
 }
 
 void leave(rpc::Agent& worker, const std::string& name, const Flags& flags) {
   worker.shutdown();  // In a dynamic group this waits for nobody.
-  if (flags.traffic) {
-    examples::print_traffic(name, worker);
-  }
+  examples::report_traffic(flags, name, worker);
 }
 
 }  // namespace

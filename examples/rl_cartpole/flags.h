@@ -23,6 +23,8 @@ struct Flags : examples::CommonFlags {
   std::vector<std::filesystem::path> curves;
 
   [[nodiscard]] int observers() const { return world_size - 1; }
+  /// Where --split-policy puts the output layer. The hidden one is on rank 1.
+  [[nodiscard]] int output_rank() const { return 2 % world_size; }
 };
 
 /// The command line that fills in `flags`.

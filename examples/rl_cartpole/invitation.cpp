@@ -4,7 +4,6 @@
 #include <array>
 #include <cctype>
 #include <cerrno>
-#include <cstdlib>
 #include <filesystem>
 #include <string_view>
 #include <sys/mman.h>
@@ -12,13 +11,12 @@
 #include <system_error>
 #include <unistd.h>
 
+#include "common/variable.h"
+
 namespace cartpole {
 namespace {
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
+using examples::variable;
 
 std::string shell_word(const std::string& text) {
   const auto is_plain = [](unsigned char c) {

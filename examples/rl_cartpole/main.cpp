@@ -6,6 +6,7 @@
 
 #include <tensorcall/launch/launch.h>
 
+#include "common/report.h"
 #include "common/start.h"
 #include "rl_cartpole/elastic.h"
 #include "rl_cartpole/progress.h"
@@ -35,9 +36,7 @@ bool train(const Flags& flags) {
     progress.record(agent.with_local(&Agent::finish_episode));
   }
 
-  if (flags.save) {
-    agent.with_local([&](Agent& local) { local.save(*flags.save); });
-  }
+  agent.with_local(&Agent::save_if_asked);
   progress.report();
   return progress.solved();
 }
@@ -63,7 +62,7 @@ int main(int argc, char** argv) {
     }
 
     if (rank == 0 && flags.split_policy) {  // States and actions stay on the CPU, and need no map.
-      for (const int host : {1, 2 % flags.world_size}) {
+      for (const int host : {1, flags.output_rank()}) {
         options.set_device_map(host, flags.devices.map(rank, host));
       }
     }
@@ -72,10 +71,7 @@ int main(int argc, char** argv) {
     rpc::Agent worker = rpc::init_rpc(name, registry, options);
     const bool succeeded = rank != 0 || train(flags);
     worker.shutdown();  // Serves calls until every worker has got here.
-
-    if (flags.traffic) {
-      examples::print_traffic(name, worker);
-    }
+    examples::report_traffic(flags, name, worker);
     return succeeded;
   };
   const auto spawn = [&] {

@@ -31,7 +31,7 @@ class Agent {
  public:
   explicit Agent(Flags flags)
       : flags_(std::move(flags)),
-        policy_(flags_.split_policy ? make_split_policy(1, 2 % flags_.world_size, flags_.devices)
+        policy_(flags_.split_policy ? make_split_policy(1, flags_.output_rank(), flags_.devices)
                                     : make_local_policy(flags_.devices.of(0))),
         reinforce_(flags_.gamma) {}
 
@@ -84,7 +84,11 @@ class Agent {
     return episode;
   }
 
-  void save(const std::filesystem::path& path) { policy_->save(path); }
+  void save_if_asked() {
+    if (flags_.save) {
+      policy_->save(*flags_.save);
+    }
+  }
 
  private:
   at::Tensor logits(const at::Tensor& states) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/console.h"
+#include "common/report.h"
 #include "common/start.h"
 #include "common/text.h"
 #include "rnn_model_parallel/corpus.h"
@@ -90,10 +91,7 @@ bool run_worker(const Flags& flags, int rank, rpc::Options options) {
   rpc::Agent worker = rpc::init_rpc(name, registry, options);
   const bool succeeded = !corpus || train(flags, *corpus);
   worker.shutdown();  // Serves calls until every worker has got here.
-
-  if (flags.traffic) {
-    examples::print_traffic(name, worker);
-  }
+  examples::report_traffic(flags, name, worker);
   return succeeded;
 }
 
