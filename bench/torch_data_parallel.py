@@ -1,6 +1,5 @@
 """One rank on PyTorch's DistributedDataParallel. It mirrors data_parallel_worker.cpp."""
 
-import argparse
 import json
 import os
 import time
@@ -8,6 +7,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch_flags import worker_parser
 
 BATCH_SIZE = 32
 CLASSES = 10
@@ -64,12 +64,7 @@ def time_steps(task: Task, seconds: float, min_samples: int) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--init-method", required=True)
-    parser.add_argument("--seconds", type=float, required=True)
-    parser.add_argument("--min-samples", type=int, required=True)
-    parser.add_argument("--task", nargs=2, action="append", default=[], metavar=("KIND", "SIZE"))
-    args = parser.parse_args()
+    args = worker_parser(__doc__).parse_args()
 
     torch.set_num_threads(1)
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

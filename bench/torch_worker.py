@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 import torch_cartpole
 from torch.distributed import autograd, rpc
+from torch_flags import worker_parser
 
 SERVER = 1
 PR_SET_PDEATHSIG = 1
@@ -228,11 +229,7 @@ def work_while_parent_lives(args: argparse.Namespace, rank: int, parent: int) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--init-method", required=True)
-    parser.add_argument("--seconds", type=float, required=True)
-    parser.add_argument("--min-samples", type=int, required=True)
-    parser.add_argument("--task", nargs=2, action="append", default=[], metavar=("KIND", "SIZE"))
+    parser = worker_parser(__doc__)
     parser.add_argument("--fork", type=int, default=0, help="be rank 0 of this many")
     parser.add_argument("--policy", type=Path, help="CartPole's first weights")
     parser.add_argument("--device", type=torch.device, default="cpu")
