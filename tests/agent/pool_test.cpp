@@ -26,7 +26,7 @@ TEST_CASE("As many handlers run at once as were asked for, and 16 by default", "
   });
   const Gate gate = Gate::make();
   const auto calls = repeat(threads + 5, [&] { return workers[0].rpc_async<&occupy>(1, gate); });
-  CHECK(eventually([&] { return arrivals(gate) == threads; }));
+  CHECK(reached_here(gate, threads));
   CHECK_FALSE(eventually([&] { return arrivals(gate) > threads; }, 100ms));
   CHECK(workers[1].stats().num_worker_threads == threads);
   CHECK(workers[1].stats().live_threads == threads);
@@ -70,7 +70,7 @@ TEST_CASE("Beyond max_threads, calls stay queued until a thread is free", "[CALL
   });
   const Gate gate = Gate::make();
   const auto calls = repeat(10, [&] { return workers[0].rpc_async<&wait_at>(1, gate); });
-  CHECK(eventually([&] { return arrivals(gate) == 4; }));
+  CHECK(reached_here(gate, 4));
   CHECK_FALSE(eventually([&] { return arrivals(gate) > 4; }, 100ms));
   open_gate(gate);
   rpc::wait_all(calls);

@@ -114,7 +114,7 @@ TEST_CASE("The scope follows a continuation and a co_await, whoever completes th
     calls.push_back(workers[0].rpc_async<&look_after_await>(target, gate));
     expected.insert(expected.end(), 2, scope);
   }
-  REQUIRE(eventually([&] { return arrivals(gate) == 6; }));
+  REQUIRE(reached_here(gate, 6));
   workers[2].rpc_sync<&open_gate>(0, gate);
   CHECK(rpc::wait_all(calls) == expected);
 }

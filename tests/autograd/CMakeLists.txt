@@ -3,10 +3,12 @@ tensorcall_add_test(autograd_tests
     backward_test.cpp
     context_test.cpp
     failure_test.cpp
-    protocol_test.cpp
+    features_test.cpp
+    pass_test.cpp
     random_graph_test.cpp
+    roster_test.cpp
     workers.cpp
-  LIBRARIES tensorcall_test_support
+  LIBRARIES tensorcall_test_probes
   OWN_MAIN
   EVERY_SETUP
   TIMEOUT 400)

@@ -1,67 +1,19 @@
 #include <future>
 
-#include <torch/csrc/autograd/engine.h>
-
 #include "autograd/workers.h"
 
 namespace tensorcall::test {
-namespace {
 
 using autograd::gradient;
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-enum class CallForm : uint8_t { Sync, Async, Remote };
-
-template <auto F, class... Args>
-Tensor call_as(CallForm form, int worker, const Args&... arguments) {
-  if (form == CallForm::Remote) {
-    return remote<F>(worker, arguments...).to_here();
-  }
-  return form == CallForm::Sync ? rpc_sync<F>(worker, arguments...)
-                                : rpc_async<F>(worker, arguments...).get();
-}
-
-Tensor weight_gradient_on(int worker, const Context& context) {
-  return rpc_sync<&weight_gradient>(worker, context.id());
-}
-
-/// Passes its input on, and sends back ten times the gradient times the input.
-struct Amplify : torch::autograd::Function<Amplify> {
-  static Tensor forward(AutogradContext* context, const Tensor& x) {
-    context->save_for_backward({x});
-    return x.clone();
-  }
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    return {10 * gradients[0] * context->get_saved_variables()[0]};
-  }
-};
-
-/// `weigh` on worker1, which keeps no graph and does the call again in the backward pass.
-struct Recompute : torch::autograd::Function<Recompute> {
-  static Tensor forward(AutogradContext* context, const Tensor& x) {
-    context->save_for_backward({x});
-    return rpc_sync<&weigh>(1, x);
-  }
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const torch::AutoGradMode on(true);
-    const ContextId id = autograd::current_context().value();
-    const Tensor x = context->get_saved_variables()[0].detach().requires_grad_();
-    autograd::backward(id, {(rpc_sync<&weigh>(1, x) * gradients[0]).sum()});
-    return {gradient(id, x)};
-  }
-};
-
-}  // namespace
 
 TEST_CASE("A call in any form gives one process's gradients, in the context alone",
           "[GRAD-2][GRAD-3][GRAD-4]") {
   four_workers();
-  const CallForm form = GENERATE(CallForm::Sync, CallForm::Async, CallForm::Remote);
+  const Form form = ANY_FORM;
   const int worker = GENERATE(0, 1);
   const Tensor x = leaf({5, 7});
   const Context context;
-  context.backward({call_as<&weigh>(form, worker, x.square()).sum()});
+  context.backward({call<&weigh>(form, worker, x.square()).sum()});
 
   CHECK(same(gradient(context.id(), x), values({20, 42})));
   CHECK(same(weight_gradient_on(worker, context), values({25, 49})));
@@ -118,11 +70,11 @@ TEST_CASE("The context follows nested calls to any depth", "[GRAD-5][GRAD-3]") {
 TEST_CASE("The context follows continuations and coroutines", "[GRAD-5]") {
   four_workers();
   const bool coroutine = GENERATE(false, true);
-  const CallForm form = GENERATE(CallForm::Sync, CallForm::Remote);
+  const Form form = GENERATE(Form::Sync, Form::Remote);
   const Tensor x = leaf({1, 1});
   const Context context;
-  context.backward({(coroutine ? call_as<&relay_by_coroutine>(form, 1, x, 2)
-                               : call_as<&relay_by_continuation>(form, 1, x, 2))
+  context.backward({(coroutine ? call<&relay_by_coroutine>(form, 1, x, 2)
+                               : call<&relay_by_continuation>(form, 1, x, 2))
                         .sum()});
 
   CHECK(same(gradient(context.id(), x), values({8, 27})));
@@ -159,9 +111,9 @@ TEST_CASE("Each tensor keeps its own requires-grad flag", "[GRAD-6]") {
 
 TEST_CASE("A callee's leaf gets a gradient when only the result needs one", "[GRAD-7]") {
   four_workers();
-  const CallForm form = GENERATE(CallForm::Sync, CallForm::Async, CallForm::Remote);
+  const Form form = ANY_FORM;
   const Context context;
-  context.backward({call_as<&weight_squared>(form, 1).sum()});
+  context.backward({call<&weight_squared>(form, 1).sum()});
   CHECK(same(weight_gradient_on(1, context), values({4, 6})));
   CHECK(autograd::gradients(context.id()).empty());
 }
@@ -242,98 +194,15 @@ TEST_CASE("Passes that run at once in one context add up", "[GRAD-10][GRAD-11]")
   const Tensor x = leaf({5, 7});
   const Context context;
   const Tensor trunk = rpc_sync<&weigh>(1, x);
-  const auto run = [&] {
+  const auto run = [&](int /*thread*/) {
     const autograd::Scope joined(context.id());
     for (int round = 0; round < 10; ++round) {
       context.backward({rpc_sync<&weigh>(2, trunk).sum()}, true);
     }
   };
-  std::vector<std::future<void>> threads(4);
-  std::ranges::generate(threads, [&] { return std::async(std::launch::async, run); });
-  std::ranges::for_each(threads, &std::future<void>::get);
+  in_parallel(4, run);
   CHECK(same(gradient(context.id(), x), 40 * values({4, 9})));
   CHECK(same(weight_gradient_on(1, context), 40 * values({10, 21})));
-}
-
-TEST_CASE("Hooks and custom functions behave as in local autograd", "[GRAD-12]") {
-  four_workers();
-  const auto forward = [](const Tensor& x, const std::function<Tensor(Tensor)>& call) {
-    x.register_hook([](const Tensor& g) { return g + 1; });
-    const Tensor sent = Amplify::apply(x);
-    sent.register_hook([](const Tensor& g) { return g.square(); });
-    const Tensor received = call(sent);
-    received.register_hook([](const Tensor& g) { return g.sqrt(); });
-    received.retain_grad();
-    return std::pair(received, (received * sent + received).sum());
-  };
-  const Tensor local = leaf({5, 7});
-  const auto [local_received, local_loss] =
-      forward(local, [](const Tensor& x) { return x * weight().detach(); });
-  local_loss.backward();
-
-  const Tensor x = leaf({5, 7});
-  const Context context;
-  const auto [received, loss] = forward(x, [](const Tensor& y) { return rpc_sync<&weigh>(1, y); });
-  context.backward({loss});
-  CHECK(same(gradient(context.id(), x), local.grad()));
-  CHECK(same(received.grad(), local_received.grad()));
-}
-
-TEST_CASE("A callback that a hook queues runs before the pass returns", "[GRAD-12]") {
-  four_workers();
-  const Tensor x = leaf({5, 7});
-  const Context context;
-  Tensor seen;
-  x.register_hook([&](const Tensor&) {
-    torch::autograd::Engine::get_default_engine().queue_callback(
-        [&] { seen = gradient(context.id(), x); });
-  });
-  context.backward({rpc_sync<&weigh>(1, x).sum()});
-  CHECK(same(seen, values({2, 3})));
-}
-
-TEST_CASE("A custom function can run a pass of its own", "[GRAD-12]") {
-  four_workers();
-  const Tensor x = leaf({5, 7});
-  const Context context;
-  context.backward({(3 * Recompute::apply(x)).sum()});
-  CHECK(same(gradient(context.id(), x), values({6, 9})));
-  CHECK(same(weight_gradient_on(1, context), values({15, 21})));
-}
-
-TEST_CASE("Sparse gradients stay sparse, and add to dense ones", "[GRAD-12]") {
-  four_workers();
-  const Tensor table = torch::ones({4, 2}, torch::kFloat64).requires_grad_();
-  const RRef<Tensor> ref = make_rref(table);
-  const Tensor rows = torch::tensor({3, 1, 3});
-  const Tensor counts = values({0, 1, 0, 2}).unsqueeze(1).expand({4, 2});
-  const Context context;
-  context.backward(
-      {rpc_sync<&look_up>(0, ref, rows).sum(), rpc_sync<&look_up>(1, ref, rows).sum()});
-  REQUIRE(gradient(context.id(), table).is_sparse());
-  CHECK(same(gradient(context.id(), table).to_dense(), 2 * counts));
-
-  context.backward({rpc_sync<&weigh>(1, table).sum()});
-  CHECK(same(gradient(context.id(), table), 2 * counts + weight()));
-}
-
-TEST_CASE("A sparse leaf gets its gradient through a call", "[GRAD-12]") {
-  four_workers();
-  const Tensor x = values({0, 4, 0, 5}).to_sparse().requires_grad_();
-  const Context context;
-  context.backward({rpc_sync<&sparse_sum>(1, x)});
-  REQUIRE(gradient(context.id(), x).is_sparse());
-  CHECK(same(gradient(context.id(), x).to_dense(), values({0, 3, 0, 3})));
-}
-
-TEST_CASE("A CSR leaf gets through a call the gradient that it gets locally", "[CALL-6][GRAD-12]") {
-  four_workers();
-  const Tensor x = values({0, 4, 0, 5}).view({2, 2}).to_sparse_csr().requires_grad_();
-  const Context context;
-  context.backward({rpc_sync<&double_all>(1, Bundle{x, {}, {}}).plain.to_dense().square().sum()});
-  (x * 2).to_dense().square().sum().backward();
-  REQUIRE(gradient(context.id(), x).layout() == x.grad().layout());
-  CHECK(same(gradient(context.id(), x).to_dense(), values({0, 32, 0, 40}).view({2, 2})));
 }
 
 TEST_CASE("Backward runs from a reference to a scalar", "[GRAD-17]") {

@@ -142,16 +142,16 @@ TEST_CASE("A release that overtakes a call does not let it open the context agai
 
 TEST_CASE("Work that outlives its context finishes, and leaves nothing behind", "[GRAD-16]") {
   LocalCluster workers(3, serve_autograd);
-  Gate gate;
+  const Gate gate = Gate::make();
   Future<Tensor> late;
   {
     const Context context(workers[0]);
-    late = rpc_async<&relay_late>(1, leaf({1, 1}), std::vector{2, 0});
-    REQUIRE(gate.reached());
+    late = rpc_async<&relay_late>(1, gate, leaf({1, 1}), std::vector{2, 0});
+    REQUIRE(reached_here(gate));
   }
   const bool release_comes_first = GENERATE(false, true);
   REQUIRE((!release_comes_first || no_contexts_left(workers)));
-  gate.open();
+  open_gate(gate);
   CHECK(same(late.get(), values({8, 27})));
   CHECK(workers[0].stats().autograd_contexts == 0);
   CHECK(no_contexts_left(workers));

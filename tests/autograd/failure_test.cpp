@@ -83,12 +83,11 @@ TEST_CASE("Anomaly detection finds the node that made a NaN", "[GRAD-12][GRAD-14
 TEST_CASE("A pass that overruns times out alone", "[GRAD-14][FAULT-3]") {
   four_workers();
   const Context context;
-  const Tensor loss = rpc_sync<&gated>(1, leaf({1, 1})).sum();
-  {
-    const Gate gate;
-    CHECK_FAILS(context.backward({loss}, false, 100ms), TimeoutError, "100 ms", "worker1");
-    check_a_later_pass_works(context, 1);
-  }
+  const Gate gate = Gate::make();
+  const Tensor loss = rpc_sync<&gated>(1, leaf({1, 1}), gate).sum();
+  CHECK_FAILS(context.backward({loss}, false, 100ms), TimeoutError, "100 ms", "worker1");
+  check_a_later_pass_works(context, 1);
+  open_gate(gate);
   check_a_later_pass_works(context, 1);
 }
 
@@ -153,23 +152,24 @@ TEST_CASE("A pass through a worker that has died fails", "[GRAD-15]") {
   CHECK(error_of<PeerLostError>([&] { context.backward({direct.sum()}); }).worker() == "worker2");
   check_a_later_pass_works(context, 1);
 
-  const Gate gate;
-  auto pass = start_backward(context, rpc_sync<&gated>(3, leaf({1, 1})).sum());
-  REQUIRE(gate.reached());
+  const Gate gate = Gate::make();
+  auto pass = start_backward(context, rpc_sync<&gated>(3, leaf({1, 1}), gate).sum());
+  REQUIRE(reached_here(gate));
   cluster.kill(3);
   CHECK_FAILS(pass.get(), PeerLostError, "worker3");
+  open_gate(gate);
 }
 
 TEST_CASE("A pass fails when its context closes or its agent stops", "[GRAD-16]") {
   LocalCluster workers(3, serve_autograd);
   auto context = std::make_unique<Context>(workers[2]);
-  const Tensor loss = rpc_sync<&gated>(1, leaf({1, 1})).sum();
-  Gate gate;
+  const Gate gate = Gate::make();
+  const Tensor loss = rpc_sync<&gated>(1, leaf({1, 1}), gate).sum();
   auto pass = std::async(std::launch::async, [&, id = context->id()] {
     const autograd::Scope joined(workers[2], id);
     autograd::backward(id, {loss});
   });
-  REQUIRE(gate.reached());
+  REQUIRE(reached_here(gate));
   SECTION("closed") {
     context.reset();
     CHECK_FAILS(pass.get(), CancelledError, "closed during the pass");
@@ -178,7 +178,7 @@ TEST_CASE("A pass fails when its context closes or its agent stops", "[GRAD-16]"
     workers[2].shutdown_now();
     CHECK_FAILS(pass.get(), CancelledError, "worker2", "stopped");
   }
-  gate.open();
+  open_gate(gate);
   CHECK(no_contexts_left(workers));
 }
 

@@ -7,8 +7,6 @@ namespace tensorcall::test {
 namespace {
 
 std::atomic<int> sine_hook_runs = 0;
-std::atomic<bool> gate_open = true;
-std::atomic<bool> gate_reached = false;
 
 }  // namespace
 
@@ -82,9 +80,9 @@ Tensor booby_trap(Tensor x) {
   return y;
 }
 
-Tensor gated(Tensor x) {
+Tensor gated(Tensor x, Gate gate) {
   Tensor y = x * 2;
-  y.register_hook([](const Tensor&) { rpc_sync<&wait_at_gate>(0); });
+  y.register_hook([gate](const Tensor&) { rpc_sync<&occupy>(0, gate); });
   return y;
 }
 
@@ -127,6 +125,10 @@ Tensor weight_gradient(ContextId context) {
   return autograd::gradient(context, weight());
 }
 
+Tensor weight_gradient_on(int worker, const Context& context) {
+  return rpc_sync<&weight_gradient>(worker, context.id());
+}
+
 Tensor referenced_gradient(ContextId context, RRef<Tensor> leaf) {
   return autograd::gradient(context, leaf.local_value());
 }
@@ -161,40 +163,21 @@ void abandon_a_context() {
   rpc_sync<&relay>(2, leaf({1, 1}), std::vector{0});
 }
 
-Gate::Gate() {
-  gate_open = false;
-  gate_reached = false;
-}
-
-void Gate::open() {
-  gate_open = true;
-}
-
-bool Gate::reached() const {
-  return eventually([] { return gate_reached.load(); });
-}
-
-void wait_at_gate() {
-  gate_reached = true;
-  if (!eventually([] { return gate_open.load(); })) {
-    throw std::runtime_error("the gate never opened");
-  }
-}
-
-Tensor relay_late(Tensor x, std::vector<int> route) {
-  wait_at_gate();
+Tensor relay_late(Gate gate, Tensor x, std::vector<int> route) {
+  occupy(gate);
   return relay(std::move(x), std::move(route));
 }
 
 void serve_autograd(Setup& worker) {
   torch::set_num_threads(1);
   weight();
+  add_probes(worker);
   worker.registry
       .add<&product, &weigh, &weight_squared, &relay, &relay_by_continuation, &relay_by_coroutine,
            &weigh_referenced, &make_leaf, &booby_trap, &gated, &counted_sine, &look_up, &sparse_sum,
            &step_weight, &double_all, &observe, &weight_gradient, &referenced_gradient,
            &weight_has_grad_field, &count_gradients, &count_contexts, &hook_runs, &open_and_close,
-           &backward_here, &abandon_a_context, &wait_at_gate, &relay_late>();
+           &backward_here, &abandon_a_context, &relay_late>();
   serve_random_graphs(worker.registry);
 }
 

@@ -10,7 +10,7 @@
 #include <tensorcall/rpc/rpc.h>
 
 #include "catch_and_torch.h"
-#include "support/support.h"
+#include "support/probes.h"
 
 namespace tensorcall::test {
 
@@ -38,8 +38,8 @@ Tensor weigh_referenced(RRef<Tensor> x);
 RRef<Tensor> make_leaf(std::vector<double> numbers);
 /// Twice `x`. Its backward step throws a std::out_of_range.
 Tensor booby_trap(Tensor x);
-/// Twice `x`. Its backward step calls `wait_at_gate` on worker0.
-Tensor gated(Tensor x);
+/// Twice `x`. Its backward step waits at the gate on worker0.
+Tensor gated(Tensor x, Gate gate);
 /// `sin(x)`, counting the runs of its hook in `hook_runs`.
 Tensor counted_sine(Tensor x);
 Tensor look_up(RRef<Tensor> table, Tensor rows);
@@ -62,6 +62,7 @@ struct Seen {
 };
 Seen observe(Tensor x);
 Tensor weight_gradient(ContextId context);
+Tensor weight_gradient_on(int worker, const Context& context);
 Tensor referenced_gradient(ContextId context, RRef<Tensor> leaf);
 bool weight_has_grad_field();
 size_t count_gradients(ContextId context);
@@ -73,17 +74,8 @@ void backward_here(Tensor x);
 /// Opens a context that is never closed, and reaches worker0 in it by way of worker2.
 void abandon_a_context();
 
-/// Holds up handlers of `wait_at_gate` in this process, until it is opened or destroyed.
-class Gate {
- public:
-  Gate();
-  ~Gate() { open(); }
-  void open();
-  bool reached() const;
-};
-void wait_at_gate();
 /// Waits at the gate, and then does `relay`.
-Tensor relay_late(Tensor x, std::vector<int> route);
+Tensor relay_late(Gate gate, Tensor x, std::vector<int> route);
 
 void serve_autograd(Setup& worker);
 void serve_random_graphs(Registry& registry);

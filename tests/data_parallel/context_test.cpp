@@ -99,13 +99,11 @@ TEST_CASE("Replicas behind calls average the gradients of their callers' context
     std::vector summed = ids;
     group->allreduce(summed)->wait();
 
-    torch::nn::Sequential alone = make_network(0);
-    loss_of(alone->forward(at::cat({batch_of(0), batch_of(1)}))).backward();
     Tensors found;
     for (const at::Tensor& parameter : ddp.parameters()) {
       found.push_back(autograd::gradient(ids[0][1 - rank].item<int64_t>(), parameter));
     }
-    expect_close(found, gradients_of(*alone));
+    expect_close(found, joined_gradients(0));
     group->barrier()->wait();
   }));
 }

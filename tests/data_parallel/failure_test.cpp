@@ -91,11 +91,7 @@ TEST_CASE("A replica's death is an error on all the others, which names it", "[D
     expect_error<PeerLostError>(train, {"lost", "rank 4"});
     expect_error<PeerLostError>([&] { ddp.join(); }, {"lost", "rank 4"});
   };
-  std::deque<std::future<void>> survivors;
-  for (int rank = 0; rank < 4; ++rank) {
-    survivors.push_back(std::async(std::launch::async, survive, rank));
-  }
-  for (auto& survivor : survivors) {
+  for (auto& survivor : start_threads(4, survive)) {
     CHECK_NOTHROW(survivor.get());
   }
   CHECK(doomed.wait() == 128 + SIGKILL);
@@ -127,9 +123,7 @@ TEST_CASE("A replica whose pass throws half-way can go on with another batch", "
     ddp->zero_grad();
     loss_of(ddp(batch_of(rank, 1))).backward();
 
-    torch::nn::Sequential alone = make_network(0);
-    loss_of(alone->forward(at::cat({batch_of(0, 1), batch_of(1, 1)}))).backward();
-    expect_close(gradients_of(ddp.module()), gradients_of(*alone));
+    expect_close(gradients_of(ddp.module()), joined_gradients(1));
   }));
 }
 

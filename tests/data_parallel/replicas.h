@@ -79,6 +79,13 @@ inline at::Tensor loss_of(const at::Tensor& output) {
   return (output - 1).square().mean();
 }
 
+/// What one process gets for `make_network(0)` from the batches of ranks 0 and 1 together.
+inline Tensors joined_gradients(int step) {
+  torch::nn::Sequential alone = make_network(0);
+  loss_of(alone->forward(at::cat({batch_of(0, step), batch_of(1, step)}))).backward();
+  return gradients_of(*alone);
+}
+
 inline Group join_group(int rank, int size, const std::string& init_method,
                         Duration timeout = kPatience) {
   return init_process_group(Setup(rank, size, init_method).options, timeout);
@@ -90,18 +97,11 @@ inline void on_ranks(int size, const std::function<void(int rank, const Group&)>
                      Duration timeout = kPatience) {
   const FreePort port;
   std::vector<Group> groups(size);
-  std::vector<std::future<void>> runs;
-  runs.reserve(size);
-  for (int rank = 0; rank < size; ++rank) {
-    runs.push_back(std::async(std::launch::async, [&, rank] {
-      at::set_num_threads(1);
-      groups[rank] = join_group(rank, size, port.init_method(), timeout);
-      work(rank, groups[rank]);
-    }));
-  }
-  for (auto& run : runs) {
-    run.get();
-  }
+  in_parallel(size, [&](int rank) {
+    at::set_num_threads(1);
+    groups[rank] = join_group(rank, size, port.init_method(), timeout);
+    work(rank, groups[rank]);
+  });
 }
 
 /// Trains for 50 steps from a seed of this rank's own, beside a model that gets the joined batches.

@@ -141,9 +141,7 @@ TEST_CASE("A gradient that is kept does not change in later passes", "[DDP-5]") 
     loss_of(ddp(batch_of(rank, 1))).backward();
     expect_close({kept}, {copy}, 0);
 
-    torch::nn::Sequential alone = make_network(0);
-    loss_of(alone->forward(at::cat({batch_of(0, 1), batch_of(1, 1)}))).backward();
-    expect_close(gradients_of(ddp.module()), gradients_of(*alone));
+    expect_close(gradients_of(ddp.module()), joined_gradients(1));
   }));
 }
 

@@ -42,6 +42,12 @@ void need_device() {
   }
 }
 
+void need_simulated_device() {
+  if (on_real_gpu()) {
+    SKIP("it needs the simulated device");
+  }
+}
+
 c10::Device device(int index) {
   const c10::DeviceType type = on_real_gpu() ? c10::kCUDA : c10::kPrivateUse1;
   return {type,

@@ -11,6 +11,8 @@ namespace tensorcall::test {
 bool on_real_gpu();
 /// Skips the test if it is to run on a GPU and there is none.
 void need_device();
+/// Skips the test if it is to run on a GPU, which cannot be held up or made to fail.
+void need_simulated_device();
 /// Device 0 or 1. On a machine with one GPU, both are that.
 c10::Device device(int index);
 

@@ -30,10 +30,6 @@ bool has_channel(const rpc::Stats& stats, int peer, rpc::TensorChannel channel) 
   return std::ranges::count(stats.peers.at(peer).path.channels, channel) == 1;
 }
 
-bool takes_shortcuts() {
-  return rpc::detail::env_flag("TENSORCALL_SAME_HOST_SHORTCUTS").value_or(true);
-}
-
 /// The error of a group of two in which worker0 has these options.
 std::string start_up_error(const std::function<void(rpc::Options&)>& configure_caller,
                            const std::vector<c10::Device>& devices_of_callee = {}) {
@@ -172,15 +168,15 @@ TEST_CASE("Tensors go through a device's channel, or else through pinned memory"
     // The better channel cannot see the peer's devices, which would have ended the process.
     CHECK_FALSE(has_channel(stats, kSwapped, rpc::TensorChannel::CudaXth));
     CHECK(has_channel(stats, kSwapped, rpc::TensorChannel::CudaIpc) ==
-          (has_device_channels() && takes_shortcuts()));
+          (has_device_channels() && allows_shortcuts()));
     CHECK(has_channel(stats, kSwapped, rpc::TensorChannel::CudaBasic) ==
-          (has_device_channels() && !takes_shortcuts()));
+          (has_device_channels() && !allows_shortcuts()));
   }
 }
 
 TEST_CASE("A channel that knows peers by their process serves one agent of each", "[CUDA-1]") {
   need_device();
-  if (on_real_gpu() || !has_device_channels() || !takes_shortcuts()) {
+  if (on_real_gpu() || !has_device_channels() || !allows_shortcuts()) {
     SKIP("these agents would not use that channel");
   }
   LocalCluster workers(3, [](Setup& worker) {
@@ -279,16 +275,13 @@ TEST_CASE("A map that does not fit its peer is an error at start-up", "[CUDA-4]"
 
 TEST_CASE("A dynamic group's map may name a member that joins later", "[CUDA-1][CUDA-4]") {
   need_device();
-  if (uses_process_group()) {
-    SKIP("a process group has a fixed size");
-  }
+  needs_tensorpipe_backend();
   end_shared_cluster();
   const FreePort port;
   const auto join = [&](int rank, const std::vector<c10::Device>& devices) {
     Setup worker(rank, 1, port.init_method());
     add_device_handlers(worker);
-    worker.options.world_size.reset();
-    worker.options.dynamic = true;
+    make_dynamic(worker);
     worker.options.devices = devices;
     if (rank == 0) {
       worker.options.set_device_map("worker1", {{device(0), device(1)}});

@@ -76,6 +76,12 @@ void serve(Setup& worker) {
       .add_constructor<Journal>();
 }
 
+/// For two workers, each of which gets the tensors of the other's device on its CPU.
+void serve_pair_on_cpu(Setup& worker) {
+  add_device_handlers(worker);
+  worker.options.set_device_map(1 - worker.rank, {{device(0), at::kCPU}});
+}
+
 /// At its end, checks that no worker has synchronized a device or freed memory too early.
 struct Watched {
   ~Watched() {
@@ -260,10 +266,8 @@ TEST_CASE("Gathered and batched tensors are ordered after their producers", "[CU
 }
 
 TEST_CASE("A stream that is busy holds back neither its thread nor other calls", "[CUDA-5]") {
+  need_simulated_device();
   const Watched group;
-  if (on_real_gpu()) {
-    SKIP("only the simulated device can be held up");
-  }
   const int to = GENERATE(kSwapped, kCrossed);
   const rpc::RRef<Journal> journal = rpc::remote<Journal>(to);
   const OtherStream other(device(0));
@@ -284,13 +288,9 @@ TEST_CASE("A stream that is busy holds back neither its thread nor other calls",
 
 TEST_CASE("A device that fails ends its calls at once, and takes no room from later ones",
           "[CUDA-5]") {
-  need_device();
-  if (on_real_gpu()) {
-    SKIP("only the simulated device can fail and recover");
-  }
+  need_simulated_device();
   LocalCluster workers(2, [](Setup& worker) {
-    add_device_handlers(worker);
-    worker.options.set_device_map(1 - worker.rank, {{device(0), at::kCPU}});
+    serve_pair_on_cpu(worker);
     worker.options.limits.max_queued_bytes = 65536;
   });
   const CapturedLog log;
@@ -303,14 +303,8 @@ TEST_CASE("A device that fails ends its calls at once, and takes no room from la
 }
 
 TEST_CASE("A device that never finishes hangs neither a call nor a stop", "[CUDA-5]") {
-  need_device();
-  if (on_real_gpu()) {
-    SKIP("only the simulated device can be held up");
-  }
-  LocalCluster workers(2, [](Setup& worker) {
-    add_device_handlers(worker);
-    worker.options.set_device_map(1 - worker.rank, {{device(0), at::kCPU}});
-  });
+  need_simulated_device();
+  LocalCluster workers(2, serve_pair_on_cpu);
   const OtherStream other(device(0));
   const late::Hold hold(other.stream());
   CHECK_FAILS(workers[0].rpc_sync<&where>({1, 50ms}, pending(1, 5, device(0))), rpc::TimeoutError,

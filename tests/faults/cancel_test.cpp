@@ -70,7 +70,7 @@ TEST_CASE("A cancelled call fails at once, and never starts if it was queued", "
   const Gate busy = Gate::make();
   const Gate never = Gate::make();
   const auto running = workers[0].rpc_async<&occupy>(to, busy);
-  REQUIRE(eventually([&] { return arrivals(busy) == 1; }));
+  REQUIRE(reached_here(busy));
 
   for (const int size : {1, 4'000'000}) {
     const auto queued = workers[0].rpc_async<&arrive_with>(to, never, torch::zeros({size}));
@@ -158,7 +158,7 @@ TEST_CASE("A call that overruns has the same error, whichever side notices first
   // On a crowded machine the caller's timer can be the last thing to run.
   const Gate timer = Gate::make();
   workers[0].core()->timers().schedule(rpc::detail::Clock::now(), [timer] { occupy(timer); });
-  REQUIRE(eventually([&] { return arrivals(timer) == 1; }));
+  REQUIRE(reached_here(timer));
   CHECK_FAILS(workers[0].rpc_sync<&work_until_cancelled>({1, 20ms}, Gate::make()),
               rpc::TimeoutError, "timed out after 20 ms");
   open_gate(timer);

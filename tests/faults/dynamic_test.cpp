@@ -20,14 +20,10 @@ int64_t read(const rpc::RRef<Tracked>& object) {
 }
 
 Setup member(const std::string& name, const std::string& init_method) {
-  Setup setup(0, 0, init_method);
-  setup.name = name;
-  setup.options.dynamic = true;
-  setup.options.rank.reset();
-  setup.options.world_size.reset();
-  add_probes(setup);
-  setup.registry.add<&cube_via, &read>();
-  return setup;
+  return dynamic_member(name, init_method, [](Setup& worker) {
+    add_probes(worker);
+    worker.registry.add<&cube_via, &read>();
+  });
 }
 
 rpc::Agent join(const std::string& name, const std::string& init_method,
@@ -56,9 +52,7 @@ class Place {
  public:
   explicit Place(bool is_file = false)
       : address(is_file ? file_.init_method() : port_.init_method()) {
-    if (uses_process_group()) {
-      SKIP("dynamic groups need the TensorPipe backend");
-    }
+    needs_tensorpipe_backend();
     end_shared_cluster();
   }
 
@@ -151,7 +145,7 @@ TEST_CASE("A member that stops finishes its calls, waits for nobody to stop, and
   const auto held_by_leaver = leaver.remote<Tracked>("stayer", 2);
   const Gate gate = Gate::make();
   const auto under_way = stayer.rpc_async<&value_after>("leaver", gate, 3);
-  REQUIRE(eventually([&] { return arrivals(gate) == 1; }));
+  REQUIRE(reached_here(gate));
 
   auto leaving = std::async(std::launch::async, [&] { leaver.shutdown(kPatience); });
   CHECK(events.comes_to({"+leaver", "+third", "-leaver"}));

@@ -38,7 +38,7 @@ std::vector<rpc::Future<void>> fill_window(const rpc::Agent& agent, int to, Gate
   const at::Tensor load = torch::zeros({large ? kQuarterWindowOfFloats : 1});
   std::vector<rpc::Future<void>> calls(large ? 4 : kSmallCallsInWindow);
   std::ranges::generate(calls, [&] { return agent.rpc_async<&take_later>(to, gate, load); });
-  REQUIRE(eventually([&] { return arrivals(gate) == std::ssize(calls); }));
+  REQUIRE(reached_here(gate, std::ssize(calls)));
   return calls;
 }
 

@@ -1,12 +1,11 @@
 // The fuzzers' seeds and earlier findings, through the same entry points.
 
 #include <filesystem>
-#include <fstream>
-#include <iterator>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
 
+#include "support/files.h"
 #include "target.h"
 
 namespace tensorcall::fuzz {
@@ -44,8 +43,7 @@ TEST_CASE("Each earlier finding of the fuzzers is refused", "[SEC-5]") {
     for (const auto& entry : std::filesystem::directory_iterator(FINDINGS_FOLDER)) {
       if (entry.path().filename().string().starts_with(target.name)) {
         CAPTURE(entry.path().filename());
-        std::ifstream file(entry.path(), std::ios::binary);
-        CHECK(target.run(std::string(std::istreambuf_iterator<char>(file), {})));
+        CHECK(target.run(test::read_file(entry.path())));
         ++findings;
       }
     }

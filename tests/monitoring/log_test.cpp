@@ -52,7 +52,7 @@ TEST_CASE("A job that goes well logs nothing, unless it is asked to", "[log]") {
 }
 
 TEST_CASE("A sink gets links, joins and losses on a thread of its own", "[log]") {
-  needs_dynamic_groups();
+  needs_tensorpipe_backend();
   std::string lines;
   const auto restore = restore_log_at_end();
   const CapturedLog log;

@@ -75,7 +75,7 @@ TEST_CASE("Constructors, methods, fetches and barriers are counted by name", "[s
   CHECK(object.remote<&Tracked::value>().to_here() == 7);
   const Gate gate = Gate::make();
   const auto doomed = workers[0].remote<&fail_later>(1, gate);
-  REQUIRE(eventually([&] { return arrivals(gate) == 1; }));
+  REQUIRE(reached_here(gate));
   CHECK(function_named(workers[1].stats(), "::fail_later").handled.in_flight == 1);
   open_gate(gate);
   workers.on_each([](Agent& agent) { agent.barrier(); });
@@ -97,7 +97,7 @@ TEST_CASE("Calls behind a stuck handler show as queued, oldest first", "[stats]"
   });
   const Gate gate = Gate::make();
   const auto stuck = workers[0].rpc_async<&occupy>(1, gate);
-  REQUIRE(eventually([&] { return arrivals(gate) == 1; }));
+  REQUIRE(reached_here(gate));
   std::vector<Future<int64_t>> behind;
   behind.reserve(40);
   for (int call = 0; call < 40; ++call) {
@@ -140,10 +140,9 @@ TEST_CASE("A peer's entry names the link and the channels in use", "[stats][path
     CHECK(channels() == "process_group");
     return;
   }
-  const bool is_near = detail::env_flag("TENSORCALL_SAME_HOST_SHORTCUTS").value_or(true);
   CHECK(path().link == LinkKind::None);
   workers[0].rpc_sync<&sum>(1, 1, 2);
-  CHECK(path().link == (is_near ? LinkKind::Ring : LinkKind::Socket));
+  CHECK(path().link == (allows_shortcuts() ? LinkKind::Ring : LinkKind::Socket));
   CHECK(channels().empty());
   workers[0].rpc_sync<&doubled>(1, torch::ones({100'000}));
   workers[0].rpc_sync<&doubled>(1, torch::ones({100'000}));
@@ -152,7 +151,7 @@ TEST_CASE("A peer's entry names the link and the channels in use", "[stats][path
 }
 
 TEST_CASE("Members that have gone from a dynamic group share one entry", "[stats]") {
-  needs_dynamic_groups();
+  needs_tensorpipe_backend();
   const FreePort port;
   const Agent host = newcomer("host", port.init_method()).start();
   for (int visit = 0; visit < 5; ++visit) {

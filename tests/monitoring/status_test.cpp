@@ -166,7 +166,7 @@ TEST_CASE("A wrong token is refused with the reason, and no query disturbs the j
 }
 
 TEST_CASE("Status follows a dynamic group beyond its first member", "[status]") {
-  needs_dynamic_groups();
+  needs_tensorpipe_backend();
   const FreePort port;
   const ScratchFile file;
   const std::string address = GENERATE(true, false) ? file.init_method() : port.init_method();
@@ -202,7 +202,7 @@ TEST_CASE("A stop that waits for a handler can be seen, on a user's own group to
   Agent callee = starting.get();
   const Gate gate = Gate::make();
   const auto stuck = caller.rpc_async<&occupy>(1, gate);
-  REQUIRE(eventually([&] { return arrivals(gate) == 1; }));
+  REQUIRE(reached_here(gate));
   auto stopping = std::async(std::launch::async, [&] { callee.shutdown_now(); });
   CHECK(eventually([&] { return states_of(own_job()) == "worker0 alive, worker1 stopping"; }));
   CHECK(own_job().workers.at(1).stats->oldest_calls.size() == 1);

@@ -21,7 +21,7 @@ TEST_CASE("tensorcall-status prints a job, escaped, and takes no token as an arg
   workers[0].rpc_sync<&sum>(1, 1, 2);
   const Gate gate = Gate::make();
   const auto stuck = workers[0].rpc_async<awkward>(1, gate);
-  REQUIRE(eventually([&] { return arrivals(gate) == 1; }));
+  REQUIRE(reached_here(gate));
   const auto status = [&](const std::string& flag, const std::string& setting) {
     return Program({STATUS_PROGRAM, port.init_method(), "--timeout=30", flag}, {setting}).finish();
   };

@@ -59,10 +59,6 @@ std::string file_of(const std::string& folder, const std::string& worker) {
   throw std::logic_error(worker + " has no trace");
 }
 
-void write_file(const std::string& path, const std::string& bytes) {
-  std::ofstream(path, std::ios::binary) << bytes;
-}
-
 /// That each of worker0's calls of `sum` points at a handler on worker1 that ran within it.
 void check_arrows(const Timeline& timeline, size_t count) {
   const auto sends = timeline.find("worker0", "send", "::sum");
@@ -96,7 +92,7 @@ TEST_CASE("A trace has calls, handlers, transfers and backward passes", "[trace]
     const Gate gate = Gate::make();
     const auto first = workers[0].rpc_async<awkward>(1, gate);
     const auto second = workers[0].rpc_async<awkward>(1, gate);
-    REQUIRE(eventually([&] { return arrivals(gate) == 2; }));
+    REQUIRE(reached_here(gate, 2));
     open_gate(gate);
     const at::Tensor leaf = torch::ones({100'000}, torch::requires_grad());
     const autograd::Context context(workers[0]);
@@ -191,7 +187,7 @@ TEST_CASE("Of several jobs in a folder, the latest is merged unless another is n
 }
 
 TEST_CASE("An earlier run of a dynamic group at the same file is left out", "[trace]") {
-  needs_dynamic_groups();
+  needs_tensorpipe_backend();
   const ScratchFolder scratch;
   const auto join = [&](const std::string& name) {
     Setup setup = newcomer(name, "file://" + scratch / "store");

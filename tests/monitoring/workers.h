@@ -23,19 +23,7 @@ inline void serve(Setup& worker) {
 
 /// Ready to start as a member of a dynamic group.
 inline Setup newcomer(const std::string& name, const std::string& init_method) {
-  Setup setup(0, 0, init_method);
-  setup.name = name;
-  setup.options.dynamic = true;
-  setup.options.rank.reset();
-  setup.options.world_size.reset();
-  serve(setup);
-  return setup;
-}
-
-inline void needs_dynamic_groups() {
-  if (uses_process_group()) {
-    SKIP("dynamic groups need the TensorPipe backend");
-  }
+  return dynamic_member(name, init_method, serve);
 }
 
 /// Zeros if there is none.

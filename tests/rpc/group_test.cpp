@@ -1,8 +1,7 @@
-#include <cstdlib>
-#include <future>
 
 #include "support/files.h"
 #include "support/probes.h"
+#include "support/variable.h"
 
 using namespace tensorcall::test;
 
@@ -27,24 +26,6 @@ void serve(Setup& worker) {
   add_probes(worker);
   worker.registry.add<&call_everyone, &look_up>();
 }
-
-/// Sets a variable for a while. No agent may be starting meanwhile.
-class Variable {
- public:
-  // NOLINTBEGIN(concurrency-mt-unsafe)
-  Variable(const char* name, const std::string& value)
-      : name_(name), before_(rpc::detail::env_string(name).value_or("")) {
-    ::setenv(name, value.c_str(), 1);
-  }
-  ~Variable() {
-    ::setenv(name_, before_.c_str(), 1);
-  }  // Empty counts as unset.
-     // NOLINTEND(concurrency-mt-unsafe)
-
- private:
-  const char* name_;
-  std::string before_;
-};
 
 /// Starts a rank of a pair with the given init_method, or else from the environment alone.
 rpc::Agent start_one_of_two(int rank, const std::string& init_method) {
@@ -103,14 +84,11 @@ TEST_CASE("A name must be 1 to 127 letters, digits, '_', '-' and ':'", "[GROUP-3
 TEST_CASE("A name that is used twice fails the start of every worker", "[GROUP-3]") {
   end_shared_cluster();
   const FreePort port;
-  std::vector<std::future<void>> starts;
-  for (const int rank : {0, 1, 2}) {
-    starts.push_back(std::async(std::launch::async, [&port, rank] {
-      Setup setup(rank, 3, port.init_method());
-      setup.name = rank == 0 ? "single" : "twin";
-      setup.start().shutdown_now();
-    }));
-  }
+  auto starts = start_threads(3, [&](int rank) {
+    Setup setup(rank, 3, port.init_method());
+    setup.name = rank == 0 ? "single" : "twin";
+    setup.start().shutdown_now();
+  });
   for (auto& start : starts) {
     CHECK_FAILS(start.get(), rpc::UsageError, "'twin' is used by ranks");
   }

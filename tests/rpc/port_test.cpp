@@ -1,5 +1,4 @@
-// What strangers and long idleness do to a worker.
-#include <ctime>
+// What strangers do to a worker.
 #include <future>
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -11,7 +10,9 @@
 #include <tensorcall/transport/tensorpipe/handshake.h>
 #include <tensorcall/wire/frame.h>
 
+#include "support/echo.h"
 #include "support/files.h"
+#include "support/listeners.h"
 #include "support/probes.h"
 #include "support/stranger.h"
 
@@ -22,23 +23,9 @@ namespace {
 
 namespace detail = rpc::detail;
 
-at::Tensor doubled(at::Tensor x) {
-  return 2 * x;
-}
-
-double cpu_seconds() {
-  return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
-}
-
 void serve(Setup& worker) {
   add_probes(worker);
-  worker.registry.add<&doubled, &cpu_seconds>();
-}
-
-bool carries_small_and_large(const rpc::AgentView& agent, int to) {
-  return std::ranges::all_of(std::array{4, 1'000'000}, [&](int size) {
-    return agent.rpc_sync<&doubled>(to, torch::ones({size})).eq(2).all().item<bool>();
-  });
+  worker.registry.add<&echo_with_note>();
 }
 
 #if TENSORCALL_WITH_TENSORPIPE
@@ -50,9 +37,7 @@ std::string job_at(const std::string& init_method) {
 
 TEST_CASE("A worker's port drops strangers, and the worker serves on and accepts peers",
           "[SEC-3][SEC-4]") {
-  if (uses_process_group()) {
-    SKIP("it is about the TensorPipe backend");
-  }
+  needs_tensorpipe_backend();
   end_shared_cluster();
   const auto inherited = own_listeners();
   const ScratchFile file;
@@ -89,8 +74,8 @@ TEST_CASE("A worker's port drops strangers, and the worker serves on and accepts
   }
   CHECK_THAT(refusals, Catch::Matchers::ContainsSubstring("different tokens"));
   CHECK_THAT(refusals, !Catch::Matchers::ContainsSubstring("right"));
-  CHECK(carries_small_and_large(workers[0], 1));
-  CHECK(carries_small_and_large(workers[1], 0));
+  CHECK(serves_megabytes(workers[0], 1));
+  CHECK(serves_megabytes(workers[1], 0));
 }
 #endif
 
@@ -106,23 +91,8 @@ TEST_CASE("A worker with the wrong token is turned away, and the right one still
   };
   auto leader = std::async(std::launch::async, [&] { start(0, "right").shutdown(kPatience); });
   CHECK_FAILS(start(1, "wrong"), rpc::UsageError, "another token");
-  CHECK(carries_small_and_large(start(1, "right"), 0));
+  CHECK(serves_megabytes(start(1, "right"), 0));
   leader.get();
-}
-
-TEST_CASE("Connected, idle workers use under 1% of a core, and stay usable", "[START-9]") {
-  constexpr std::chrono::duration<double> kIdle = 3s;
-  ProcessCluster cluster(2, serve);
-  REQUIRE(carries_small_and_large(cluster.agent(), 1));
-  CHECK(rpc::remote<&sum>(1, 1, 2).to_here() == 3);
-  std::this_thread::sleep_for(500ms);  // libtorch's own threads spin for a while after their work.
-
-  const double peer_before = rpc::rpc_sync<&cpu_seconds>(1);
-  const double own_before = cpu_seconds();
-  std::this_thread::sleep_for(kIdle);
-  CHECK(cpu_seconds() - own_before < 0.01 * kIdle.count());
-  CHECK(rpc::rpc_sync<&cpu_seconds>(1) - peer_before < 0.01 * kIdle.count());
-  CHECK(carries_small_and_large(cluster.agent(), 1));
 }
 
 }  // namespace

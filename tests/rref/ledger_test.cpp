@@ -6,6 +6,8 @@
 
 #include <tensorcall/rref/ledger.h>
 
+#include "support/take_any.h"
+
 namespace tensorcall::detail {
 namespace {
 
@@ -89,14 +91,6 @@ class Simulation {
   size_t pick(size_t bound) { return random_() % bound; }
   Rank any_rank() { return static_cast<Rank>(pick(kWorkers)); }
 
-  template <class T>
-  T take_any(std::vector<T>& items) {
-    std::swap(items[pick(items.size())], items.back());
-    T item = std::move(items.back());
-    items.pop_back();
-    return item;
-  }
-
   void create() {
     const Rank creator = any_rank();
     const Rank owner = any_rank();
@@ -136,7 +130,7 @@ class Simulation {
   }
 
   void drop() {
-    const auto [holder, claim] = take_any(holdings_);
+    const auto [holder, claim] = test::take_any(holdings_, random_);
     --lives_[claim.ref].copies;
     ledgers_[holder].drop(claim);
     carry_out(holder);
@@ -147,7 +141,7 @@ class Simulation {
   }
 
   void deliver() {
-    const Delivery delivery = take_any(in_flight_);
+    const Delivery delivery = test::take_any(in_flight_, random_);
     if (delivery.to != dead_ && !(delivery.from == dead_ && aware_.contains(delivery.to))) {
       delivery.arrive();
       carry_out(delivery.to);

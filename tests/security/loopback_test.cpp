@@ -1,14 +1,13 @@
 // Where a job on one host listens.
 
-#include <cstdlib>
 #include <mutex>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
-#include <c10/util/ScopeExit.h>
 #include <catch2/generators/catch_generators.hpp>
 
 #include "security/workers.h"
+#include "support/variable.h"
 
 namespace {
 
@@ -86,19 +85,9 @@ TEST_CASE("A job on one host needs no token, and only ever listens on loopback",
   SECTION("with the variables of mpirun on one node") {
     const std::string folder = file.path();
     std::filesystem::create_directory(folder);
-    const detail::Variables variables{{"OMPI_COMM_WORLD_SIZE", "2"},
-                                      {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"},
-                                      {"PMIX_SERVER_TMPDIR", folder}};
-    // NOLINTBEGIN(concurrency-mt-unsafe): no worker runs at these moments.
-    for (const auto& [name, value] : variables) {
-      ::setenv(name.c_str(), value.c_str(), 1);
-    }
-    const auto undo = c10::make_scope_exit([&] {
-      for (const auto& [name, value] : variables) {
-        ::unsetenv(name.c_str());
-      }
-    });
-    // NOLINTEND(concurrency-mt-unsafe)
+    const Variable world_size("OMPI_COMM_WORLD_SIZE", "2");
+    const Variable local_size("OMPI_COMM_WORLD_LOCAL_SIZE", "2");
+    const Variable server_folder("PMIX_SERVER_TMPDIR", folder);
     check_loopback_only(of_workers, [&](Setup& worker) {
       worker.options.backend = backend;
       worker.options.init_method = "env://";

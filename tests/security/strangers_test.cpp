@@ -11,6 +11,7 @@
 #include <tensorcall/wire/frame.h>
 
 #include "security/workers.h"
+#include "support/listeners.h"
 #include "support/stranger.h"
 
 namespace tensorcall::test::security {

@@ -1,20 +1,16 @@
-#include <cstdlib>
 
-#include <c10/util/ScopeExit.h>
 
 #include <tensorcall/rpc/settings.h>
 
 #include "support/checks.h"
+#include "support/variable.h"
 
 namespace tensorcall::test {
 
 TEST_CASE("The heartbeat timeout is the option's, or the variable's, or 10 s", "[FAULT-7]") {
   using std::chrono::milliseconds;
   const auto timeout_with = [](const char* variable, const Options& options) {
-    // NOLINTBEGIN(concurrency-mt-unsafe): no worker is running.
-    ::setenv("TENSORCALL_HEARTBEAT_TIMEOUT", variable, 1);
-    const auto undo = c10::make_scope_exit([] { ::unsetenv("TENSORCALL_HEARTBEAT_TIMEOUT"); });
-    // NOLINTEND(concurrency-mt-unsafe)
+    const Variable timeout("TENSORCALL_HEARTBEAT_TIMEOUT", variable);
     return detail::resolve_transport(options).heartbeat_timeout;
   };
   CHECK(timeout_with("", {}) == milliseconds(10'000));

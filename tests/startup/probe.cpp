@@ -1,7 +1,6 @@
 // A worker that the start-up tests run in many settings. Each rank calls every other, sends a large
 // tensor to its neighbour, and prints the backend and where it listens.
 
-#include <filesystem>
 #include <iostream>
 #include <sys/socket.h>
 
@@ -9,7 +8,8 @@
 #include <ATen/ops/equal.h>
 
 #include <tensorcall/rpc/rpc.h>
-#include <tensorcall/transport/socket.h>
+
+#include "support/listeners.h"
 
 namespace rpc = tensorcall;
 
@@ -21,15 +21,8 @@ at::Tensor probe_echo(at::Tensor tensor) {
 
 std::string listening_endpoints() {
   std::string endpoints;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    rpc::detail::Descriptor borrowed(std::stoi(entry.path().filename()));
-    int listening = 0;
-    socklen_t size = sizeof listening;
-    if (::getsockopt(borrowed.get(), SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) == 0 &&
-        listening != 0) {
-      endpoints += " " + rpc::detail::local_endpoint(borrowed).to_string();
-    }
-    borrowed.release();
+  for (const auto& endpoint : rpc::test::own_listeners(AF_UNSPEC)) {
+    endpoints += " " + endpoint.to_string();
   }
   return endpoints;
 }

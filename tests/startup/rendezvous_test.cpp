@@ -1,4 +1,3 @@
-#include <future>
 
 #include <ATen/ops/full.h>
 
@@ -22,11 +21,7 @@ int own_rank() {
 
 /// Runs `start(0)` to `start(count - 1)` side by side, and returns the text of each one's error.
 std::vector<std::string> errors_of(int count, const std::function<void(int)>& start) {
-  std::vector<std::future<void>> runs;
-  runs.reserve(count);
-  for (int index = 0; index < count; ++index) {
-    runs.push_back(std::async(std::launch::async, start, index));
-  }
+  auto runs = start_threads(count, start);
   std::vector<std::string> errors(count);
   for (int index = 0; index < count; ++index) {
     try {

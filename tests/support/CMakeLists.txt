@@ -1,5 +1,5 @@
 add_library(tensorcall_test_support STATIC EXCLUDE_FROM_ALL
-  cluster.cpp main.cpp process.cpp tampering.cpp)
+  cluster.cpp main.cpp process.cpp routes.cpp tampering.cpp)
 target_link_libraries(tensorcall_test_support PUBLIC tensorcall_test_settings)
 tensorcall_enable_warnings(tensorcall_test_support)
 

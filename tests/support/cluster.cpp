@@ -1,7 +1,6 @@
 #include "support/cluster.h"
 
 #include <algorithm>
-#include <future>
 #include <memory>
 
 #include <catch2/catch_test_macros.hpp>
@@ -9,6 +8,7 @@
 #include <tensorcall/agent/agent.h>
 
 #include "support/patience.h"
+#include "support/threads.h"
 
 namespace tensorcall::test {
 namespace {
@@ -51,17 +51,6 @@ void finish_or_fail_test(Cluster& cluster) {
   }
 }
 
-void in_parallel(int count, const std::function<void(int)>& action) {
-  std::vector<std::future<void>> runs;
-  runs.reserve(count);
-  for (int index = 0; index < count; ++index) {
-    runs.push_back(std::async(std::launch::async, action, index));
-  }
-  for (auto& run : runs) {
-    run.get();
-  }
-}
-
 struct SharedCluster {
   std::unique_ptr<ProcessCluster> cluster;
   int world_size = 0;
@@ -76,6 +65,21 @@ Setup::Setup(int own_rank, int world_size, const std::string& init_method)
   options.world_size = world_size;
   options.init_method = init_method;
   options.startup_timeout = 2 * kPatience;
+}
+
+void make_dynamic(Setup& worker) {
+  worker.options.dynamic = true;
+  worker.options.world_size.reset();
+}
+
+Setup dynamic_member(const std::string& name, const std::string& init_method,
+                     const std::function<void(Setup&)>& configure) {
+  Setup setup(0, 0, init_method);
+  setup.name = name;
+  make_dynamic(setup);
+  setup.options.rank.reset();
+  configure(setup);
+  return setup;
 }
 
 ProcessCluster::ProcessCluster(int world_size, Configure configure, Program program) {

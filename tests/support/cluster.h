@@ -35,6 +35,12 @@ struct Setup {
   detail::TransportWrapper wrap = std::identity();
 };
 
+/// Makes it a member of a dynamic group, which asks for its rank.
+void make_dynamic(Setup& worker);
+/// A member of a dynamic group, which takes any free rank.
+Setup dynamic_member(const std::string& name, const std::string& init_method,
+                     const std::function<void(Setup&)>& configure);
+
 /// A group in which this process is rank 0, and each other rank is a process of its own.
 class ProcessCluster {
  public:

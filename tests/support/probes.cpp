@@ -4,8 +4,6 @@
 #include <map>
 #include <mutex>
 
-#include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
-
 namespace tensorcall::test {
 namespace {
 
@@ -25,11 +23,6 @@ GateState& state_of(Gate gate) {
 std::atomic<int64_t> tracked_count = 0;
 
 }  // namespace
-
-bool uses_process_group() {
-  return detail::tensorpipe_obstacle() ||
-         detail::env_string("TENSORCALL_BACKEND") == "process_group";
-}
 
 void add_probes(Setup& worker) {
   worker.registry.add<&sum, &own_name, &fail_with, &own_stats>()

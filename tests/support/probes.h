@@ -1,11 +1,8 @@
-// Handlers that let a test steer and watch its workers, and ways to make one call in every form.
-// The library is tensorcall_test_probes.
+// Handlers that let a test steer and watch its workers. The library is tensorcall_test_probes.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
-#include <utility>
 
 #include "support/support.h"
 
@@ -21,11 +18,6 @@ int64_t fail_with(const std::string& text);
 Stats own_stats();
 inline Stats stats_of(int rank) {
   return rpc_sync<&own_stats>(rank);
-}
-
-/// What a worker has sent beside its links.
-inline uint64_t bulk_bytes(const Stats& stats) {
-  return stats.traffic.pipe_bytes + stats.traffic.direct_bytes;
 }
 
 /// Where handlers wait until the test lets them go. Each process has its own state for a gate.
@@ -51,6 +43,11 @@ int64_t value_after(Gate gate, int64_t value);
   return eventually([&] { return rpc_sync<&arrivals>(rank, gate) == count; });
 }
 
+/// The same in this process, with no call.
+[[nodiscard]] inline bool reached_here(Gate gate, int64_t count = 1) {
+  return eventually([&] { return arrivals(gate) == count; });
+}
+
 /// An object that has no codec, and whose life can be watched.
 class Tracked {
  public:
@@ -71,38 +68,4 @@ int64_t live_objects();
 /// Whether the workers of the current agent's group come to own and hold no reference.
 [[nodiscard]] bool all_references_end();
 
-enum class Form : uint8_t { Sync, Async, Remote };
-inline constexpr std::array kForms{Form::Sync, Form::Async, Form::Remote};
-
-template <auto F, class... Args>
-detail::ResultOf<F> call(Form form, const Target& target, const Args&... arguments) {
-  if (form == Form::Sync) {
-    return rpc_sync<F>(target, arguments...);
-  }
-  return form == Form::Async ? rpc_async<F>(target, arguments...).get()
-                             : remote<F>(target, arguments...).to_here();
-}
-
-template <auto Method, class T, class... Args>
-detail::ResultOf<Method> call_method(Form form, const RRef<T>& object, const Args&... arguments) {
-  if (form == Form::Sync) {
-    return object.template rpc_sync<Method>(arguments...);
-  }
-  return form == Form::Async ? object.template rpc_async<Method>(arguments...).get()
-                             : object.template remote<Method>(arguments...).to_here();
-}
-
-/// Whether this run is on the ProcessGroup backend, which has no links or pipes.
-bool uses_process_group();
-
-/// Whether small calls go through TensorPipe too in this run.
-inline bool pipes_everything() {
-  return detail::env_flag("TENSORCALL_PIPE_EVERYTHING").value_or(false);
-}
-
 }  // namespace tensorcall::test
-
-/// Repeats the test for each form of call.
-#define ANY_FORM GENERATE(Catch::Generators::from_range(::tensorcall::test::kForms))
-/// Repeats the test with the caller itself and with a peer as the target, which is rule CALL-3.
-#define SELF_OR_PEER GENERATE(0, 1)

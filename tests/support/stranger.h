@@ -2,45 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <filesystem>
 #include <poll.h>
 #include <stdexcept>
 #include <string>
 #include <sys/socket.h>
-#include <unistd.h>
-#include <vector>
 
 #include <tensorcall/transport/socket.h>
 
 #include "support/patience.h"
 
 namespace tensorcall::test {
-
-/// Where this process listens.
-inline std::vector<detail::Endpoint> own_listeners() {
-  std::vector<detail::Endpoint> endpoints;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    const int fd = std::stoi(entry.path().filename());
-    const auto option = [fd](int name) {
-      int value = 0;
-      socklen_t size = sizeof value;
-      return ::getsockopt(fd, SOL_SOCKET, name, &value, &size) == 0 ? value : 0;
-    };
-    if (option(SO_ACCEPTCONN) != 0 && option(SO_DOMAIN) == AF_INET) {
-      endpoints.push_back(detail::local_endpoint(detail::Descriptor(::dup(fd))));
-    }
-  }
-  return endpoints;
-}
-
-/// Where this process listens, and did not at an earlier `own_listeners`.
-inline std::vector<detail::Endpoint> listeners_since(const std::vector<detail::Endpoint>& earlier) {
-  auto endpoints = own_listeners();
-  std::erase_if(endpoints, [&](const detail::Endpoint& endpoint) {
-    return std::ranges::count(earlier, endpoint.port, &detail::Endpoint::port) != 0;
-  });
-  return endpoints;
-}
 
 /// A connection from something that is not a worker. It throws if the other end does not react.
 class Stranger {

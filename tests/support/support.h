@@ -34,5 +34,8 @@
 
 #include "support/checks.h"
 #include "support/cluster.h"
+#include "support/forms.h"
 #include "support/process.h"
+#include "support/routes.h"
 #include "support/tampering.h"
+#include "support/threads.h"

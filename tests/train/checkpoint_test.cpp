@@ -1,5 +1,4 @@
 #include <filesystem>
-#include <fstream>
 
 #include "support/files.h"
 #include "train/spread_weights.h"
@@ -8,10 +7,6 @@ namespace tensorcall::test {
 namespace {
 
 using torch::optim::AdamOptions;
-
-void write_file(const std::string& path, const std::string& bytes) {
-  std::ofstream(path, std::ios::binary) << bytes;
-}
 
 void save_after_steps(const std::string& path, const auto& options) {
   const TensorRefs weights = weights_on({0, 1, 2});

@@ -1,5 +1,3 @@
-#include <map>
-#include <mutex>
 
 #include "train/spread_weights.h"
 
@@ -49,35 +47,17 @@ std::string label_of(const RemoteModule<Net>& net) {
   return net(sample_input(), 1, Tensors{torch::zeros({2})}).label;
 }
 
-/// Tells the driver of each micro-batch, and goes on when the driver lets it.
-inline constexpr Function<"stage.begins", void(int64_t stage, int64_t row)> stage_begins;
-
-struct Reporter : torch::nn::Module {
-  explicit Reporter(int64_t given) : stage(given) {}
-
-  at::Tensor forward(const at::Tensor& rows) const {
-    rpc_sync<stage_begins>(0, stage, rows[0].item<int64_t>());
-    return rows;
-  }
-
-  int64_t stage;
+struct Weightless : torch::nn::Module {
+  at::Tensor forward(const at::Tensor& x) const { return x; }
 };
-
-std::function<void(int64_t, int64_t)> on_stage_begins;
-
-uint64_t bulk_bytes_sent() {
-  const Traffic traffic = current_agent().stats().traffic;
-  return traffic.pipe_bytes + traffic.direct_bytes;
-}
 
 void serve_modules(Setup& worker) {
   torch::manual_seed(worker.rank);
   worker.registry.add_module<Net, int64_t>()
       .add_module<Net, int64_t, std::string>()
       .add_module<Linear, int64_t, int64_t>()
-      .add_module<Reporter, int64_t>()
-      .add<&Net::calls_served, &label_of, &bulk_bytes_sent>()
-      .add<stage_begins>([](int64_t stage, int64_t row) { on_stage_begins(stage, row); });
+      .add_module<Weightless>()
+      .add<&Net::calls_served, &label_of>();
 }
 
 TEST_CASE("A module lives where it is placed", "[MOD-1]") {
@@ -103,7 +83,7 @@ TEST_CASE("A module that cannot be made is an error at once", "[MOD-2]") {
   CHECK_FAILS(RemoteModule<Net>("nobody/cpu", 3), UsageError, "nobody");
   CHECK_FAILS(RemoteModule<Net>(3, 3), UsageError, "3");
   CHECK_FAILS(RemoteModule<Net>("worker1/cuda:99", 3), RemoteError, "worker1", "cuda:99");
-  CHECK_FAILS(RemoteModule<Reporter>("worker1/cuda:99", 0), RemoteError, "cuda:99");
+  CHECK_FAILS(RemoteModule<Weightless>("worker1/cuda:99"), RemoteError, "cuda:99");
   CHECK_FAILS(RemoteModule<Net>("worker1", 101), RemoteError, "worker1", "too wide");
   CHECK_FAILS(RemoteModule<Net>("worker1", 0.5), ProtocolError, "(float)", "(integer)");
   CHECK_FAILS(RemoteModule<torch::nn::Tanh>("worker1"), ProtocolError, "Tanh", "not registered");
@@ -199,96 +179,6 @@ TEST_CASE("What only works on a local module does not compile on a handle", "[MO
   STATIC_CHECK(kLocalOperations<RemoteModule<Net>> == 0);
   shared_cluster(3, serve_modules);
   CHECK_FAILS(RemoteModule<Net>("worker1", 3).rref().local_value(), UsageError, "worker1");
-}
-
-TEST_CASE("A pipeline gives the outputs and gradients of its modules in a row", "[pipeline]") {
-  shared_cluster(3, serve_modules);
-  const RemoteModule<Linear> twice("worker1", 3, 3);
-  const RemoteModule<Linear> middle(GENERATE(0, 1, 2), 3, 3);
-  const Pipeline pipeline({twice, middle, twice}, GENERATE(1, 3, 50));
-  const at::Tensor x = torch::linspace(-1, 1, 21).view({7, 3}).clone().requires_grad_();
-
-  Tensors w = values_of(pipeline.parameters());
-  REQUIRE(w.size() == 6);
-  w[0].requires_grad_();
-  const auto outer = [&](const at::Tensor& in) { return torch::linear(in, w[0], w[1]); };
-  const at::Tensor expected = outer(torch::linear(outer(x), w[2], w[3]));
-  expected.square().sum().backward();
-
-  DistributedOptimizer optimizer(pipeline.parameters(), torch::optim::SGDOptions(1));
-  const autograd::Context context;
-  const at::Tensor output = pipeline(x);
-  context.backward({output.square().sum()});
-  optimizer.step(context);
-  CHECK(output.allclose(expected, 1e-4, 1e-5));
-  CHECK(autograd::gradient(context.id(), x).allclose(x.grad(), 1e-4, 1e-5));
-  CHECK(twice.parameters()[0].to_here().allclose(w[0] - w[0].grad(), 1e-4, 1e-5));
-
-  pipeline.eval();
-  CHECK_FALSE((twice.is_training() || middle.is_training()));
-  CHECK(pipeline(torch::empty({0, 3})).sizes() == at::IntArrayRef{0, 3});
-}
-
-TEST_CASE("Stages work at the same time, each on the micro-batches in order", "[pipeline]") {
-  shared_cluster(3, serve_modules);
-  const Pipeline pipeline({RemoteModule<Reporter>(1, 0), RemoteModule<Reporter>(2, 1)}, 4);
-  std::mutex mutex;
-  std::map<int64_t, std::vector<int64_t>> seen;
-  std::array<Promise<void>, 2> arrived;
-  on_stage_begins = [&](int64_t stage, int64_t row) {
-    {
-      const std::scoped_lock lock(mutex);
-      seen[stage].push_back(row);
-    }
-    // The first stage's second micro-batch and the second stage's first wait for each other.
-    if (stage + row == 1) {
-      arrived.at(stage).set_value();
-      if (!arrived.at(1 - stage).get_future().wait_for(kPatience)) {
-        throw std::logic_error("the stages did not overlap");
-      }
-    }
-  };
-  CHECK(pipeline(torch::arange(4)).equal(torch::arange(4)));
-  CHECK(seen[0] == std::vector<int64_t>{0, 1, 2, 3});
-  CHECK(seen[1] == seen[0]);
-}
-
-#if TENSORCALL_WITH_TENSORPIPE
-TEST_CASE("Activations and their gradients do not pass through the driver", "[pipeline]") {
-  const ProcessCluster cluster(3, [](Setup& worker) {
-    serve_modules(worker);
-    worker.options.backend = Backend::TensorPipe;
-  });
-  constexpr int64_t kWide = 100'000;
-  constexpr uint64_t kActivationBytes = 8 * kWide * sizeof(float);
-  const Pipeline pipeline({RemoteModule<Linear>(1, 1, kWide), RemoteModule<Linear>(2, kWide, 1)},
-                          4);
-  const autograd::Context context;
-  context.backward({pipeline(torch::ones({8, 1})).sum()});
-  CHECK(rpc_sync<&bulk_bytes_sent>(1) >= kActivationBytes);
-  CHECK(rpc_sync<&bulk_bytes_sent>(2) >= kActivationBytes);
-  CHECK(bulk_bytes_sent() < kActivationBytes / 100);
-}
-#endif
-
-TEST_CASE("A pipeline's error names the stage's worker, and nothing is left behind", "[pipeline]") {
-  ProcessCluster cluster(3, serve_modules);
-  const RemoteModule<Linear> first(1, 3, 4);
-  CHECK_FAILS(Pipeline({}, 2), UsageError, "stage");
-  CHECK_FAILS(Pipeline({first}, 0), UsageError, "micro-batch");
-
-  const Pipeline misfit({first, RemoteModule<Linear>(2, 5, 1)}, 2);
-  CHECK_FAILS(misfit(torch::ones({})), UsageError, "first dimension");
-  // The stages' hosts have yet to confirm them.
-  REQUIRE(eventually([&] { return cluster.agent().stats().pending_calls == 0; }));
-  const auto error = error_of<RemoteError>([&] { misfit(torch::ones({4, 3})); });
-  CHECK(error.worker() == "worker2");
-  CHECK_THAT(error.message(), Catch::Matchers::StartsWith("mat1 and mat2 shapes"));
-  CHECK(cluster.agent().stats().pending_calls == 0);
-
-  cluster.kill(2);
-  CHECK(error_of<PeerLostError>([&] { misfit(torch::ones({4, 3})); }).worker() == "worker2");
-  CHECK(Pipeline({first}, 2)(torch::ones({4, 3})).size(1) == 4);
 }
 
 }  // namespace

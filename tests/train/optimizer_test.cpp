@@ -258,18 +258,12 @@ TEST_CASE("Concurrent steps are all applied, also by different optimizers", "[OP
   const bool one_optimizer = GENERATE(true, false);
   DistributedOptimizer common(weights, ProbeOptions());
 
-  std::vector<std::future<void>> threads(kThreads);
-  for (std::future<void>& thread : threads) {
-    thread = std::async(std::launch::async, [&] {
-      DistributedOptimizer own({rpc_sync<&another_reference>(1, weights[0])}, ProbeOptions());
-      for (int step = 0; step < kSteps; ++step) {
-        step_down_sum(one_optimizer ? common : own, weights);
-      }
-    });
-  }
-  for (std::future<void>& thread : threads) {
-    thread.get();
-  }
+  in_parallel(kThreads, [&](int /*thread*/) {
+    DistributedOptimizer own({rpc_sync<&another_reference>(1, weights[0])}, ProbeOptions());
+    for (int step = 0; step < kSteps; ++step) {
+      step_down_sum(one_optimizer ? common : own, weights);
+    }
+  });
   CHECK(all_close(values_of(weights), {first_weight(0, 3) - kThreads * kSteps}));
 }
 

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "catch_and_torch.h"
+#include "support/angle.h"
 #include "wire/round_trip.h"
 
 namespace tensorcall::test {
@@ -97,15 +98,6 @@ Chain chain_of(int length) {
   return chain;
 }
 
-class Angle {
- public:
-  explicit Angle(double degrees) : degrees_(degrees) {}
-  double degrees() const { return degrees_; }
-
- private:
-  double degrees_;
-};
-
 struct Reading {
   at::Tensor state;
   double reward;
@@ -126,16 +118,6 @@ struct WithPointer {
 };
 
 }  // namespace
-}  // namespace tensorcall::test
-
-template <>
-struct tensorcall::Codec<tensorcall::test::Angle> {
-  static constexpr std::string_view name = "Angle";
-  static void encode(Writer& out, const test::Angle& angle) { out.write(angle.degrees()); }
-  static test::Angle decode(Reader& in) { return test::Angle(in.read<double>()); }
-};
-
-namespace tensorcall::test {
 
 TEST_CASE("random structs of containers arrive equal", "[CALL-4]") {
   for (uint64_t seed = 0; seed < 300; ++seed) {
