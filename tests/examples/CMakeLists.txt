@@ -12,7 +12,7 @@ target_compile_definitions(examples_test PRIVATE
 add_dependencies(examples_test hello rl_cartpole)
 
 tensorcall_add_test(training_examples_test
-  SOURCES training_test.cpp
+  SOURCES corpus_test.cpp parameter_server_test.cpp pipeline_test.cpp rnn_test.cpp
   LIBRARIES rnn_corpus tensorcall_test_programs tensorcall_test_support OWN_MAIN TIMEOUT 300)
 target_compile_definitions(training_examples_test PRIVATE
   PIPELINE_PROGRAM="$<TARGET_FILE:pipeline_parallel>"
@@ -21,7 +21,8 @@ target_compile_definitions(training_examples_test PRIVATE
 add_dependencies(training_examples_test parameter_server pipeline_parallel rnn_model_parallel)
 
 tensorcall_add_test(data_parallel_examples_test
-  SOURCES data_parallel_test.cpp LIBRARIES apex mnist_data tensorcall_test_programs TIMEOUT 300)
+  SOURCES apex_test.cpp hybrid_test.cpp mnist_test.cpp
+  LIBRARIES apex mnist_data tensorcall_test_programs TIMEOUT 300)
 target_compile_definitions(data_parallel_examples_test PRIVATE
   APEX_PROGRAM="$<TARGET_FILE:apex_dqn>"
   HYBRID_PROGRAM="$<TARGET_FILE:hybrid_parallel>"
