@@ -13,6 +13,12 @@ namespace {
 
 constinit std::mutex turnstiles_mutex;
 
+/// The turn, if it has come. One that comes later is destroyed, which passes it on.
+Turnstile::Turn* last_chance(FutureState& admitted) {
+  admitted.set_value({});
+  return static_cast<Turnstile::Turn*>(admitted.value().object.get());
+}
+
 }  // namespace
 
 /// The turns that one thread holds.
@@ -40,10 +46,17 @@ class Turnstile::Holder final : public WaitObserver {
     }
   }
 
-  /// Only its own thread changes this, and never during a wait.
+  /// Whether the call comes from any of the turns. Needs the lock, during a wait.
+  bool has_caused(const CallChain& chain) const {
+    return std::ranges::any_of(held, [&](const Held& one) {
+      return std::ranges::find(chain, one.frame->token) != chain.end();
+    });
+  }
+
+  /// Only its own thread changes this, and during a wait only under the lock.
   std::vector<Held> held;
-  /// Its own thread calls this, if set, when a wait is over and a caused call is still inside.
-  std::function<void()> on_held_up;
+  /// While its thread is in `wait_for_turn`, where the turn will be put. Only that thread uses it.
+  FutureState* awaited_turn = nullptr;
 
  private:
   void before_wait() override {
@@ -64,15 +77,30 @@ class Turnstile::Holder final : public WaitObserver {
     std::unique_lock lock(turnstiles_mutex);
     wants_to_resume_ = true;
     resume_if_possible();
-    if (wants_to_resume_ && on_held_up) {
-      lock.unlock();
-      on_held_up();
-      lock.lock();
+    const size_t taken = held.size();
+    if (wants_to_resume_ && awaited_turn != nullptr) {
+      hold_awaited_turn(lock);
     }
     resumed_.wait(lock, [this] { return !wants_to_resume_; });
+    held.resize(taken);
     lock.unlock();
     for (const Held& one : held) {
       one.turnstile->fence_.wait();
+    }
+  }
+
+  /// The call that is still inside may need the object whose turn has just come. So that turn
+  /// waits like the others.
+  void hold_awaited_turn(std::unique_lock<std::mutex>& lock) {
+    lock.unlock();
+    const Turn* const turn = last_chance(*awaited_turn);
+    lock.lock();
+    if (turn != nullptr && wants_to_resume_) {
+      held.push_back({turn->turnstile_.get(), turn->frame_});
+      mark_waiting(true);
+      lock.unlock();
+      turn->turnstile_->admit_next();
+      lock.lock();
     }
   }
 
@@ -105,29 +133,19 @@ void Turnstile::enter(CallChain chain, const FuturePtr& gate, Admit admit) {
 }
 
 std::optional<Turnstile::Turn> Turnstile::wait_for_turn(const CallChain& chain, Deadline deadline) {
+  FutureState* unwatched = nullptr;
   Holder* const holder = Holder::of_this_thread;
+  FutureState*& awaited = holder != nullptr ? holder->awaited_turn : unwatched;
+  const auto restore = c10::make_scope_exit([&awaited, outer = awaited] { awaited = outer; });
+  // It comes round again only if a postponed task, run by the wait, has had a wait of its own.
   do {
-    // A turn that comes after the wait has ended dies with this state, which passes it on.
     const auto admitted = std::make_shared<FutureState>();
     enter(chain, nullptr,
           [admitted](Turn turn) { admitted->set_value(make_value<Turn>(std::move(turn))); });
-    // The call that holds this thread up may need this object too. So a turn that cannot be used
-    // yet is passed on, and the thread queues again.
-    bool gave_way = false;
-    std::function<void()> give_way = [&] {
-      if (!std::exchange(gave_way, true) && !admitted->set_value({})) {
-        const Turn unused = std::move(admitted->value().as<Turn>());
-      }
-    };
-    const auto swap_hooks = [&] {
-      if (holder != nullptr) {
-        holder->on_held_up.swap(give_way);
-      }
-    };
-    swap_hooks();
-    const auto restore_hook = c10::make_scope_exit(swap_hooks);
-    if (admitted->wait_until(deadline) && !gave_way) {
-      return std::move(admitted->value().as<Turn>());
+    awaited = admitted.get();
+    admitted->wait_until(deadline);
+    if (Turn* turn = last_chance(*admitted)) {
+      return std::move(*turn);
     }
   } while (Clock::now() < deadline);
   return std::nullopt;
@@ -161,8 +179,8 @@ std::deque<Turnstile::Entrant>::iterator Turnstile::next_entrant() {
   if (stack_.back().waiter == nullptr) {
     return queue_.end();
   }
-  return std::ranges::find_if(queue_, [token = stack_.back().token](const Entrant& entrant) {
-    return std::ranges::find(entrant.chain, token) != entrant.chain.end();
+  return std::ranges::find_if(queue_, [waiter = stack_.back().waiter](const Entrant& entrant) {
+    return waiter->has_caused(entrant.chain);
   });
 }
 

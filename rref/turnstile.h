@@ -13,7 +13,8 @@ namespace tensorcall::detail {
 /// Lets the users of one object in, one at a time and in the order that they came.
 ///
 /// While the one inside waits on a future, calls that it caused may enter, and must leave before it
-/// goes on. So turns form a stack, and a call may enter if its chain has the token of the top one.
+/// goes on. So turns form a stack, and a call may enter if its chain has the token of the top one,
+/// or of another turn of the same thread, which cannot go on in one object without the other.
 ///
 /// Any thread may call any method. One lock guards all turnstiles, because a thread that holds
 /// turns at several objects has to get them all back at once.
