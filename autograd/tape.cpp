@@ -3,6 +3,7 @@
 
 #include <tensorcall/autograd/receive_node.h>
 #include <tensorcall/autograd/tape.h>
+#include <tensorcall/wire/exclusive.h>
 #include <tensorcall/wire/reader.h>
 
 namespace tensorcall::detail {
@@ -22,19 +23,6 @@ class EarlierSends final : public torch::autograd::Node {
     return torch::autograd::variable_list(num_outputs());
   }
 };
-
-/// Whether a gradient is dense, and neither another tensor nor a message can see its memory.
-bool is_exclusive(const at::Tensor& gradient) {
-  if (gradient.layout() != at::kStrided || gradient.is_nested() || gradient._is_zerotensor() ||
-      !gradient.has_storage() || gradient.use_count() != 1 ||
-      !gradient.is_non_overlapping_and_dense()) {
-    return false;
-  }
-  if (gradient.is_view()) {
-    return gradient._base().use_count() == 1 && gradient.storage().use_count() == 2;
-  }
-  return gradient.storage().use_count() == 1;
-}
 
 /// The gradient in memory of its own, laid out like the leaf as optimizers expect.
 at::Tensor owned_gradient(const at::Tensor& gradient, const at::Tensor& leaf) {

@@ -8,6 +8,7 @@
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/pipeline.h>
 #include <tensorcall/train/settle.h>
+#include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall {
 namespace detail {
@@ -72,9 +73,7 @@ class PipelineStage {
 };
 
 at::Tensor unshared(at::Tensor output) {
-  const bool is_alone = !output.defined() || (output.use_count() == 1 && output.has_storage() &&
-                                              output.storage().use_count() == 1);
-  return is_alone ? std::move(output) : output.clone();
+  return !output.defined() || is_exclusive(output) ? std::move(output) : output.clone();
 }
 
 void add_pipeline_functions(Registry& registry) {

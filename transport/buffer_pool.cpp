@@ -11,6 +11,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <tensorcall/transport/buffer_pool.h>
+#include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -25,11 +26,6 @@ size_t capacity_for(size_t size) {
 
 std::align_val_t alignment_for(size_t capacity) {
   return std::align_val_t{capacity >= kHugePageBytes ? kHugePageBytes : 64};
-}
-
-bool is_sole_holder(const Blob& blob) {
-  // A storage that cannot be resized may be a view of memory that is not its own (from_blob).
-  return blob.storage.use_count() == 1 && blob.storage.resizable();
 }
 
 }  // namespace
@@ -66,7 +62,7 @@ Blob BufferPool::allocate(size_t size) {
 
 void BufferPool::snapshot(Message& message) {
   for (Blob& blob : message.blobs) {
-    if (blob.is_borrowed && !is_sole_holder(blob)) {
+    if (blob.is_borrowed && !is_exclusive(blob.storage)) {
       Blob copy = allocate(blob.size);
       std::memcpy(copy.data(), blob.data(), blob.size);
       copy.target = blob.target;

@@ -1,0 +1,29 @@
+#pragma once
+
+// Whether memory can be kept or changed without a copy, because nothing else can see it.
+
+#include <cstddef>
+
+#include <ATen/core/Tensor.h>
+
+namespace tensorcall::detail {
+
+/// `handles` is how many of the storage's holders the caller has.
+inline bool is_exclusive(const c10::Storage& storage, size_t handles = 1) {
+  // A storage that cannot be resized may be a view of memory that is not its own (from_blob).
+  return storage.use_count() == handles && storage.resizable();
+}
+
+/// Only a dense tensor can be.
+inline bool is_exclusive(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor._is_zerotensor() ||
+      !tensor.has_storage() || tensor.use_count() != 1 || !tensor.is_non_overlapping_and_dense()) {
+    return false;
+  }
+  if (tensor.is_view()) {
+    return tensor._base().use_count() == 1 && is_exclusive(tensor.storage(), 2);
+  }
+  return is_exclusive(tensor.storage());
+}
+
+}  // namespace tensorcall::detail
