@@ -119,8 +119,8 @@ class Batcher;
 template <class R, class... Ps>
 class Batcher<R(Ps...)> {
  public:
-  /// `body` has this signature. It runs on a pool thread, one batch at a time, and takes no turn at
-  /// any object. It must not wait for a call to this batcher.
+  /// `body` has this signature. It runs on a pool thread, one batch at a time on each agent, and
+  /// takes no turn at any object. It must not wait for a call to this batcher.
   template <class Body>
   Batcher(const BatchOptions& options, Body body)
       : queue_(options, detail::batch_function<R>(std::move(body), detail::TypeList<Ps...>{}),
