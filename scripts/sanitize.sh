@@ -19,8 +19,9 @@ test_sanitized() {
   export UBSAN_OPTIONS=exitcode=66:print_stacktrace=1
   export TSAN_OPTIONS=exitcode=66:suppressions=$suppressions/thread.supp
   export OMP_NUM_THREADS=1  # OpenMP orders its threads by means that no sanitizer sees.
-  # Left out: tests that run programs built without the sanitizer or load a library ahead of it, and
-  # further set-ups of suites whose layers know nothing of the transport.
+  # Left out: tests that run programs built without the sanitizer or load a library ahead of it, one that
+  # runs only libtorch's own engine, and further set-ups of suites that know nothing of the transport.
   run_tests --parallel 2 --label-exclude '^(slow|mpi|package|without_tensorpipe)$' \
-    --exclude-regex '^(agent|autograd)_tests[.](tcp|pipe|process_group)$' "${@:2}"
+    --exclude-regex '^(agent|autograd)_tests[.](tcp|pipe|process_group)$|^a model trains on the late' \
+    "${@:2}"
 }
