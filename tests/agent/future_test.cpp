@@ -1,5 +1,7 @@
 #include <future>
 
+#include <tensorcall/agent/waiting.h>
+
 #include "support/probes.h"
 
 using namespace tensorcall::test;
@@ -200,6 +202,26 @@ TEST_CASE("An empty future is an error to use", "[futures]") {
   CHECK_FALSE(Number().valid());
   CHECK_FAILS(Number().get(), rpc::UsageError, "Future is empty");
   CHECK_FAILS(Number().then(plus_one), rpc::UsageError, "Future is empty");
+}
+
+TEST_CASE("A waiting thread runs the callbacks of what it completes, however deep it is",
+          "[futures]") {
+  constexpr int kLevels = 40;
+  int prompt = 0;
+  int level = 0;
+  const std::function<void()> descend = [&] {
+    const auto has_run = std::make_shared<bool>(false);
+    {
+      const rpc::detail::Waiting waiting;
+      rpc::detail::run_unwound([has_run] { *has_run = true; });
+      prompt += *has_run ? 1 : 0;
+    }
+    if (++level < kLevels) {
+      rpc::detail::run_unwound([&] { descend(); });
+    }
+  };
+  descend();
+  CHECK(prompt == kLevels);
 }
 
 }  // namespace

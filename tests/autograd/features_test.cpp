@@ -2,6 +2,8 @@
 
 #include <torch/csrc/autograd/engine.h>
 
+#include <tensorcall/autograd/tape.h>
+
 #include "autograd/workers.h"
 
 namespace tensorcall::test {
@@ -61,6 +63,14 @@ TEST_CASE("Hooks and custom functions behave as in local autograd", "[GRAD-12]")
   context.backward({loss});
   CHECK(same(gradient(context.id(), x), local.grad()));
   CHECK(same(received.grad(), local_received.grad()));
+}
+
+TEST_CASE("A gradient that wraps somebody's memory is not added to in place", "[GRAD-12]") {
+  std::array<float, 2> memory{1, 2};
+  const Tensor total =
+      detail::add_gradients(torch::from_blob(memory.data(), {2}), torch::ones({2}));
+  CHECK(total.equal(torch::tensor({2.F, 3.F})));
+  CHECK(memory == std::array<float, 2>{1, 2});
 }
 
 TEST_CASE("A callback that a hook queues runs before the pass returns", "[GRAD-12]") {

@@ -168,6 +168,29 @@ TEST_CASE("A member that stops finishes its calls, waits for nobody to stop, and
   CHECK(events.comes_to({"+leaver", "+third", "-leaver", "+visitor", "-visitor", "+leaver"}));
 }
 
+TEST_CASE("Calls to a member that is leaving are refused at once, however many there are",
+          "[GROUP-7][FAULT-10]") {
+  const Place place;
+  const Journal events;
+  rpc::Agent leaver = join("leaver", place.address);
+  Setup setup = member("stayer", place.address);
+  setup.options.limits.max_queued_bytes = 64 << 10;
+  events.attach_to(setup);
+  const rpc::Agent stayer = setup.start();
+  const Gate gate = Gate::make();
+  const auto under_way = stayer.rpc_async<&value_after>("leaver", gate, 3);
+  REQUIRE(reached_here(gate));
+
+  auto leaving = std::async(std::launch::async, [&] { leaver.shutdown(kPatience); });
+  CHECK(events.comes_to({"+leaver", "-leaver"}));
+  for (int call = 0; call < 40; ++call) {  // Over two windows.
+    CHECK_FAILS(stayer.rpc_sync<&own_name>({"leaver", 100ms}), rpc::PeerLostError, "has left");
+  }
+  open_gate(gate);
+  CHECK(under_way.get() == 3);
+  leaving.get();
+}
+
 TEST_CASE("A member that is killed rejoins under its name, as a new worker", "[FAULT-9]") {
   const bool is_file = GENERATE(false, true);
   const Place place(is_file);

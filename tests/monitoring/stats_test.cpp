@@ -188,6 +188,14 @@ TEST_CASE("Percentiles are within their stated error at any scale", "[stats]") {
   CHECK(detail::Histogram().summary().p99 == 0ns);
 }
 
+TEST_CASE("Prometheus text has the bytes of devices' tensors", "[stats]") {
+  const std::string text = to_prometheus(
+      Stats{.traffic = {.device_bytes = 5, .staged_bytes = 7}, .worker = {"only", 0}});
+  const std::string metric = R"(tensorcall_sent_device_bytes_total{worker="only",way=)";
+  CHECK_THAT(text, ContainsSubstring(metric + "\"device_channel\"} 5\n"));
+  CHECK_THAT(text, ContainsSubstring(metric + "\"staged\"} 7\n"));
+}
+
 TEST_CASE("Prometheus text types each metric once, and escapes names", "[stats]") {
   LocalCluster workers(2, serve);
   const Gate gate = Gate::make();

@@ -47,6 +47,13 @@ class Journal {
         [&](const Journal& journal) { return journal.entries_.size() + entries_.size(); });
   }
 
+  /// Opens the gate once its call is queued at the other, and returns that call's result.
+  int64_t append_to(rpc::RRef<Journal> other, Gate gate) const {
+    const auto call = other.rpc_async<&Journal::append>(std::ssize(entries_));
+    open_gate(gate);
+    return call.get();
+  }
+
   /// Registered as concurrent.
   void meet(Gate gate) const { occupy(gate); }
 
@@ -119,7 +126,7 @@ void serve(Setup& worker) {
       .add<&Journal::append, &Journal::append_with, &Journal::entries, &Journal::fail,
            &Journal::next_entry>()
       .add<&Journal::announce, &Journal::append_after, &Journal::rally, &Journal::size_through,
-           &append_many>()
+           &Journal::append_to, &append_many>()
       .add_concurrent_methods<Journal, &Journal::meet>()
       .add_constructor<SlowToBuild, Gate>()
       .add_methods<SlowToBuild, &SlowToBuild::append>()
@@ -230,6 +237,31 @@ TEST_CASE("While a method waits, calls that it did not cause stay out", "[REF-13
   open_gate(gate);
   from_peer.get();
   CHECK(journal.with_local(&Journal::entries) == Entries{1, 2});
+}
+
+TEST_CASE("A caused call that needs a second object does not deadlock with its causer",
+          "[REF-13]") {
+  group();
+  const auto first = rpc::remote<Journal>(0);
+  const auto second = rpc::remote<Journal>(0);
+  const Gate gate = Gate::make();
+  const bool is_busy = GENERATE(true, false);
+  CAPTURE(is_busy);
+  if (is_busy) {  // The causer is then still queued at it when the call comes.
+    second.rpc_async<&Journal::append_after>(gate, -1);
+    REQUIRE(reached(0, gate));
+  } else {
+    second.rpc_sync<&Journal::append>(-1);
+  }
+  first.with_local([&](Journal& /*inside*/) {
+    const auto caused = first.rpc_async<&Journal::append_to>(second, gate);
+    second.with_local([&](Journal& inside) {
+      wait_at(gate);
+      inside.append(1);
+    });
+    CHECK(caused.get() == 2);
+  });
+  CHECK(second.with_local(&Journal::entries) == Entries{-1, 0, 1});
 }
 
 TEST_CASE("with_local takes a turn like a method", "[REF-13]") {

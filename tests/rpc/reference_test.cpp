@@ -176,6 +176,14 @@ TEST_CASE("Every copy names the same owner, and only there can the value be used
   CHECK_FAILS(rpc::rpc_sync<&read_in_place>(2, number), rpc::RemoteError, "lives on worker1");
 }
 
+TEST_CASE("On its owner, a value is not taken for another type that travels alike", "[REF-4]") {
+  group();
+  const rpc::RRef<std::deque<int64_t>> mistaken(
+      rpc::make_rref(std::vector<int64_t>{1}).target().handle);
+  CHECK_FAILS(mistaken.to_here(), rpc::ProtocolError, "another type");
+  CHECK_FAILS(mistaken.to_here_async().get(), rpc::ProtocolError, "another type");
+}
+
 TEST_CASE("An empty reference can be sent and compared, and no more", "[REF-4]") {
   group();
   CHECK_FALSE(rpc::rpc_sync<&pass_back>(1, Number()).valid());

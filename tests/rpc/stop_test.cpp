@@ -141,9 +141,9 @@ TEST_CASE("A stop cancels queued handlers, and fails the waits of running ones a
   const Gate started = Gate::make();
   const Gate never_started = Gate::make();
   const auto waiting = workers[0].rpc_async<&wait_for_ever>(1, started);
-  REQUIRE(eventually([&] { return arrivals(started) == 1; }));
+  REQUIRE(reached_here(started));
   workers[0].rpc_async<&occupy_until_stopped>(1, started);
-  REQUIRE(eventually([&] { return arrivals(started) == 2; }));
+  REQUIRE(reached_here(started, 2));
   const auto queued = workers[1].rpc_async<&pass_later>(1, never_started);
 
   workers[1].shutdown_now();

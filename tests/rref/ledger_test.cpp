@@ -5,6 +5,7 @@
 #include <catch2/catch_test_macros.hpp>
 
 #include <tensorcall/rref/ledger.h>
+#include <tensorcall/wire/pack.h>
 
 #include "support/take_any.h"
 
@@ -213,6 +214,11 @@ TEST_CASE("a request that arrives after it was abandoned does not bring the valu
   CHECK(owner.take_effects().stillborn == std::vector{claim.ref});
   CHECK_FALSE(owner.admit(claim.ref));
   CHECK(owner.owned() == 0);
+}
+
+TEST_CASE("a ticket is no longer than a receiver allows for a reference's one byte", "[SEC-5]") {
+  const Ticket ticket{Ledger(kMaxRanks - 1).create(kMaxRanks - 1), true};
+  CHECK(pack(ticket).size() < kAttachmentBytesPerByte);
 }
 
 }  // namespace tensorcall::detail

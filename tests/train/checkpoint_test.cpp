@@ -1,5 +1,7 @@
 #include <filesystem>
 
+#include <tensorcall/train/optimizer_shard.h>
+
 #include "support/files.h"
 #include "train/spread_weights.h"
 
@@ -160,6 +162,19 @@ struct Forgetful : torch::optim::Optimizer {
     return {};
   }
 };
+
+TEST_CASE("A weight whose memory is replaced in the middle of a load is loaded all the same",
+          "[OPT-6]") {
+  shared_cluster(3, serve_weights);
+  const at::Tensor weight = torch::ones({2}).requires_grad_();
+  detail::OptimizerShard shard({{0, make_rref(weight)}},
+                               detail::recipe_for<torch::optim::SGD>(
+                                   torch::optim::SGDOptions(1), detail::user_state_format(false)));
+  const auto staged = shard.stage(shard.save());
+  weight.set_data(torch::zeros({2}));
+  shard.commit(staged);
+  CHECK(weight.equal(torch::ones({2})));
+}
 
 TEST_CASE("State that an optimizer cannot save is an error, not a loss", "[OPT-6]") {
   const ProcessCluster cluster(

@@ -22,6 +22,19 @@ struct Reporter : torch::nn::Module {
   int64_t stage;
 };
 
+/// Returns the memory of its running total: the tensor itself, or one that does not own it.
+struct Accumulator : torch::nn::Module {
+  explicit Accumulator(bool wraps_memory) : wraps(wraps_memory) {}
+
+  at::Tensor forward(const at::Tensor& rows) const {
+    total.add_(rows);
+    return wraps ? torch::from_blob(total.data_ptr(), total.sizes()) : total;
+  }
+
+  bool wraps;
+  at::Tensor total = torch::zeros({1});
+};
+
 std::function<void(int64_t, int64_t)> on_stage_begins;
 
 uint64_t bulk_bytes_sent() {
@@ -32,6 +45,7 @@ void serve_stages(Setup& worker) {
   torch::manual_seed(worker.rank);
   worker.registry.add_module<Linear, int64_t, int64_t>()
       .add_module<Reporter, int64_t>()
+      .add_module<Accumulator, bool>()
       .add<&bulk_bytes_sent>()
       .add<stage_begins>([](int64_t stage, int64_t row) { on_stage_begins(stage, row); });
 }
@@ -62,6 +76,12 @@ TEST_CASE("A pipeline gives the outputs and gradients of its modules in a row", 
   pipeline.eval();
   CHECK_FALSE((twice.is_training() || middle.is_training()));
   CHECK(pipeline(torch::empty({0, 3})).sizes() == at::IntArrayRef{0, 3});
+}
+
+TEST_CASE("A stage may return memory that its next micro-batch changes", "[pipeline]") {
+  shared_cluster(3, serve_stages);
+  const Pipeline pipeline({RemoteModule<Accumulator>(GENERATE(0, 1), GENERATE(false, true))}, 4);
+  CHECK(pipeline(torch::ones({4})).equal(torch::tensor({1.F, 2.F, 3.F, 4.F})));
 }
 
 TEST_CASE("Stages work at the same time, each on the micro-batches in order", "[pipeline]") {
