@@ -66,7 +66,7 @@ void Call::name_handler(const FunctionInfo& function) {
   out_.write(function.signature_hash);
 }
 
-std::exception_ptr Call::wait_for_room(Window window) {
+std::exception_ptr Call::wait_until_sendable(Window window) {
   AgentCore& agent = *scope_.agent;
   const auto refusal = [&](const Failure& failure) {
     return failure.to_exception(operation_.name, agent.members().name(to_));
@@ -77,16 +77,19 @@ std::exception_ptr Call::wait_for_room(Window window) {
   // A handler's calls have a reserve, since what fills the window may be waiting for them.
   const bool reserve = scope_.cancellation != nullptr;
   auto& windows = agent.service<Windows>();
-  if (!waits_for_room_ || windows.has_room(to_, window, reserve)) {
-    return nullptr;
+  if (waits_for_room_ && !windows.has_room(to_, window, reserve)) {
+    if (const Waiting waiting; !windows.wait_for_room(to_, window, deadline_, reserve)) {
+      return refusal({ErrorKind::Overloaded,
+                      "for " + to_text(timeout_) + ", the calls that it has yet to finish filled " +
+                          "limits.max_queued_bytes (" +
+                          std::to_string(agent.limits().max_queued_bytes) + ")"});
+    }
+    rewrite_timeout(out_, time_until(deadline_));
   }
-  if (const Waiting waiting; !windows.wait_for_room(to_, window, deadline_, reserve)) {
-    return refusal({ErrorKind::Overloaded,
-                    "for " + to_text(timeout_) + ", the calls that it has yet to finish filled " +
-                        "limits.max_queued_bytes (" +
-                        std::to_string(agent.limits().max_queued_bytes) + ")"});
+  // This is the last moment: what a sealed message has attached waits for the peer or its loss.
+  if (agent.members().standing(to_) == Membership::Standing::Leaving) {
+    return refusal({ErrorKind::PeerLost, agent.members().describe_loss(to_)});
   }
-  rewrite_timeout(out_, time_until(deadline_));
   return nullptr;
 }
 
@@ -95,7 +98,7 @@ FuturePtr Call::send(Decoder decode, std::shared_ptr<const void> held) && {
   out_.check_size();
   auto future = std::make_shared<FutureState>(scope_.agent);
   const Window window = fits_frame(out_.message()) ? Window::SmallCalls : Window::LargeCalls;
-  if (auto error = wait_for_room(window)) {
+  if (auto error = wait_until_sendable(window)) {
     agent.service<Caller>().count_refusal(operation_, to_, started_);
     future->set_error(std::move(error));
     return future;

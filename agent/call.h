@@ -47,7 +47,7 @@ class Call {
 
  private:
   /// Returns why, if the call must not be sent.
-  std::exception_ptr wait_for_room(Window window);
+  std::exception_ptr wait_until_sendable(Window window);
 
   CallScope scope_;
   const FunctionInfo& operation_;

@@ -26,7 +26,7 @@ void Caller::start(Pending call, Deadline deadline, Message request) {
   }
   std::unique_lock lock(mutex_);
   // Both flags are set before the table is swept, so a call is either refused here or swept.
-  if (agent_.stopped() || !agent_.members().takes_calls(peer)) {
+  if (agent_.stopped() || agent_.members().is_lost(peer)) {
     call.bytes = 0;
     count(id, call, nullptr, Clock::now());
     lock.unlock();

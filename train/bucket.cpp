@@ -6,6 +6,7 @@
 #include <ATen/ops/mul.h>
 
 #include <tensorcall/train/bucket.h>
+#include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -21,7 +22,7 @@ void Bucket::add(size_t index, const at::Tensor& parameter) {
 }
 
 void Bucket::renew() {
-  if (!flat_.defined() || flat_.storage().use_count() > 1) {
+  if (!flat_.defined() || !is_exclusive(flat_.storage())) {
     flat_ = at::empty({gradients_size_ + trailer_size_}, options_);
   }
 }

@@ -168,7 +168,7 @@ TEST_CASE("A member that stops finishes its calls, waits for nobody to stop, and
   CHECK(events.comes_to({"+leaver", "+third", "-leaver", "+visitor", "-visitor", "+leaver"}));
 }
 
-TEST_CASE("Calls to a member that is leaving are refused at once, however many there are",
+TEST_CASE("Calls to a member that is leaving are refused at once, and leave nothing to wait for",
           "[GROUP-7][FAULT-10]") {
   const Place place;
   const Journal events;
@@ -176,18 +176,21 @@ TEST_CASE("Calls to a member that is leaving are refused at once, however many t
   Setup setup = member("stayer", place.address);
   setup.options.limits.max_queued_bytes = 64 << 10;
   events.attach_to(setup);
-  const rpc::Agent stayer = setup.start();
+  rpc::Agent stayer = setup.start();
+  const auto on_leaver = stayer.remote<Tracked>("leaver", 1);
   const Gate gate = Gate::make();
-  const auto under_way = stayer.rpc_async<&value_after>("leaver", gate, 3);
+  const auto keeps_it_busy = stayer.remote<&value_after>("leaver", gate, 3);
   REQUIRE(reached_here(gate));
 
   auto leaving = std::async(std::launch::async, [&] { leaver.shutdown(kPatience); });
   CHECK(events.comes_to({"+leaver", "-leaver"}));
   for (int call = 0; call < 40; ++call) {  // Over two windows.
-    CHECK_FAILS(stayer.rpc_sync<&own_name>({"leaver", 100ms}), rpc::PeerLostError, "has left");
+    CHECK_FAILS(stayer.rpc_sync<&read>({"leaver", 100ms}, on_leaver), rpc::PeerLostError,
+                "has left");
   }
+  CHECK_NOTHROW(stayer.shutdown(kPatience / 2));
+  CHECK(leaving.wait_for(0s) == std::future_status::timeout);
   open_gate(gate);
-  CHECK(under_way.get() == 3);
   leaving.get();
 }
 
