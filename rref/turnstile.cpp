@@ -13,6 +13,10 @@ namespace {
 
 constinit std::mutex turnstiles_mutex;
 
+bool has_token(const CallChain& chain, uint64_t token) {
+  return std::ranges::find(chain, token) != chain.end();
+}
+
 /// The turn, if it has come. One that comes later is destroyed, which passes it on.
 Turnstile::Turn* last_chance(FutureState& admitted) {
   admitted.set_value({});
@@ -36,8 +40,9 @@ class Turnstile::Holder final : public WaitObserver {
 
   /// Takes the turns back if the wait is over and nobody is inside any of them. Needs the lock.
   void resume_if_possible() {
-    const auto is_on_top = [](const Held& one) {
-      return &one.turnstile->stack_.back() == one.frame;
+    // Once a worker has stopped, its tasks run inside waits, so a thread can have two turns at one.
+    const auto is_on_top = [this](const Held& one) {
+      return std::ranges::find(held, &one.turnstile->stack_.back(), &Held::frame) != held.end();
     };
     if (wants_to_resume_ && std::ranges::all_of(held, is_on_top)) {
       mark_waiting(false);
@@ -46,14 +51,19 @@ class Turnstile::Holder final : public WaitObserver {
     }
   }
 
-  /// Whether the call comes from any of the turns. Needs the lock, during a wait.
-  bool has_caused(const CallChain& chain) const {
+  /// Whether the chain comes from a call that is inside one of the turns. Needs the lock.
+  bool is_held_up_by_cause_of(const CallChain& chain) const {
     return std::ranges::any_of(held, [&](const Held& one) {
-      return std::ranges::find(chain, one.frame->token) != chain.end();
+      for (auto above = one.turnstile->stack_.rbegin(); &*above != one.frame; ++above) {
+        if (has_token(chain, above->token)) {
+          return true;
+        }
+      }
+      return false;
     });
   }
 
-  /// Only its own thread changes this, and during a wait only under the lock.
+  /// Only its own thread changes this, and under the lock while it has a turn that may be waiting.
   std::vector<Held> held;
   /// While its thread is in `wait_for_turn`, where the turn will be put. Only that thread uses it.
   FutureState* awaited_turn = nullptr;
@@ -68,8 +78,9 @@ class Turnstile::Holder final : public WaitObserver {
       const std::scoped_lock lock(turnstiles_mutex);
       mark_waiting(true);
     }
-    for (const Held& one : held) {
-      one.turnstile->admit_next();
+    // NOLINTNEXTLINE(modernize-loop-convert): a task that runs in here can move the elements.
+    for (size_t i = 0; i < held.size(); ++i) {
+      held[i].turnstile->admit_next();
     }
   }
 
@@ -140,9 +151,9 @@ std::optional<Turnstile::Turn> Turnstile::wait_for_turn(const CallChain& chain, 
   // It comes round again only if a postponed task, run by the wait, has had a wait of its own.
   do {
     const auto admitted = std::make_shared<FutureState>();
+    awaited = admitted.get();
     enter(chain, nullptr,
           [admitted](Turn turn) { admitted->set_value(make_value<Turn>(std::move(turn))); });
-    awaited = admitted.get();
     admitted->wait_until(deadline);
     if (Turn* turn = last_chance(*admitted)) {
       return std::move(*turn);
@@ -179,8 +190,8 @@ std::deque<Turnstile::Entrant>::iterator Turnstile::next_entrant() {
   if (stack_.back().waiter == nullptr) {
     return queue_.end();
   }
-  return std::ranges::find_if(queue_, [waiter = stack_.back().waiter](const Entrant& entrant) {
-    return waiter->has_caused(entrant.chain);
+  return std::ranges::find_if(queue_, [&top = stack_.back()](const Entrant& entrant) {
+    return has_token(entrant.chain, top.token) || top.waiter->is_held_up_by_cause_of(entrant.chain);
   });
 }
 
@@ -225,13 +236,21 @@ Turnstile::Holding::Holding(Turn turn) : turn_(std::move(turn)) {
   if (Holder::of_this_thread == nullptr) {
     outermost_ = std::make_unique<Holder>();
   }
-  Holder::of_this_thread->held.push_back({turn_.turnstile_.get(), turn_.frame_});
+  {
+    const auto lock = lock_unless_outermost();
+    Holder::of_this_thread->held.push_back({turn_.turnstile_.get(), turn_.frame_});
+  }
   turn_.turnstile_->fence_.wait();
 }
 
 Turnstile::Holding::~Holding() {
   turn_.turnstile_->fence_ = Fence::everywhere();
+  const auto lock = lock_unless_outermost();
   Holder::of_this_thread->held.pop_back();
+}
+
+std::unique_lock<std::mutex> Turnstile::Holding::lock_unless_outermost() const {
+  return outermost_ ? std::unique_lock<std::mutex>() : std::unique_lock(turnstiles_mutex);
 }
 
 }  // namespace tensorcall::detail

@@ -4,6 +4,7 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <mutex>
 #include <optional>
 
 #include <tensorcall/agent/future_state.h>
@@ -13,8 +14,9 @@ namespace tensorcall::detail {
 /// Lets the users of one object in, one at a time and in the order that they came.
 ///
 /// While the one inside waits on a future, calls that it caused may enter, and must leave before it
-/// goes on. So turns form a stack, and a call may enter if its chain has the token of the top one,
-/// or of another turn of the same thread, which cannot go on in one object without the other.
+/// goes on. So turns form a stack, and a call may enter if its chain has the token of the top one.
+/// It also may if it comes from a call that is inside another object of that turn's thread, since
+/// the thread cannot go on until that one has left.
 ///
 /// Any thread may call any method. One lock guards all turnstiles, because a thread that holds
 /// turns at several objects has to get them all back at once.
@@ -97,6 +99,8 @@ class Turnstile::Holding {
   const CallChain& chain() const { return turn_.chain(); }
 
  private:
+  std::unique_lock<std::mutex> lock_unless_outermost() const;
+
   Turn turn_;
   std::unique_ptr<Holder> outermost_;  // Set in the thread's first holding only.
 };

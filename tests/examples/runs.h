@@ -17,6 +17,7 @@ inline tensorcall::test::Finished run_to_target(const Command& command,
   INFO(run.output);
   CHECK(run.exit_code == 0);
   CHECK_FALSE(run.left_processes);
+  UNSCOPED_INFO(run.output);  // For the caller's check of a figure.
   return run;
 }
 

@@ -54,6 +54,13 @@ class Journal {
     return call.get();
   }
 
+  /// Calls itself again and again, without waiting, until there is an entry.
+  void keep_busy(rpc::RRef<Journal> self) const {
+    if (entries_.empty()) {
+      self.rpc_async<&Journal::keep_busy>(self);
+    }
+  }
+
   /// Registered as concurrent.
   void meet(Gate gate) const { occupy(gate); }
 
@@ -126,7 +133,7 @@ void serve(Setup& worker) {
       .add<&Journal::append, &Journal::append_with, &Journal::entries, &Journal::fail,
            &Journal::next_entry>()
       .add<&Journal::announce, &Journal::append_after, &Journal::rally, &Journal::size_through,
-           &Journal::append_to, &append_many>()
+           &Journal::append_to, &Journal::keep_busy, &append_many>()
       .add_concurrent_methods<Journal, &Journal::meet>()
       .add_constructor<SlowToBuild, Gate>()
       .add_methods<SlowToBuild, &SlowToBuild::append>()
@@ -262,6 +269,37 @@ TEST_CASE("A caused call that needs a second object does not deadlock with its c
     CHECK(caused.get() == 2);
   });
   CHECK(second.with_local(&Journal::entries) == Entries{-1, 0, 1});
+}
+
+TEST_CASE("Caused calls that never run out do not keep their causer from a second object",
+          "[REF-13]") {
+  group();
+  const auto first = rpc::remote<Journal>(0);
+  const auto second = rpc::remote<Journal>(0);
+  first.with_local([&](Journal& outer) {
+    first.rpc_async<&Journal::keep_busy>(first);
+    second.rpc_async<&Journal::keep_busy>(second);
+    second.with_local([](Journal& inner) { inner.append(2); });
+    outer.append(1);
+  });
+  CHECK(first.rpc_sync<&Journal::entries>() == Entries{1});
+  CHECK(second.rpc_sync<&Journal::entries>() == Entries{2});
+}
+
+TEST_CASE("A stopped worker's values can be fetched from inside their own turns", "[REF-13]") {
+  LocalCluster workers(1);
+  const auto first = workers[0].make_rref(int64_t{1});
+  const auto second = workers[0].make_rref(int64_t{2});
+  workers.finish();
+  const rpc::Promise<void> unkept;
+  const auto after_a_wait = [&](const rpc::Future<int64_t>& fetched) {
+    return unkept.get_future().wait_for(1ms) ? 0 : fetched.get();
+  };
+  const int64_t total = first.with_local([&](int64_t /*inside*/) {
+    return second.with_local(
+        [&](int64_t value) { return value + first.to_here_async().then(after_a_wait).get(); });
+  });
+  CHECK(total == 3);
 }
 
 TEST_CASE("with_local takes a turn like a method", "[REF-13]") {
