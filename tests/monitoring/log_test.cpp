@@ -78,16 +78,20 @@ TEST_CASE("A sink that blocks holds up no call, and hears how much it missed", "
   std::promise<void> go;
   const std::shared_future<void> gone = go.get_future();
   std::vector<std::string> texts;
+  std::atomic<bool> is_blocked = false;
   LocalCluster workers(2, serve);
   const auto restore = restore_log_at_end();
   set_log_level(LogLevel::Debug);
   set_log_sink([&](const LogRecord& record) {
+    is_blocked = true;
     gone.wait_for(kPatience);
     if (record.worker == "flood") {
       texts.push_back(record.text);
     }
   });
   detail::log_warning("flood", "first");
+  // A record that left the queue in the middle of the flood would split the count in two.
+  CHECK(eventually([&] { return is_blocked.load(); }));
   CHECK(workers[0].rpc_sync<&sum>(1, 1, 2) == 3);
   constexpr size_t kLines = 10'000;
   for (size_t line = 0; line < kLines; ++line) {
