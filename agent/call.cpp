@@ -88,7 +88,7 @@ std::exception_ptr Call::wait_until_sendable(Window window) {
   }
   // This is the last moment: what a sealed message has attached waits for the peer or its loss.
   if (agent.members().standing(to_) == Membership::Standing::Leaving) {
-    return refusal({ErrorKind::PeerLost, agent.members().describe_loss(to_)});
+    return refusal(agent.members().failure_from_loss(to_));
   }
   return nullptr;
 }

@@ -30,7 +30,7 @@ void Caller::start(Pending call, Deadline deadline, Message request) {
     call.bytes = 0;
     count(id, call, nullptr, Clock::now());
     lock.unlock();
-    fail(std::move(call), agent_.stopped() ? stop() : loss_of(peer));
+    fail(std::move(call), agent_.stopped() ? stop() : agent_.members().failure_from_loss(peer));
     return;
   }
   call.timer = agent_.timers().schedule(deadline, [this, id] { expire(id); });
@@ -118,7 +118,7 @@ void Caller::expire(uint64_t id) {
 
 void Caller::on_peer_lost(Rank peer) {
   for (Pending& call : take_all(peer)) {
-    fail(std::move(call), loss_of(peer));
+    fail(std::move(call), agent_.members().failure_from_loss(peer));
   }
   const std::scoped_lock lock(mutex_);
   book_.retire(peer);
@@ -176,10 +176,6 @@ void Caller::fail(Pending call, const Failure& failure) {
   call.future->set_error(failure.to_exception(operation, agent_.members().name(call.peer)));
   call.held.reset();
   --unfinished_;
-}
-
-Failure Caller::loss_of(Rank peer) const {
-  return {ErrorKind::PeerLost, agent_.members().describe_loss(peer)};
 }
 
 Failure Caller::stop() const {

@@ -67,7 +67,6 @@ class Caller final : public Service {
   void count(uint64_t id, const Pending& call, const Inbound* reply, Clock::time_point now);
   void expire(uint64_t id);
   void fail(Pending call, const Failure& failure);
-  Failure loss_of(Rank peer) const;
   Failure stop() const;
 
   AgentCore& agent_;

@@ -10,6 +10,7 @@
 #include <tensorcall/agent/worker.h>
 #include <tensorcall/transport/peer_table.h>
 #include <tensorcall/transport/socket.h>
+#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 
@@ -46,6 +47,8 @@ class Membership {
   bool takes_calls(Rank peer) const { return standing(peer) < Standing::Leaving; }
   /// "worker1 was lost: ...", for a peer that takes no calls.
   const std::string& describe_loss(Rank peer) const { return entries_.find(peer)->loss; }
+  /// How work that needs such a peer fails.
+  Failure failure_from_loss(Rank peer) const { return {ErrorKind::PeerLost, describe_loss(peer)}; }
   /// Whether such a peer said that it would go.
   bool has_left(Rank peer) const { return entries_.find(peer)->has_left; }
   /// Where a member is asked for its status. The port is 0 if there is none.

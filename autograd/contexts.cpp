@@ -232,7 +232,7 @@ std::vector<std::shared_ptr<PassRunner>> Contexts::all_passes() const {
 PassFailure Contexts::closure_of(uint64_t context) const {
   const Membership& members = agent_.members();
   if (const Rank opener = creator_of(context); members.is_lost(opener)) {
-    return {opener, {ErrorKind::PeerLost, members.describe_loss(opener)}};
+    return {opener, members.failure_from_loss(opener)};
   }
   return {agent_.rank(), {ErrorKind::Cancelled, "its autograd context closed during the pass"}};
 }

@@ -186,7 +186,7 @@ void PassRunner::fail_if_a_peer_is_lost() {
   const Membership& members = agent_.members();
   for (const Rank peer : pass_.peers()) {
     if (members.is_lost(peer)) {
-      pass_.fail({peer, {ErrorKind::PeerLost, members.describe_loss(peer)}});
+      pass_.fail({peer, members.failure_from_loss(peer)});
       return;
     }
   }

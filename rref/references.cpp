@@ -63,7 +63,7 @@ void References::update(Change change) {
     const Membership& members = agent_.members();
     stillborn[i]->finish_creation(
         members.is_lost(creator)
-            ? Failure{ErrorKind::PeerLost, members.describe_loss(creator)}
+            ? members.failure_from_loss(creator)
             : Failure{ErrorKind::Timeout, "the request of " + members.name(creator) + " timed out"},
         kCreation);
   }

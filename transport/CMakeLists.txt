@@ -45,6 +45,7 @@ if(TENSORCALL_WITH_TENSORPIPE)
     tensorpipe/lender.cpp
     tensorpipe/link.cpp
     tensorpipe/links.cpp
+    tensorpipe/memory_probe.cpp
     tensorpipe/outlet.cpp
     tensorpipe/pipe.cpp
     tensorpipe/pipe_factory.cpp

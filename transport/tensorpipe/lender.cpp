@@ -4,6 +4,7 @@
 #include <tensorcall/transport/manifest.h>
 #include <tensorcall/transport/tensorpipe/control_kind.h>
 #include <tensorcall/transport/tensorpipe/lender.h>
+#include <tensorcall/transport/tensorpipe/memory_probe.h>
 #include <tensorcall/wire/error.h>
 #include <tensorcall/wire/hash.h>
 
@@ -74,7 +75,7 @@ Message Lender::borrow(Bytes bytes) const {
   // The pieces are read in order, up to the first that fails, so the seal vouches for all.
   ::process_vm_readv(loan.process, local.data(), local.size(), remote.data(), remote.size(), 0);
   if (seal == 0 || seal != loan.seal) {
-    throw PeerLostError("it was gone before its tensors could be read");
+    throw_sender_gone();
   }
   return message;
 }

@@ -1,6 +1,5 @@
 #include <filesystem>
 #include <sys/resource.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include <tensorpipe/tensorpipe.h>
@@ -29,14 +28,6 @@ void check_spare_descriptors(size_t unfinished) {
 }
 
 }  // namespace
-
-bool MemoryProbe::succeeds() const {
-  std::string found(expected.size(), '\0');
-  const iovec local{found.data(), found.size()};
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address in another process.
-  const iovec remote{reinterpret_cast<void*>(address), found.size()};
-  return ::process_vm_readv(process, &local, 1, &remote, 1, 0) > 0 && found == expected;
-}
 
 PipeFactory::PipeFactory(std::string address, std::optional<PortRange> ports,
                          DeviceChannelChoice for_devices)

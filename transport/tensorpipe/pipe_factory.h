@@ -7,6 +7,7 @@
 
 #include <tensorcall/transport/addressing.h>
 #include <tensorcall/transport/tensorpipe/device_channels.h>
+#include <tensorcall/transport/tensorpipe/memory_probe.h>
 
 namespace tensorpipe {
 class Context;
@@ -15,15 +16,6 @@ class Pipe;
 }  // namespace tensorpipe
 
 namespace tensorcall::detail {
-
-/// Lets a peer find out whether it can read this process's memory, and finds there what it expects.
-struct MemoryProbe {
-  int32_t process = 0;
-  uint64_t address = 0;
-  std::string expected;
-
-  bool succeeds() const;
-};
 
 /// How a pipe moves its tensors.
 enum class Channel : uint8_t {

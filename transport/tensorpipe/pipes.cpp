@@ -236,7 +236,7 @@ void Pipes::on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ti
   if (const auto known = peer.established.find(pipe); known != peer.established.end()) {
     if (const auto& probe = known->second;
         probe && !bulk_of(message).empty() && !probe->succeeds()) {
-      throw PeerLostError("it was gone before its tensors could be read");
+      throw_sender_gone();
     }
     owner_.on_pipe_message(rank, ticket, std::move(message));
   } else if (pipe == peer.offered.pipe && message.body == peer.offered.nonce) {

@@ -1,0 +1,20 @@
+#include <sys/uio.h>
+
+#include <tensorcall/transport/tensorpipe/memory_probe.h>
+#include <tensorcall/wire/error.h>
+
+namespace tensorcall::detail {
+
+bool MemoryProbe::succeeds() const {
+  std::string found(expected.size(), '\0');
+  const iovec local{found.data(), found.size()};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address in another process.
+  const iovec remote{reinterpret_cast<void*>(address), found.size()};
+  return ::process_vm_readv(process, &local, 1, &remote, 1, 0) > 0 && found == expected;
+}
+
+void throw_sender_gone() {
+  throw PeerLostError("it was gone before its tensors could be read");
+}
+
+}  // namespace tensorcall::detail
