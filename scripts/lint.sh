@@ -28,6 +28,10 @@ cmake -P scripts/lint_layers.cmake || status=1
 ruff format --quiet --check . || status=1
 ruff check --quiet . || status=1
 shell_scripts | xargs shellcheck --external-sources --check-sourced || status=1
+if shell_scripts | xargs grep -nE '^[^#]*\bwait +-n'; then
+  echo "That can miss a job's end. Send exit codes through a pipe, as examples/cluster/ssh.sh does."
+  status=1
+fi
 
 cmake "-DBUILD_DIR=$build_dir" "-DFOLDERS=$(IFS=';' && echo "$*")" -P scripts/lint_units.cmake
 printf '%s\0' "$build_dir"/lint/*.cpp |

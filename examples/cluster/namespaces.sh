@@ -54,11 +54,19 @@ done
 
 export WORLD_SIZE=$hosts MASTER_ADDR=host0 MASTER_PORT=29500 OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 export TENSORCALL_TOKEN=${TENSORCALL_TOKEN-$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')}
+# Exit codes come through a pipe, because `wait -n` can miss a job that ends just as it is called.
+mkfifo /run/codes
+exec {codes}<>/run/codes
 for ((rank = 0; rank < hosts; rank++)); do
-  # shellcheck disable=SC2016
-  RANK=$rank ip netns exec "host$rank" unshare --uts sh -c \
-    'hostname "host$RANK" && mount --bind "/run/hosts$RANK" /etc/hosts && exec "$@"' sh "$@" &
+  (
+    set +e
+    # shellcheck disable=SC2016
+    RANK=$rank ip netns exec "host$rank" unshare --uts sh -c \
+      'hostname "host$RANK" && mount --bind "/run/hosts$RANK" /etc/hosts && exec "$@"' sh "$@" {codes}>&-
+    echo $? >&"$codes"
+  ) &
 done
 for ((rank = 0; rank < hosts; rank++)); do
-  wait -n
+  read -ru "$codes" code
+  ((code == 0)) || exit "$code"
 done

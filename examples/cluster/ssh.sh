@@ -24,16 +24,24 @@ on_host+=' { cat <&3; kill $worker; } >/dev/null 2>&1 & wait $worker'
 
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
+# Exit codes come through a pipe, because `wait -n` can miss a job that ends just as it is called.
+mkfifo "$scratch/codes"
+exec {codes}<>"$scratch/codes"
 for rank in "${!hosts[@]}"; do
   mkfifo "$scratch/$rank"
   command=(env "RANK=$rank" "WORLD_SIZE=${#hosts[@]}" "MASTER_ADDR=${hosts[0]#*@}"
     "MASTER_PORT=${MASTER_PORT:-29500}" sh -c "$on_host" sh "$@")
-  ${SSH:-ssh} "${hosts[rank]}" "${command[*]@Q}" <"$scratch/$rank" &
+  (
+    set +e
+    ${SSH:-ssh} "${hosts[rank]}" "${command[*]@Q}" {codes}>&-
+    echo $? >&"$codes"
+  ) <"$scratch/$rank" &
 done
 for rank in "${!hosts[@]}"; do
   exec {input}>"$scratch/$rank"
   echo "$token" >&"$input"
 done
 for _ in "${hosts[@]}"; do
-  wait -n
+  read -ru "$codes" code
+  ((code == 0)) || exit "$code"
 done

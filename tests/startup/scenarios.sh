@@ -152,11 +152,30 @@ takes_sruns_variables() {
   shows 3 'used [a-z_]+ at 192\.0\.2\.[1-3]:'
 }
 
-ssh_script_starts_every_rank() {
-  # In place of ssh: the same command line, given to a shell on this host.
+# over_ssh HOSTS COMMAND... runs ssh.sh with a shell on this host in place of ssh.
+over_ssh() {
   printf '#!/bin/sh\nexec sh -c "$2"\n' >"$scratch/ssh" && chmod +x "$scratch/ssh"
-  SSH=$scratch/ssh expect 0 "$hosts" 1 "$root/examples/cluster/ssh.sh" localhost,second "$PROBE"
+  SSH=$scratch/ssh "$hosts" 1 "$root/examples/cluster/ssh.sh" "$@"
+}
+
+ssh_script_starts_every_rank() {
+  expect 0 over_ssh localhost,second "$PROBE"
   shows 2 'worker[01] used'
+}
+
+# gives_its_ranks_exit_code LAUNCHER... needs a launcher of three ranks.
+gives_its_ranks_exit_code() {
+  expect 0 "$@" sh -c 'echo "rank $RANK ran"'
+  shows 3 '^rank [0-2] ran$'
+  # A failure counts among successes, and does not wait for ranks that never end.
+  expect 3 "$@" sh -c '[ "$RANK" != 2 ] || exit 3'
+  expect 3 "$@" sh -c '[ "$RANK" != 1 ] || exit 3; exec sleep infinity'
+  expect 137 "$@" sh -c '[ "$RANK" != 1 ] || kill -KILL $$; exec sleep infinity'
+}
+
+scripts_give_their_ranks_exit_code() {
+  gives_its_ranks_exit_code "$hosts" 3
+  gives_its_ranks_exit_code over_ssh localhost,second,third
 }
 
 find_launcher() {
