@@ -1,8 +1,6 @@
 #include <atomic>
 #include <future>
 
-#include <c10/util/ScopeExit.h>
-
 #include <tensorcall/transport/tensorpipe/control_kind.h>
 #include <tensorcall/transport/tensorpipe/pipes.h>
 
@@ -31,6 +29,13 @@ class PipeEnd final : public Pipes::Owner {
     const Blob blob = buffers_->allocate(2 * kMaxInlineTensorBytes);
     pipes.send(kPeer, Parcel::whole(0, {.header = {}, .blobs = {blob}}));
     return blob.storage;
+  }
+
+  /// The loop takes no later step until the result is destroyed.
+  [[nodiscard]] std::promise<void> freeze() {
+    std::promise<void> thaw;
+    poller.post([thawed = thaw.get_future().share()] { thawed.wait(); });
+    return thaw;
   }
 
   /// On the loop.
@@ -69,27 +74,37 @@ class PipeEnd final : public Pipes::Owner {
   std::atomic<bool> has_given_up = false;
 };
 
-}  // namespace
-
-TEST_CASE("a copy out of a sender that has given its receiver up is not delivered", "[FAULT-7]") {
-  PipeEnd sender;
-  PipeEnd receiver;
-  const auto stop_loops = c10::make_scope_exit([&] {
+struct PipePair {
+  PipePair() {
+    sender.start(receiver);
+    receiver.start(sender);
+  }
+  PipePair(const PipePair&) = delete;
+  PipePair& operator=(const PipePair&) = delete;
+  ~PipePair() {
     sender.poller.stop();
     receiver.poller.stop();
-  });
-  sender.start(receiver);
-  receiver.start(sender);
-  sender.send_blob();
-  REQUIRE(test::eventually([&] { return receiver.delivered == 1; }));
-  if (receiver.channel != TensorChannel::Cma) {
-    SKIP("memory cannot be read directly here");
   }
 
+  void open_cross_memory_pipe() {
+    sender.send_blob();
+    REQUIRE(test::eventually([&] { return receiver.delivered == 1; }));
+    if (receiver.channel != TensorChannel::Cma) {
+      SKIP("memory cannot be read directly here");
+    }
+  }
+
+  PipeEnd sender;
+  PipeEnd receiver;
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(PipePair, "a copy out of a sender that has given its receiver up is not delivered",
+                 "[FAULT-7]") {
+  open_cross_memory_pipe();
   {
-    // The receiver is frozen until this is destroyed. It cannot tell how far its copy had come.
-    std::promise<void> thaw;
-    receiver.poller.post([thawed = thaw.get_future().share()] { thawed.wait(); });
+    const auto frozen = receiver.freeze();  // It cannot tell how far its copy had come.
     const c10::Storage sent = sender.send_blob();
     REQUIRE(test::eventually([&] { return sent.use_count() == 1; }));
     sender.poller.post([&] { sender.give_up(); });
@@ -97,6 +112,22 @@ TEST_CASE("a copy out of a sender that has given its receiver up is not delivere
   }
   REQUIRE(test::eventually([&] { return receiver.has_given_up.load(); }));
   CHECK(receiver.delivered == 1);
+}
+
+TEST_CASE_METHOD(PipePair, "the memory of a failed write is kept until the receiver is given up",
+                 "[FAULT-7]") {
+  open_cross_memory_pipe();
+  c10::Storage sent;
+  {
+    const auto frozen = sender.freeze();  // Its marker still vouches for what it has sent.
+    receiver.poller.stop();
+    receiver.pipes.close();
+    sent = sender.send_blob();
+    CHECK_FALSE(
+        test::eventually([&] { return sent.use_count() == 1; }, std::chrono::milliseconds(200)));
+  }
+  REQUIRE(test::eventually([&] { return sender.has_given_up.load(); }));
+  CHECK(test::eventually([&] { return sent.use_count() == 1; }));
 }
 
 }  // namespace tensorcall::detail

@@ -55,7 +55,12 @@ void Pipe::write(const Parcel& parcel) {
   // TensorPipe borrows the memory until it calls back, and a device's until the copy that it has
   // queued by then is done. A failed write fails the pipe, which the read that is always armed
   // reports.
-  pipe_->write(std::move(outgoing), [held = parcel.message](const tensorpipe::Error&) {});
+  pipe_->write(std::move(outgoing),
+               [self = shared_from_this(), held = parcel.message](const tensorpipe::Error& error) {
+                 if (error) {
+                   self->failed_writes_.push_back(held);
+                 }
+               });
 }
 
 void Pipe::start_reading() {

@@ -60,6 +60,8 @@ class Pipe : public std::enable_shared_from_this<Pipe> {
   bool first_message_ = true;
   /// One for each device, since the allocator reuses memory only on the stream that it was for.
   std::vector<c10::Stream> streams_;
+  /// The peer may still be copying these, and trusts its copy until the owner gives it up.
+  std::vector<std::shared_ptr<Message>> failed_writes_;
 };
 
 }  // namespace tensorcall::detail
