@@ -9,6 +9,7 @@ run=$BIN/tensorcall-run
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
 export OMP_NUM_THREADS=1
+export TMPDIR=$scratch  # torchrun leaves a folder there.
 
 skip() { echo "skipped: $*" && exit 77; }
 
