@@ -25,6 +25,11 @@ struct Section {
   Bytes content;
 };
 
+void add_trailer(Message& message, const Bytes& trailer) {
+  message.header.trailer_size = static_cast<uint32_t>(trailer.size());
+  message.body += trailer;
+}
+
 }  // namespace
 
 NoUserCode::NoUserCode() {
@@ -200,7 +205,7 @@ void AgentCore::on_device_failed(Rank to, Message& message, const std::string& c
   service<Windows>().drop_blobs(to, message);
 }
 
-Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {
+Message AgentCore::seal(Writer out, Rank to, const CallScope& scope, Memory memory) {
   route_device_tensors(to, out.message());
   std::vector<Section> sections;
   for (size_t id = services_.size(); id-- > 0;) {
@@ -210,10 +215,18 @@ Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {
     }
   }
   Message message = std::move(out).take();
-  if (!sections.empty()) {
-    const Bytes trailer = pack(sections);
-    message.header.trailer_size = static_cast<uint32_t>(trailer.size());
-    message.body += trailer;
+  const Bytes trailer = sections.empty() ? Bytes() : pack(sections);
+  try {
+    add_trailer(message, trailer);
+    if (memory == Memory::Copied) {
+      buffers_->snapshot(message);
+    }
+  } catch (const std::bad_alloc&) {
+    // What is attached waits for the peer, so it goes alone, as the reply to no call.
+    Message remains{make_header(ServiceId::Caller, ReplyKind::Value)};
+    add_trailer(remains, trailer);
+    send(to, std::move(remains));
+    throw;
   }
   return message;
 }
@@ -234,7 +247,7 @@ void AgentCore::send(Rank to, Message message) {
       transport_->send(to, std::move(message));
     }
   } else if (!stopped_) {
-    snapshot(message);
+    buffers_->snapshot(message);
     on_message(to, std::move(message));
   }
 }

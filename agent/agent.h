@@ -98,14 +98,14 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   void set_rpc_timeout(Duration timeout);
   Stats stats() const;
 
+  /// Whether a message may share memory with the tensors that it was made from.
+  enum class Memory : uint8_t { Borrowed, Copied };
   /// Finishes a message of a user's values, whose size has been checked: adds the services'
-  /// attachments.
-  Message seal(Writer out, Rank to, const CallScope& scope);
+  /// attachments. If it returns, the message must be sent.
+  Message seal(Writer out, Rank to, const CallScope& scope, Memory memory);
   /// Part of `seal`, on the thread that wrote the message: orders the sending of its devices'
   /// tensors after their making, and starts them on their way through the host if need be.
   void route_device_tensors(Rank to, Message& message);
-  /// Makes a message independent of the tensors that it was made from.
-  void snapshot(Message& message) { buffers_->snapshot(message); }
   void send(Rank to, Message message);
 
   /// Runs a user's code here, unless this thread is one that receives or times: then on the pool.

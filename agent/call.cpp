@@ -103,7 +103,10 @@ FuturePtr Call::send(Decoder decode, std::shared_ptr<const void> held) && {
     future->set_error(std::move(error));
     return future;
   }
-  Message message = agent.seal(std::move(out_), to_, scope_);
+  // A call to oneself needs a copy, and that must not fail once the call is pending.
+  using Memory = AgentCore::Memory;
+  Message message = agent.seal(std::move(out_), to_, scope_,
+                               to_ == agent.rank() ? Memory::Copied : Memory::Borrowed);
   agent.service<Windows>().charge(to_, window, message);
   agent.service<Caller>().start(
       {future, decode, &operation_, to_, timeout_, started_, std::move(held)}, deadline_,

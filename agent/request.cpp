@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <c10/util/ScopeExit.h>
 
 #include <tensorcall/agent/agent.h>
@@ -7,9 +9,29 @@
 #include <tensorcall/agent/scope_codec.h>
 #include <tensorcall/agent/tracer.h>
 #include <tensorcall/agent/windows.h>
+#include <tensorcall/wire/exclusive.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
+namespace {
+
+/// Of the exception that is being handled.
+Failure failure_to(const std::string& action) {
+  Failure failure = Failure::raised(std::current_exception());
+  failure.message = "cannot " + action + ": " + failure.message;
+  return failure;
+}
+
+Result copy_of(const Result& result) {
+  try {
+    const auto* value = std::get_if<Value>(&result);
+    return value != nullptr ? value->copy() : result;
+  } catch (...) {
+    return failure_to("copy the result");
+  }
+}
+
+}  // namespace
 
 Result result_of(FutureState& future) {
   try {
@@ -121,11 +143,8 @@ void Request::run(const Value& object, std::function<void(Result)> finish) {
   const FuturePtr future = outcome.deferred;
   Task conclude = [self = shared_from_this(), object, outcome = std::move(outcome),
                    finish = std::move(finish)] {
-    Result result = result_of(*outcome.deferred);
-    if (auto* value = std::get_if<Value>(&result)) {
-      *value = value->copy();  // Others may wait on the same future.
-      self->record_.succeeded = true;
-    }
+    Result result = copy_of(result_of(*outcome.deferred));  // Others may wait on the same future.
+    self->record_.succeeded = std::holds_alternative<Value>(result);
     finish(std::move(result));
   };
   future->on_done([agent = scope_.agent, conclude = std::move(conclude)]() mutable {
@@ -150,13 +169,14 @@ void Request::reply(Result result, uint64_t lane) {
       out.message().header = make_header(ServiceId::Caller, ReplyKind::Value, id);
       value->type->encode(out, value->object.get());
       out.check_size();
-      message = agent_.seal(std::move(out), from(), scope_);
-      *value = {};  // What only the result held need not be copied.
-      agent_.snapshot(message);
+      // What only the result held need not be copied. But a tensor may view the result itself.
+      if (std::ranges::all_of(out.message().blobs, owns_its_memory, &Blob::storage)) {
+        *value = {};
+      }
+      message = agent_.seal(std::move(out), from(), scope_, AgentCore::Memory::Copied);
+      *value = {};
     } catch (...) {
-      Failure failure = Failure::raised(std::current_exception());
-      failure.message = "cannot send the result: " + failure.message;
-      result = std::move(failure);
+      result = failure_to("send the result");
     }
   }
   if (auto* failure = std::get_if<Failure>(&result)) {

@@ -8,10 +8,14 @@
 
 namespace tensorcall::detail {
 
+/// A storage that cannot be resized may be a view of memory that is not its own (from_blob).
+inline bool owns_its_memory(const c10::Storage& storage) {
+  return storage.resizable();
+}
+
 /// `handles` is how many of the storage's holders the caller has.
 inline bool is_exclusive(const c10::Storage& storage, size_t handles = 1) {
-  // A storage that cannot be resized may be a view of memory that is not its own (from_blob).
-  return storage.use_count() == handles && storage.resizable();
+  return storage.use_count() == handles && owns_its_memory(storage);
 }
 
 /// Only a dense tensor can be.

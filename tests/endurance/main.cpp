@@ -4,18 +4,13 @@
 
 #include "endurance/endurance.h"
 #include "support/process.h"
+#include "support/sanitized.h"
 
 namespace {
 
 using namespace tensorcall::test;
 
 constexpr int kSkipped = 77;
-
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-constexpr bool kSanitized = true;
-#else
-constexpr bool kSanitized = false;
-#endif
 
 int run_endurance(int argc, char** argv) {
   CLI::App app("Long runs that exit with 1 if they miss their targets.", "endurance");

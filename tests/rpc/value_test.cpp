@@ -4,6 +4,33 @@
 using namespace tensorcall::test;
 
 namespace values {
+
+/// Its codec wraps its memory in a tensor, and its destructor makes a late read show.
+struct Image {
+  explicit Image(std::vector<float> values) : pixels(std::move(values)) {}
+  Image(const Image&) = default;
+  Image& operator=(const Image&) = default;
+  ~Image() { std::ranges::fill(pixels, -1.0F); }
+
+  std::vector<float> pixels;
+};
+
+}  // namespace values
+
+template <>
+struct tensorcall::Codec<values::Image> {
+  static constexpr std::string_view name = "Image";
+  static void encode(Writer& out, const values::Image& image) {
+    out.write(at::from_blob(const_cast<float*>(image.pixels.data()), {std::ssize(image.pixels)}));
+  }
+  static values::Image decode(Reader& in) {
+    const auto tensor = in.read<at::Tensor>();
+    const auto* pixels = tensor.const_data_ptr<float>();
+    return values::Image(std::vector(pixels, pixels + tensor.numel()));
+  }
+};
+
+namespace values {
 namespace {
 
 enum class Colour : uint8_t { Red, Green };
@@ -61,6 +88,10 @@ class Weights {
   at::Tensor values_;
 };
 
+Image grey_image(int64_t side) {
+  return Image(std::vector<float>(side * side, 0.5F));
+}
+
 at::Tensor count_to(int64_t size) {
   return torch::arange(size);
 }
@@ -80,7 +111,7 @@ void serve(Setup& worker) {
   worker.registry
       .add<&echo<Scalars>, &echo<Nest>, &echo<Batch>, &echo<std::string>, &echo<at::Tensor>>()
       .add<&add_one_in_place, &sparse_product, &on_meta_device, &storage_bytes>()
-      .add<&count_to, &counts_to, &Weights::get, &Weights::step>()
+      .add<&count_to, &counts_to, &grey_image, &Weights::get, &Weights::step>()
       .add_constructor<Weights, int64_t>();
 }
 
@@ -257,6 +288,15 @@ TEST_CASE("A reply is the value at the time of the return", "[CALL-17][CALL-3]")
   for (int step = 0; step < 8; ++step) {
     CHECK(replies[step].get().eq(step).all().item<bool>());
   }
+}
+
+TEST_CASE("A result lives until the tensors that view its memory are copied", "[CALL-17][CALL-3]") {
+  group();
+  const Form form = ANY_FORM;
+  const int to = SELF_OR_PEER;
+  const int64_t side = SMALL_OR_LARGE_SIDE;
+  const Image image = call<&grey_image>(form, to, side);
+  CHECK(std::ranges::count(image.pixels, 0.5F) == side * side);
 }
 
 TEST_CASE("Messages large enough to go in halves arrive whole, many at a time", "[CALL-4]") {

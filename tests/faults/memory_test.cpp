@@ -1,0 +1,118 @@
+#include <fstream>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "support/probes.h"
+#include "support/sanitized.h"
+
+using namespace tensorcall::test;
+
+namespace memory {
+
+/// There is memory to move it, and none to copy it.
+struct Hoard {
+  Hoard() = default;
+  Hoard(Hoard&&) = default;
+  Hoard(const Hoard& /*other*/) { throw std::bad_alloc(); }
+};
+
+}  // namespace memory
+
+template <>
+struct tensorcall::Codec<memory::Hoard> {
+  static constexpr std::string_view name = "Hoard";
+  static void encode(Writer& /*out*/, const memory::Hoard& /*hoard*/) {}
+  static memory::Hoard decode(Reader& /*in*/) { return {}; }
+};
+
+namespace memory {
+namespace {
+
+constexpr int64_t kSpareBytes = int64_t{1} << 30U;
+
+/// While this lives, the process can map only `kSpareBytes` more.
+class Shortage {
+ public:
+  Shortage() {
+    rlim_t pages = 0;
+    if (kSanitized || !(std::ifstream("/proc/self/statm") >> pages)) {
+      SKIP("an allocation cannot be made to throw here");
+    }
+    REQUIRE(::getrlimit(RLIMIT_AS, &before_) == 0);
+    const rlimit limit{pages * ::sysconf(_SC_PAGESIZE) + kSpareBytes, before_.rlim_max};
+    REQUIRE(::setrlimit(RLIMIT_AS, &limit) == 0);
+  }
+  Shortage(const Shortage&) = delete;
+  Shortage& operator=(const Shortage&) = delete;
+  ~Shortage() { ::setrlimit(RLIMIT_AS, &before_); }
+
+ private:
+  rlimit before_{};
+};
+
+struct Cargo {
+  rpc::RRef<Tracked> reference;
+  at::Tensor tensor;
+};
+
+/// Nothing touches its pages, so it takes addresses and no memory.
+at::Tensor too_large_to_copy() {
+  return torch::empty({3 * kSpareBytes}, torch::kByte);
+}
+
+class Warehouse {
+ public:
+  Cargo load(const rpc::RRef<Tracked>& reference) const { return {reference, stock_}; }
+  int64_t size() const { return stock_.numel(); }
+
+ private:
+  at::Tensor stock_ = too_large_to_copy();
+};
+
+void unload(const Cargo& /*cargo*/) {}
+
+rpc::Future<Hoard> hoard_later(Gate gate) {
+  return pass_later(gate).then([](const rpc::Future<void>& /*opened*/) { return Hoard(); });
+}
+
+void serve(Setup& worker) {
+  add_probes(worker);
+  worker.registry.add<&Warehouse::load, &Warehouse::size, &unload, &hoard_later>()
+      .add_constructor<Warehouse>();
+}
+
+TEST_CASE("A result that there is no memory to copy is an error, and its references end") {
+  LocalCluster workers(2, serve);
+  const auto warehouse = workers[0].remote<Warehouse>(SELF_OR_PEER);
+  REQUIRE(warehouse.rpc_sync<&Warehouse::size>() > kSpareBytes);
+  {
+    const Shortage shortage;
+    CHECK_FAILS(warehouse.rpc_sync<&Warehouse::load>(workers[0].remote<Tracked>(0, 1)),
+                rpc::RemoteError, "cannot send the result", "bad_alloc");
+  }
+  CHECK(eventually([] { return live_objects() == 0; }));
+}
+
+TEST_CASE("A call to oneself that there is no memory to copy throws, and leaves nothing behind") {
+  LocalCluster workers(2, serve);
+  {
+    const Cargo cargo{workers[0].remote<Tracked>(1, 1), too_large_to_copy()};
+    REQUIRE(cargo.reference.rpc_sync<&Tracked::value>() == 1);
+    const Shortage shortage;
+    CHECK_THROWS_AS(workers[0].rpc_async<&unload>({0, 0s}, cargo), std::bad_alloc);
+  }
+  CHECK(workers[0].stats().pending_calls == 0);
+  CHECK(eventually([] { return live_objects() == 0; }));
+}
+
+TEST_CASE("A deferred result that cannot be copied is an error") {
+  LocalCluster workers(2, serve);
+  const Gate gate = Gate::make();
+  const auto hoard = workers[0].rpc_async<&hoard_later>({SELF_OR_PEER, kPatience}, gate);
+  REQUIRE(reached_here(gate));
+  open_gate(gate);
+  CHECK_FAILS(hoard.get(), rpc::RemoteError, "cannot copy the result", "bad_alloc");
+}
+
+}  // namespace
+}  // namespace memory
