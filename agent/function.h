@@ -77,7 +77,9 @@ void write_argument(Writer& out, Arg&& argument) {
     if constexpr (std::is_same_v<Stored<P>, std::string>) {
       Codec<std::string>::encode(out, converted);
     } else {
+      const size_t earlier_blobs = out.message().blobs.size();
       out.write(converted);
+      out.copy_viewed_memory(earlier_blobs);  // It may be that of `converted`, which dies here.
     }
   }
 }

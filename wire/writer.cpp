@@ -1,6 +1,11 @@
+#include <cstring>
+#include <span>
 #include <utility>
 
+#include <c10/core/CPUAllocator.h>
+
 #include <tensorcall/wire/error.h>
+#include <tensorcall/wire/exclusive.h>
 #include <tensorcall/wire/writer.h>
 
 namespace tensorcall {
@@ -22,6 +27,18 @@ void Writer::write_size(uint64_t size) {
 
 void Writer::write_blob(detail::Blob blob) {
   message_.blobs.push_back(std::move(blob));
+}
+
+void Writer::copy_viewed_memory(size_t first_blob) {
+  for (detail::Blob& blob : std::span(message_.blobs).subspan(first_blob)) {
+    if (blob.is_borrowed && !detail::owns_its_memory(blob.storage)) {
+      c10::Storage copy(c10::Storage::use_byte_size_t(), static_cast<int64_t>(blob.size),
+                        c10::GetCPUAllocator(), /*resizable=*/true);
+      std::memcpy(copy.mutable_data(), blob.data(), blob.size);
+      blob.storage = std::move(copy);
+      blob.offset = 0;
+    }
+  }
 }
 
 void Writer::count_tensor(const at::Tensor& tensor) {

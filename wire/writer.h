@@ -47,6 +47,8 @@ class Writer {
   // The rest is for the library's own codecs and services.
 
   void write_blob(detail::Blob blob);
+  /// Copies the blobs from this index on whose tensors may not keep their memory alive.
+  void copy_viewed_memory(size_t first_blob);
   void count_tensor(const at::Tensor& tensor);
   /// The tensors written so far that require gradients.
   const std::vector<at::Tensor>& gradient_tensors() const { return gradient_tensors_; }

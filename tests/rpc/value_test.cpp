@@ -7,7 +7,8 @@ namespace values {
 
 /// Its codec wraps its memory in a tensor, and its destructor makes a late read show.
 struct Image {
-  explicit Image(std::vector<float> values) : pixels(std::move(values)) {}
+  /// Implicit, so that a call can convert its argument.
+  Image(std::vector<float> values) : pixels(std::move(values)) {}
   Image(const Image&) = default;
   Image& operator=(const Image&) = default;
   ~Image() { std::ranges::fill(pixels, -1.0F); }
@@ -26,7 +27,7 @@ struct tensorcall::Codec<values::Image> {
   static values::Image decode(Reader& in) {
     const auto tensor = in.read<at::Tensor>();
     const auto* pixels = tensor.const_data_ptr<float>();
-    return values::Image(std::vector(pixels, pixels + tensor.numel()));
+    return std::vector(pixels, pixels + tensor.numel());
   }
 };
 
@@ -89,7 +90,10 @@ class Weights {
 };
 
 Image grey_image(int64_t side) {
-  return Image(std::vector<float>(side * side, 0.5F));
+  return std::vector<float>(side * side, 0.5F);
+}
+int64_t grey_pixels(const Image& image) {
+  return std::ranges::count(image.pixels, 0.5F);
 }
 
 at::Tensor count_to(int64_t size) {
@@ -111,7 +115,7 @@ void serve(Setup& worker) {
   worker.registry
       .add<&echo<Scalars>, &echo<Nest>, &echo<Batch>, &echo<std::string>, &echo<at::Tensor>>()
       .add<&add_one_in_place, &sparse_product, &on_meta_device, &storage_bytes>()
-      .add<&count_to, &counts_to, &grey_image, &Weights::get, &Weights::step>()
+      .add<&count_to, &counts_to, &grey_image, &grey_pixels, &Weights::get, &Weights::step>()
       .add_constructor<Weights, int64_t>();
 }
 
@@ -295,8 +299,15 @@ TEST_CASE("A result lives until the tensors that view its memory are copied", "[
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
   const int64_t side = SMALL_OR_LARGE_SIDE;
-  const Image image = call<&grey_image>(form, to, side);
-  CHECK(std::ranges::count(image.pixels, 0.5F) == side * side);
+  CHECK(grey_pixels(call<&grey_image>(form, to, side)) == side * side);
+}
+
+TEST_CASE("Tensors that view a converted argument are copied while it lives", "[CALL-3]") {
+  group();
+  const Form form = ANY_FORM;
+  const int to = SELF_OR_PEER;
+  const int64_t side = SMALL_OR_LARGE_SIDE;
+  CHECK(call<&grey_pixels>(form, to, grey_image(side).pixels) == side * side);
 }
 
 TEST_CASE("Messages large enough to go in halves arrive whole, many at a time", "[CALL-4]") {
