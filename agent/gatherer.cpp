@@ -37,21 +37,22 @@ Value Gatherer::all_gather(const GatherOptions& options, const Value& mine,
   }
 
   const auto others = std::span(ranks).subspan(1);
-  std::vector<Value> values{mine};
+  Value all;
   try {
     std::vector<FuturePtr> parts;
     for (const Rank other : others) {
       parts.push_back(ask({other, options.timeout}, round, *mine.type, type.decode_one));
     }
     when_all(parts)->value();
+    std::vector<Value> values{mine};
     for (const FuturePtr& part : parts) {
       values.push_back(part->value());
     }
+    all = type.collect(values);
   } catch (...) {
     post(round, Failure::raised(std::current_exception()), others);
     throw;
   }
-  Value all = type.collect(values);
   post(round, all, others);
   return all;
 }

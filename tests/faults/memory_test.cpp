@@ -1,4 +1,5 @@
 #include <fstream>
+#include <future>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -9,11 +10,18 @@ using namespace tensorcall::test;
 
 namespace memory {
 
-/// There is memory to move it, and none to copy it.
+/// There is no memory to copy a full one, and each arrives full.
 struct Hoard {
-  Hoard() = default;
+  explicit Hoard(bool full) : is_full(full) {}
   Hoard(Hoard&&) = default;
-  Hoard(const Hoard& /*other*/) { throw std::bad_alloc(); }
+  Hoard& operator=(Hoard&&) = default;
+  Hoard(const Hoard& other) : is_full(other.is_full) {
+    if (is_full) {
+      throw std::bad_alloc();
+    }
+  }
+
+  bool is_full;
 };
 
 }  // namespace memory
@@ -22,7 +30,7 @@ template <>
 struct tensorcall::Codec<memory::Hoard> {
   static constexpr std::string_view name = "Hoard";
   static void encode(Writer& /*out*/, const memory::Hoard& /*hoard*/) {}
-  static memory::Hoard decode(Reader& /*in*/) { return {}; }
+  static memory::Hoard decode(Reader& /*in*/) { return memory::Hoard(true); }
 };
 
 namespace memory {
@@ -72,7 +80,7 @@ class Warehouse {
 void unload(const Cargo& /*cargo*/) {}
 
 rpc::Future<Hoard> hoard_later(Gate gate) {
-  return pass_later(gate).then([](const rpc::Future<void>& /*opened*/) { return Hoard(); });
+  return pass_later(gate).then([](const rpc::Future<void>& /*opened*/) { return Hoard(true); });
 }
 
 void serve(Setup& worker) {
@@ -86,9 +94,11 @@ TEST_CASE("A result that there is no memory to copy is an error, and its referen
   const auto warehouse = workers[0].remote<Warehouse>(SELF_OR_PEER);
   REQUIRE(warehouse.rpc_sync<&Warehouse::size>() > kSpareBytes);
   {
+    const auto reference = workers[0].remote<Tracked>(0, 1);
+    REQUIRE(reference.rpc_sync<&Tracked::value>() == 1);
     const Shortage shortage;
-    CHECK_FAILS(warehouse.rpc_sync<&Warehouse::load>(workers[0].remote<Tracked>(0, 1)),
-                rpc::RemoteError, "cannot send the result", "bad_alloc");
+    CHECK_FAILS(warehouse.rpc_sync<&Warehouse::load>(reference), rpc::RemoteError,
+                "cannot send the result", "bad_alloc");
   }
   CHECK(eventually([] { return live_objects() == 0; }));
 }
@@ -112,6 +122,14 @@ TEST_CASE("A deferred result that cannot be copied is an error") {
   REQUIRE(reached_here(gate));
   open_gate(gate);
   CHECK_FAILS(hoard.get(), rpc::RemoteError, "cannot copy the result", "bad_alloc");
+}
+
+TEST_CASE("An all-gather whose leader cannot make the list fails on every member") {
+  LocalCluster workers(2, serve);
+  auto leader = std::async(std::launch::async, [&] { workers[0].all_gather(Hoard(false)); });
+  CHECK_FAILS(workers[1].all_gather(Hoard(false), {.timeout = kPatience}), rpc::RemoteError,
+              "worker0", "bad_alloc");
+  CHECK_THROWS_AS(leader.get(), std::bad_alloc);
 }
 
 }  // namespace
