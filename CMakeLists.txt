@@ -55,7 +55,7 @@ target_link_libraries(tensorcall
 tensorcall_enable_warnings(tensorcall)
 
 # From the lowest layer up. Each adds its sources to the one library.
-set(TENSORCALL_LAYERS wire transport agent rref autograd train rpc monitor launch)
+set(TENSORCALL_LAYERS base wire transport agent rref autograd train rpc monitor launch)
 foreach(layer IN LISTS TENSORCALL_LAYERS)
   add_subdirectory(${layer})
 endforeach()

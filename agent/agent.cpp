@@ -1,19 +1,19 @@
 #include <c10/util/ScopeExit.h>
 
 #include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/callee.h>
-#include <tensorcall/agent/caller.h>
-#include <tensorcall/agent/dynamic_group.h>
-#include <tensorcall/agent/gatherer.h>
-#include <tensorcall/agent/graceful_stop.h>
-#include <tensorcall/agent/live_agents.h>
-#include <tensorcall/agent/notices.h>
-#include <tensorcall/agent/open_requests.h>
-#include <tensorcall/agent/peer_clocks.h>
-#include <tensorcall/agent/tracer.h>
-#include <tensorcall/agent/waiting.h>
-#include <tensorcall/agent/windows.h>
-#include <tensorcall/transport/log.h>
+#include <tensorcall/agent/calls/callee.h>
+#include <tensorcall/agent/calls/client.h>
+#include <tensorcall/agent/calls/flow_control.h>
+#include <tensorcall/agent/calls/notices.h>
+#include <tensorcall/agent/calls/peer_clocks.h>
+#include <tensorcall/agent/calls/server.h>
+#include <tensorcall/agent/group/dynamic_group.h>
+#include <tensorcall/agent/group/gatherer.h>
+#include <tensorcall/agent/group/graceful_stop.h>
+#include <tensorcall/agent/runtime/live_agents.h>
+#include <tensorcall/agent/runtime/waiting.h>
+#include <tensorcall/agent/telemetry/tracer.h>
+#include <tensorcall/base/log.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

@@ -5,20 +5,20 @@
 #include <memory>
 #include <mutex>
 
-#include <tensorcall/agent/device_plan.h>
-#include <tensorcall/agent/member_events.h>
-#include <tensorcall/agent/membership.h>
-#include <tensorcall/agent/monitor.h>
-#include <tensorcall/agent/registry.h>
-#include <tensorcall/agent/service.h>
-#include <tensorcall/agent/spinner.h>
-#include <tensorcall/agent/thread_pool.h>
-#include <tensorcall/agent/timers.h>
-#include <tensorcall/agent/trace_format.h>
-#include <tensorcall/transport/buffer_pool.h>
-#include <tensorcall/transport/fork.h>
-#include <tensorcall/transport/socket.h>
-#include <tensorcall/transport/staging.h>
+#include <tensorcall/agent/calls/device_plan.h>
+#include <tensorcall/agent/calls/membership.h>
+#include <tensorcall/agent/calls/service.h>
+#include <tensorcall/agent/group/member_events.h>
+#include <tensorcall/agent/runtime/spinner.h>
+#include <tensorcall/agent/runtime/thread_pool.h>
+#include <tensorcall/agent/runtime/timers.h>
+#include <tensorcall/agent/telemetry/monitor.h>
+#include <tensorcall/agent/telemetry/trace_format.h>
+#include <tensorcall/agent/typed/registry.h>
+#include <tensorcall/base/fork.h>
+#include <tensorcall/base/socket.h>
+#include <tensorcall/transport/bulk/buffer_pool.h>
+#include <tensorcall/transport/bulk/staging.h>
 #include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {

@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include <tensorcall/agent/registry.h>
-#include <tensorcall/agent/tensors_within.h>
+#include <tensorcall/agent/typed/registry.h>
+#include <tensorcall/agent/typed/tensors_within.h>
 
 namespace tensorcall {
 

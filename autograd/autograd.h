@@ -11,7 +11,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <tensorcall/agent/scope.h>
+#include <tensorcall/agent/runtime/scope.h>
 #include <tensorcall/autograd/leaf_gradient.h>
 #include <tensorcall/rref/rref.h>
 

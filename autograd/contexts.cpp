@@ -1,7 +1,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/notices.h>
+#include <tensorcall/agent/calls/notices.h>
 #include <tensorcall/autograd/contexts.h>
 #include <tensorcall/wire/pack.h>
 

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include <tensorcall/agent/service.h>
+#include <tensorcall/agent/calls/service.h>
 #include <tensorcall/autograd/pass_runner.h>
 #include <tensorcall/autograd/roster.h>
 #include <tensorcall/autograd/tape.h>

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include <tensorcall/autograd/countdown.h>
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/error.h>
 
 namespace tensorcall::detail {
 

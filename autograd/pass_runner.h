@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include <tensorcall/agent/service.h>
+#include <tensorcall/agent/calls/service.h>
 #include <tensorcall/autograd/pass.h>
 
 namespace tensorcall::detail {

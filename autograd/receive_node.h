@@ -7,7 +7,7 @@
 
 #include <tensorcall/autograd/libtorch_versions.h>
 #include <tensorcall/autograd/tape.h>
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/error.h>
 
 namespace tensorcall::detail {
 

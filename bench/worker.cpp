@@ -21,8 +21,8 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <tensorcall/autograd/autograd.h>
+#include <tensorcall/base/environment.h>
 #include <tensorcall/rpc/rpc.h>
-#include <tensorcall/transport/environment.h>
 
 #include "growth.h"
 #include "harness.h"

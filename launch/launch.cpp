@@ -4,12 +4,12 @@
 #include <filesystem>
 #include <system_error>
 
+#include <tensorcall/base/auth.h>
+#include <tensorcall/base/environment.h>
+#include <tensorcall/base/error.h>
 #include <tensorcall/launch/launch.h>
 #include <tensorcall/launch/posix.h>
 #include <tensorcall/launch/supervisor.h>
-#include <tensorcall/transport/auth.h>
-#include <tensorcall/transport/environment.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall {
 namespace {

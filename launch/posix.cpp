@@ -21,9 +21,9 @@
 #include <thread>
 #include <utility>
 
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/socket.h>
 #include <tensorcall/launch/posix.h>
-#include <tensorcall/transport/socket.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 namespace {

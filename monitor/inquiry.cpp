@@ -2,9 +2,9 @@
 #include <list>
 #include <system_error>
 
+#include <tensorcall/base/datagram.h>
+#include <tensorcall/base/error.h>
 #include <tensorcall/monitor/inquiry.h>
-#include <tensorcall/transport/datagram.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -5,8 +5,8 @@
 #include <variant>
 #include <vector>
 
-#include <tensorcall/agent/local_workers.h>
-#include <tensorcall/agent/status_protocol.h>
+#include <tensorcall/agent/telemetry/local_workers.h>
+#include <tensorcall/agent/telemetry/status_protocol.h>
 
 namespace tensorcall::detail {
 

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <string_view>
 
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/text.h>
 #include <tensorcall/monitor/quoting.h>
-#include <tensorcall/wire/error.h>
-#include <tensorcall/wire/text.h>
 
 namespace tensorcall::detail {
 namespace {

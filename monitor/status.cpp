@@ -6,12 +6,12 @@
 #include <set>
 #include <thread>
 
-#include <tensorcall/agent/job_label.h>
+#include <tensorcall/agent/telemetry/job_label.h>
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/setting_text.h>
 #include <tensorcall/monitor/inquiry.h>
 #include <tensorcall/monitor/status.h>
-#include <tensorcall/transport/meeting_place.h>
-#include <tensorcall/transport/setting_text.h>
-#include <tensorcall/wire/error.h>
+#include <tensorcall/transport/rendezvous/meeting_place.h>
 
 namespace tensorcall {
 namespace detail {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/agent/stats.h>
+#include <tensorcall/agent/runtime/stats.h>
 
 namespace tensorcall {
 

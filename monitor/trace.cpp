@@ -2,12 +2,12 @@
 #include <map>
 #include <ostream>
 
-#include <tensorcall/agent/job_label.h>
+#include <tensorcall/agent/telemetry/job_label.h>
+#include <tensorcall/base/error.h>
 #include <tensorcall/monitor/clocks.h>
 #include <tensorcall/monitor/quoting.h>
 #include <tensorcall/monitor/timeline.h>
 #include <tensorcall/monitor/trace.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall {
 namespace detail {

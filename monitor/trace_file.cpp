@@ -5,10 +5,10 @@
 #include <optional>
 #include <set>
 
-#include <tensorcall/agent/job_label.h>
+#include <tensorcall/agent/telemetry/job_label.h>
+#include <tensorcall/base/error.h>
 #include <tensorcall/monitor/trace_file.h>
 #include <tensorcall/wire/codecs.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/agent/trace_format.h>
+#include <tensorcall/agent/telemetry/trace_format.h>
 
 namespace tensorcall::detail {
 

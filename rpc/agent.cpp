@@ -2,8 +2,8 @@
 #include <thread>
 
 #include <tensorcall/agent/agent.h>
+#include <tensorcall/base/log.h>
 #include <tensorcall/rpc/agent.h>
-#include <tensorcall/transport/log.h>
 
 namespace tensorcall {
 

@@ -6,10 +6,10 @@
 #include <variant>
 #include <vector>
 
-#include <tensorcall/agent/call.h>
-#include <tensorcall/agent/constructor.h>
-#include <tensorcall/agent/gather.h>
-#include <tensorcall/agent/stats.h>
+#include <tensorcall/agent/calls/call.h>
+#include <tensorcall/agent/group/gather.h>
+#include <tensorcall/agent/runtime/stats.h>
+#include <tensorcall/agent/typed/constructor.h>
 #include <tensorcall/rref/rref.h>
 
 namespace tensorcall {

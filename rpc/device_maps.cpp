@@ -1,6 +1,6 @@
 #include <map>
 
-#include <tensorcall/agent/call.h>
+#include <tensorcall/agent/calls/call.h>
 #include <tensorcall/rpc/device_maps.h>
 
 namespace tensorcall::detail {

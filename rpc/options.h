@@ -8,11 +8,11 @@
 #include <utility>
 #include <vector>
 
-#include <tensorcall/agent/device_plan.h>
-#include <tensorcall/agent/worker.h>
+#include <tensorcall/agent/calls/device_plan.h>
+#include <tensorcall/agent/runtime/worker.h>
+#include <tensorcall/base/logging.h>
+#include <tensorcall/base/time.h>
 #include <tensorcall/transport/backend.h>
-#include <tensorcall/transport/logging.h>
-#include <tensorcall/transport/time.h>
 #include <tensorcall/wire/limits.h>
 
 namespace tensorcall {

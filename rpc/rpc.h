@@ -6,12 +6,12 @@
 #include <utility>
 #include <vector>
 
-#include <tensorcall/agent/registry.h>
-#include <tensorcall/agent/this_call.h>
+#include <tensorcall/agent/runtime/this_call.h>
+#include <tensorcall/agent/typed/registry.h>
+#include <tensorcall/base/environment.h>
+#include <tensorcall/base/error.h>
 #include <tensorcall/rpc/agent.h>
 #include <tensorcall/rpc/options.h>
-#include <tensorcall/transport/environment.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall {
 

@@ -1,8 +1,8 @@
-#include <tensorcall/agent/tracer.h>
+#include <tensorcall/agent/telemetry/tracer.h>
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/setting_text.h>
 #include <tensorcall/rpc/settings.h>
-#include <tensorcall/transport/setting_text.h>
 #include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 namespace {

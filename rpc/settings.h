@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensorcall/agent/monitor.h>
+#include <tensorcall/agent/telemetry/monitor.h>
 #include <tensorcall/rpc/options.h>
 #include <tensorcall/transport/connect.h>
 

@@ -2,15 +2,15 @@
 #include <mutex>
 
 #include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/dynamic_group.h>
+#include <tensorcall/agent/group/dynamic_group.h>
 #include <tensorcall/autograd/contexts.h>
+#include <tensorcall/base/fork.h>
 #include <tensorcall/rpc/device_maps.h>
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/functions.h>
-#include <tensorcall/transport/fork.h>
 #include <tensorcall/transport/process_group/introductions.h>
 #include <tensorcall/transport/process_group/process_group_transport.h>
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/caller.h>
-#include <tensorcall/agent/open_requests.h>
+#include <tensorcall/agent/calls/client.h>
+#include <tensorcall/agent/calls/server.h>
 #include <tensorcall/rref/deadlock.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/wire/pack.h>

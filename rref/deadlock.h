@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensorcall/agent/service.h>
+#include <tensorcall/agent/calls/service.h>
 #include <tensorcall/rref/turnstile.h>
 
 // Finds methods that wait for each other's objects, by edge chasing (Chandy, Misra and Haas, 1983).

@@ -11,8 +11,8 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <tensorcall/agent/future_state.h>
-#include <tensorcall/wire/error.h>
+#include <tensorcall/agent/runtime/future_state.h>
+#include <tensorcall/base/error.h>
 
 namespace tensorcall::detail {
 

@@ -6,7 +6,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <tensorcall/agent/call.h>
+#include <tensorcall/agent/calls/call.h>
 
 // The compiled half of RRef<T>. A null handle is a UsageError wherever one is needed.
 

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include <tensorcall/agent/waiting.h>
+#include <tensorcall/agent/runtime/waiting.h>
 #include <tensorcall/rref/turnstile.h>
 
 namespace tensorcall::detail {

@@ -7,7 +7,7 @@
 #include <set>
 #include <vector>
 
-#include <tensorcall/agent/serial_set.h>
+#include <tensorcall/agent/calls/serial_set.h>
 #include <tensorcall/wire/message.h>
 
 namespace tensorcall::detail {

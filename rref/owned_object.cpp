@@ -1,8 +1,8 @@
 #include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/caller.h>
-#include <tensorcall/agent/windows.h>
+#include <tensorcall/agent/calls/client.h>
+#include <tensorcall/agent/calls/flow_control.h>
+#include <tensorcall/base/hash.h>
 #include <tensorcall/rref/owned_object.h>
-#include <tensorcall/wire/hash.h>
 
 namespace tensorcall::detail {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <memory>
 
-#include <tensorcall/agent/request.h>
+#include <tensorcall/agent/calls/request.h>
 #include <tensorcall/rref/ledger.h>
 #include <tensorcall/rref/turnstile.h>
 

@@ -1,6 +1,6 @@
 #include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/callee.h>
-#include <tensorcall/agent/notices.h>
+#include <tensorcall/agent/calls/callee.h>
+#include <tensorcall/agent/calls/notices.h>
 #include <tensorcall/rref/deadlock.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/wire/pack.h>

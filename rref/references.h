@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include <tensorcall/agent/service.h>
+#include <tensorcall/agent/calls/service.h>
 #include <tensorcall/rref/handle.h>
 #include <tensorcall/rref/ledger.h>
 #include <tensorcall/rref/owned_object.h>

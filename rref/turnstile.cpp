@@ -4,7 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/windows.h>
+#include <tensorcall/agent/calls/flow_control.h>
 #include <tensorcall/rref/deadlock.h>
 #include <tensorcall/rref/holder.h>
 #include <tensorcall/rref/turnstile.h>

@@ -18,7 +18,7 @@ target_compile_options(tensorcall_test_settings INTERFACE $<$<NOT:$<CXX_COMPILER
 # same soname, so LD_PRELOAD puts it in the other's place.
 if(TENSORCALL_WITH_TENSORPIPE)
   add_library(tensorcall_without_tensorpipe SHARED
-    "${PROJECT_SOURCE_DIR}/transport/without_tensorpipe.cpp")
+    "${PROJECT_SOURCE_DIR}/transport/tensorpipe/without_tensorpipe.cpp")
   target_link_libraries(tensorcall_without_tensorpipe PRIVATE
     "$<FILTER:$<TARGET_OBJECTS:tensorcall>,EXCLUDE,unity_tensorpipe>"
     tensorcall::torch tensorcall::pfr OpenSSL::Crypto ${CMAKE_DL_LIBS})

@@ -14,7 +14,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/error.h>
 
 namespace tools {
 

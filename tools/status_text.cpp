@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/error.h>
 
 namespace tools {
 namespace {

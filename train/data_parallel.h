@@ -8,9 +8,9 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include <tensorcall/agent/tensors_within.h>
-#include <tensorcall/train/data_parallel_options.h>
-#include <tensorcall/train/module_type.h>
+#include <tensorcall/agent/typed/tensors_within.h>
+#include <tensorcall/train/ddp/data_parallel_options.h>
+#include <tensorcall/train/modules/module_type.h>
 
 namespace tensorcall {
 namespace detail {

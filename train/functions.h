@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensorcall/agent/registry.h>
+#include <tensorcall/agent/typed/registry.h>
 
 namespace tensorcall::detail {
 

@@ -1,32 +1,25 @@
 target_sources(tensorcall PRIVATE
-  addressing.cpp
-  auth.cpp
-  buffer_pool.cpp
   connect.cpp
-  contact.cpp
-  datagram.cpp
-  directory.cpp
-  environment.cpp
-  fork.cpp
-  log.cpp
-  manifest.cpp
-  meeting_place.cpp
+  heartbeat.cpp
   path.cpp
-  process_group/collectives.cpp
+  bulk/buffer_pool.cpp
+  bulk/manifest.cpp
+  bulk/memory_probe.cpp
+  bulk/staging.cpp
+  collectives/collectives.cpp
   process_group/exchange.cpp
   process_group/gloo.cpp
   process_group/group_failure.cpp
   process_group/introductions.cpp
   process_group/peer_channel.cpp
   process_group/process_group_transport.cpp
-  pulse.cpp
-  rendezvous.cpp
-  socket.cpp
-  staging.cpp
-  store.cpp
-  store_location.cpp
-  system.cpp
-  time.cpp)
+  rendezvous/addressing.cpp
+  rendezvous/contact.cpp
+  rendezvous/directory.cpp
+  rendezvous/meeting_place.cpp
+  rendezvous/rendezvous.cpp
+  rendezvous/store.cpp
+  rendezvous/store_location.cpp)
 
 add_subdirectory(collectives)
 
@@ -40,26 +33,25 @@ target_include_directories(tensorcall BEFORE PRIVATE "${gloo_headers}")
 
 if(TENSORCALL_WITH_TENSORPIPE)
   target_sources(tensorcall PRIVATE
+    bulk/direct_reads.cpp
+    link/handshake.cpp
+    link/link.cpp
+    link/link_writer.cpp
+    link/links.cpp
+    link/poller.cpp
+    link/resequencer.cpp
+    link/ring.cpp
     tensorpipe/device_channels.cpp
     tensorpipe/device_pipes.cpp
     tensorpipe/guarded_channel.cpp
-    tensorpipe/handshake.cpp
-    tensorpipe/lender.cpp
-    tensorpipe/link.cpp
-    tensorpipe/links.cpp
-    tensorpipe/memory_probe.cpp
-    tensorpipe/outlet.cpp
     tensorpipe/pipe.cpp
     tensorpipe/pipe_factory.cpp
     tensorpipe/pipes.cpp
-    tensorpipe/poller.cpp
-    tensorpipe/resequencer.cpp
-    tensorpipe/ring.cpp
     tensorpipe/socket_transport.cpp
     tensorpipe/tensorpipe_transport.cpp)
   if(TENSORCALL_WITH_CUDA)
     target_sources(tensorcall PRIVATE tensorpipe/cuda_channels.cpp)
   endif()
 else()
-  target_sources(tensorcall PRIVATE without_tensorpipe.cpp)
+  target_sources(tensorcall PRIVATE tensorpipe/without_tensorpipe.cpp)
 endif()

@@ -3,9 +3,9 @@
 #include <memory>
 
 #include <tensorcall/transport/backend.h>
-#include <tensorcall/transport/buffer_pool.h>
-#include <tensorcall/transport/directory.h>
-#include <tensorcall/transport/rendezvous.h>
+#include <tensorcall/transport/bulk/buffer_pool.h>
+#include <tensorcall/transport/rendezvous/directory.h>
+#include <tensorcall/transport/rendezvous/rendezvous.h>
 #include <tensorcall/transport/transport.h>
 #include <tensorcall/wire/limits.h>
 

@@ -4,7 +4,6 @@ target_sources(tensorcall PRIVATE
   dense_tensor.cpp
   device_map.cpp
   devices.cpp
-  error.cpp
   fence.cpp
   frame.cpp
   reader.cpp

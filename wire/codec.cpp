@@ -1,9 +1,9 @@
 
 #include <c10/util/Type.h>
 
+#include <tensorcall/base/text.h>
 #include <tensorcall/wire/codec.h>
 #include <tensorcall/wire/field_names.h>
-#include <tensorcall/wire/text.h>
 
 namespace tensorcall::detail {
 

@@ -7,8 +7,8 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <tensorcall/base/error.h>
 #include <tensorcall/wire/devices.h>
-#include <tensorcall/wire/error.h>
 #include <tensorcall/wire/reader.h>
 
 namespace tensorcall::detail {

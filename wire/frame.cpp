@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/error.h>
 #include <tensorcall/wire/frame.h>
 
 namespace tensorcall::detail {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/error.h>
 #include <tensorcall/wire/reader.h>
 
 namespace tensorcall {

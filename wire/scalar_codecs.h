@@ -8,7 +8,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tensorcall/wire/durations.h>
+#include <tensorcall/base/durations.h>
 #include <tensorcall/wire/reader.h>
 #include <tensorcall/wire/writer.h>
 

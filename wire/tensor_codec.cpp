@@ -9,8 +9,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 
+#include <tensorcall/base/error.h>
 #include <tensorcall/wire/dense_tensor.h>
-#include <tensorcall/wire/error.h>
 #include <tensorcall/wire/scalar_codecs.h>
 #include <tensorcall/wire/sparse_parts.h>
 #include <tensorcall/wire/tensor_codec.h>

@@ -5,7 +5,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/GradMode.h>
 
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/error.h>
 #include <tensorcall/wire/exclusive.h>
 #include <tensorcall/wire/writer.h>
 

@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include <tensorcall/agent/future.h>
+#include <tensorcall/agent/runtime/future.h>
 
 #include "apex_dqn/transition.h"
 

@@ -11,9 +11,9 @@
 
 #include <CLI/CLI.hpp>
 
-#include <tensorcall/train/output_file.h>
-#include <tensorcall/transport/environment.h>
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/environment.h>
+#include <tensorcall/base/error.h>
+#include <tensorcall/train/checkpoint/output_file.h>
 
 #include "common/text.h"
 

@@ -7,9 +7,9 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
+#include <tensorcall/base/environment.h>
+#include <tensorcall/base/error.h>
 #include <tensorcall/launch/launch.h>
-#include <tensorcall/transport/environment.h>
-#include <tensorcall/wire/error.h>
 
 namespace examples {
 

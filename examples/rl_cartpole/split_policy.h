@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include <tensorcall/agent/registry.h>
+#include <tensorcall/agent/typed/registry.h>
 
 #include "common/devices.h"
 #include "rl_cartpole/policy.h"

@@ -1,6 +1,6 @@
 #include <future>
 
-#include <tensorcall/agent/waiting.h>
+#include <tensorcall/agent/runtime/waiting.h>
 
 #include "support/probes.h"
 

@@ -1,5 +1,5 @@
-#include <tensorcall/agent/spinner.h>
-#include <tensorcall/agent/waiting.h>
+#include <tensorcall/agent/runtime/spinner.h>
+#include <tensorcall/agent/runtime/waiting.h>
 
 #include "support/support.h"
 

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include <tensorcall/transport/staging.h>
+#include <tensorcall/transport/bulk/staging.h>
 
 #include "device/devices.h"
 #include "device/gpu_memory.h"

@@ -9,8 +9,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <tensorcall/transport/environment.h>
-#include <tensorcall/transport/socket.h>
+#include <tensorcall/base/environment.h>
+#include <tensorcall/base/socket.h>
 
 #include "endurance/chaos_board.h"
 #include "endurance/endurance.h"

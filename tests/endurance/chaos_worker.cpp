@@ -13,8 +13,8 @@
 #include <ATen/ops/arange.h>
 
 #include <tensorcall/autograd/autograd.h>
+#include <tensorcall/base/socket.h>
 #include <tensorcall/rpc/rpc.h>
-#include <tensorcall/transport/socket.h>
 
 #include "endurance/chaos_board.h"
 #include "endurance/endurance.h"

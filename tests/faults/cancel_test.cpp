@@ -1,7 +1,7 @@
 #include <atomic>
 
 #include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/peer_clocks.h>
+#include <tensorcall/agent/calls/peer_clocks.h>
 
 #include "support/probes.h"
 

@@ -12,8 +12,9 @@ endif()
 
 # It does not link the library, so that only what reads a peer's bytes is compiled a second time.
 file(GLOB under_test CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/wire/*.cpp")
-foreach(name IN ITEMS auth buffer_pool manifest tensorpipe/handshake)
-  list(APPEND under_test "${PROJECT_SOURCE_DIR}/transport/${name}.cpp")
+foreach(name IN ITEMS base/auth base/error transport/bulk/buffer_pool transport/bulk/manifest
+    transport/link/handshake)
+  list(APPEND under_test "${PROJECT_SOURCE_DIR}/${name}.cpp")
 endforeach()
 add_executable(fuzzer ${under_test} codecs.cpp frames.cpp hello.cpp libfuzzer_main.cpp)
 set_source_files_properties(${under_test} PROPERTIES UNITY_GROUP under_test)

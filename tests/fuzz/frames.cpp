@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include <tensorcall/transport/manifest.h>
+#include <tensorcall/transport/bulk/manifest.h>
 #include <tensorcall/wire/frame.h>
 #include <tensorcall/wire/pack.h>
 

@@ -2,7 +2,7 @@
 //
 // An input is a byte of flags, and then for each of the three messages an action and its bytes.
 
-#include <tensorcall/transport/tensorpipe/handshake.h>
+#include <tensorcall/transport/link/handshake.h>
 #include <tensorcall/wire/frame.h>
 
 #include "target.h"

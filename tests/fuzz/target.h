@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/error.h>
 
 namespace tensorcall::fuzz {
 

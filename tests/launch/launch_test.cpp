@@ -11,7 +11,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
-#include <tensorcall/transport/system.h>
+#include <tensorcall/base/system.h>
 
 #include "support/files.h"
 #include "support/program.h"

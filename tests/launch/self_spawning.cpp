@@ -5,8 +5,8 @@
 #include <string>
 #include <sys/socket.h>
 
+#include <tensorcall/base/environment.h>
 #include <tensorcall/launch/launch.h>
-#include <tensorcall/transport/environment.h>
 
 namespace {
 

@@ -5,7 +5,7 @@
 #include <c10/util/thread_name.h>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <tensorcall/transport/log.h>
+#include <tensorcall/base/log.h>
 
 #include "monitoring/workers.h"
 #include "support/captured_log.h"

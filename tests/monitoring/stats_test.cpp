@@ -5,7 +5,7 @@
 
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <tensorcall/agent/histogram.h>
+#include <tensorcall/agent/calls/histogram.h>
 #include <tensorcall/monitor/prometheus.h>
 
 #include "monitoring/workers.h"

@@ -7,11 +7,11 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <tensorcall/agent/status_protocol.h>
+#include <tensorcall/agent/telemetry/status_protocol.h>
 #include <tensorcall/autograd/autograd.h>
+#include <tensorcall/base/datagram.h>
 #include <tensorcall/monitor/status.h>
 #include <tensorcall/rpc/process_group.h>
-#include <tensorcall/transport/datagram.h>
 
 #include "monitoring/workers.h"
 #include "support/files.h"

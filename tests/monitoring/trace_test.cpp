@@ -7,8 +7,8 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <tensorcall/agent/job_label.h>
-#include <tensorcall/agent/tracer.h>
+#include <tensorcall/agent/telemetry/job_label.h>
+#include <tensorcall/agent/telemetry/tracer.h>
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/monitor/trace.h>
 #include <tensorcall/wire/pack.h>

@@ -3,11 +3,11 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include <tensorcall/transport/socket.h>
-#include <tensorcall/transport/store.h>
-#include <tensorcall/transport/store_location.h>
-#include <tensorcall/transport/tensorpipe/control_kind.h>
-#include <tensorcall/transport/tensorpipe/handshake.h>
+#include <tensorcall/base/socket.h>
+#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/link/handshake.h>
+#include <tensorcall/transport/rendezvous/store.h>
+#include <tensorcall/transport/rendezvous/store_location.h>
 #include <tensorcall/wire/frame.h>
 
 #include "support/echo.h"

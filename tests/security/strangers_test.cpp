@@ -7,7 +7,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <tensorcall/transport/tensorpipe/handshake.h>
+#include <tensorcall/transport/link/handshake.h>
 #include <tensorcall/wire/frame.h>
 
 #include "security/workers.h"

@@ -12,7 +12,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <tensorcall/transport/log.h>
+#include <tensorcall/base/log.h>
 
 #include "security/workers.h"
 #include "support/expect.h"

@@ -1,8 +1,8 @@
 // What the security tests' workers do.
 #pragma once
 
+#include <tensorcall/base/socket.h>
 #include <tensorcall/rpc/rpc.h>
-#include <tensorcall/transport/socket.h>
 
 #include "support/captured_log.h"
 #include "support/echo.h"

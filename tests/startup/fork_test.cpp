@@ -10,10 +10,10 @@
 #include <ATen/ops/ones.h>
 #include <c10/util/ScopeExit.h>
 
+#include <tensorcall/base/auth.h>
+#include <tensorcall/base/log.h>
 #include <tensorcall/monitor/trace.h>
-#include <tensorcall/transport/auth.h>
-#include <tensorcall/transport/buffer_pool.h>
-#include <tensorcall/transport/log.h>
+#include <tensorcall/transport/bulk/buffer_pool.h>
 
 #include "startup/process_group.h"
 // The rest come after it, since they bring in Catch2.

@@ -1,9 +1,9 @@
 
 #include <ATen/ops/full.h>
 
-#include <tensorcall/transport/rendezvous.h>
-#include <tensorcall/transport/socket.h>
-#include <tensorcall/transport/store_location.h>
+#include <tensorcall/base/socket.h>
+#include <tensorcall/transport/rendezvous/rendezvous.h>
+#include <tensorcall/transport/rendezvous/store_location.h>
 
 #include "startup/process_group.h"
 // The rest come after it, since they bring in Catch2.

@@ -1,8 +1,8 @@
 #include <catch2/generators/catch_generators.hpp>
 
+#include <tensorcall/base/log.h>
 #include <tensorcall/monitor/status.h>
 #include <tensorcall/rpc/settings.h>
-#include <tensorcall/transport/log.h>
 
 #include "startup/backends.h"
 #include "support/captured_log.h"

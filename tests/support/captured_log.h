@@ -4,7 +4,7 @@
 #include <string>
 #include <unistd.h>
 
-#include <tensorcall/transport/socket.h>
+#include <tensorcall/base/socket.h>
 
 #include "support/files.h"
 

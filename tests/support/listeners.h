@@ -7,7 +7,7 @@
 #include <unistd.h>
 #include <vector>
 
-#include <tensorcall/transport/socket.h>
+#include <tensorcall/base/socket.h>
 
 namespace tensorcall::test {
 

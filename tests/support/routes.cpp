@@ -2,7 +2,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include <tensorcall/transport/environment.h>
+#include <tensorcall/base/environment.h>
 #include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
 
 namespace tensorcall::test {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include <tensorcall/agent/stats.h>
+#include <tensorcall/agent/runtime/stats.h>
 
 namespace tensorcall::test {
 

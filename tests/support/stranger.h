@@ -7,7 +7,7 @@
 #include <string>
 #include <sys/socket.h>
 
-#include <tensorcall/transport/socket.h>
+#include <tensorcall/base/socket.h>
 
 #include "support/patience.h"
 

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <set>
 
-#include <tensorcall/agent/timers.h>
+#include <tensorcall/agent/runtime/timers.h>
 
 #include "support/patience.h"
 

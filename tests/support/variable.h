@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include <tensorcall/transport/environment.h>
+#include <tensorcall/base/environment.h>
 
 namespace tensorcall::test {
 

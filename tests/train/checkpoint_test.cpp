@@ -1,6 +1,6 @@
 #include <filesystem>
 
-#include <tensorcall/train/optimizer_shard.h>
+#include <tensorcall/train/optim/optimizer_shard.h>
 
 #include "support/files.h"
 #include "train/spread_weights.h"

@@ -2,7 +2,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include <tensorcall/transport/buffer_pool.h>
+#include <tensorcall/transport/bulk/buffer_pool.h>
 
 namespace tensorcall::detail {
 

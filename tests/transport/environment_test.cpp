@@ -1,5 +1,5 @@
-#include <tensorcall/transport/environment.h>
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/environment.h>
+#include <tensorcall/base/error.h>
 
 #include "support/checks.h"
 #include "support/files.h"

@@ -1,7 +1,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <tensorcall/transport/tensorpipe/handshake.h>
+#include <tensorcall/transport/link/handshake.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -1,7 +1,7 @@
 #include <catch2/catch_test_macros.hpp>
 
-#include <tensorcall/transport/manifest.h>
-#include <tensorcall/wire/error.h>
+#include <tensorcall/base/error.h>
+#include <tensorcall/transport/bulk/manifest.h>
 
 namespace tensorcall::detail {
 namespace {

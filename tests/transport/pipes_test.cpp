@@ -1,9 +1,9 @@
 #include <atomic>
 #include <future>
 
-#include <tensorcall/transport/tensorpipe/control_kind.h>
+#include <tensorcall/base/error.h>
+#include <tensorcall/transport/link/control_kind.h>
 #include <tensorcall/transport/tensorpipe/pipes.h>
-#include <tensorcall/wire/error.h>
 
 #include "support/checks.h"
 

@@ -1,6 +1,6 @@
 #include <catch2/catch_test_macros.hpp>
 
-#include <tensorcall/transport/pulse.h>
+#include <tensorcall/transport/heartbeat.h>
 
 namespace tensorcall::detail {
 

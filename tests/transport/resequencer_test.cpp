@@ -4,7 +4,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include <tensorcall/transport/tensorpipe/resequencer.h>
+#include <tensorcall/transport/link/resequencer.h>
 
 namespace tensorcall::detail {
 

@@ -3,7 +3,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include <tensorcall/transport/tensorpipe/ring.h>
+#include <tensorcall/transport/link/ring.h>
 
 namespace tensorcall::detail {
 

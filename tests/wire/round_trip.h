@@ -3,8 +3,8 @@
 #include <random>
 #include <utility>
 
+#include <tensorcall/base/error.h>
 #include <tensorcall/wire/codecs.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::test {
 

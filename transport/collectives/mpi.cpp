@@ -9,10 +9,10 @@
 #include <mutex>
 #include <thread>
 
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/fork.h>
+#include <tensorcall/base/time.h>
 #include <tensorcall/transport/collectives/plugin.h>
-#include <tensorcall/transport/fork.h>
-#include <tensorcall/transport/time.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -7,12 +7,12 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/ScopeExit.h>
 
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/fork.h>
+#include <tensorcall/base/log.h>
 #include <tensorcall/transport/collectives/plugin.h>
-#include <tensorcall/transport/fork.h>
-#include <tensorcall/transport/log.h>
 #include <tensorcall/transport/process_group/lent_store.h>
-#include <tensorcall/transport/rendezvous.h>
-#include <tensorcall/wire/error.h>
+#include <tensorcall/transport/rendezvous/rendezvous.h>
 
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>

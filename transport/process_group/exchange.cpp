@@ -2,9 +2,9 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 
+#include <tensorcall/base/error.h>
 #include <tensorcall/transport/process_group/exchange.h>
 #include <tensorcall/transport/process_group/gloo.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 

@@ -4,10 +4,10 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include <tensorcall/transport/fork.h>
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/fork.h>
 #include <tensorcall/transport/process_group/gloo.h>
 #include <tensorcall/transport/process_group/lent_store.h>
-#include <tensorcall/wire/error.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include <tensorcall/transport/rendezvous.h>
+#include <tensorcall/transport/rendezvous/rendezvous.h>
 
 namespace tensorcall::detail {
 

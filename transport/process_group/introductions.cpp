@@ -1,7 +1,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include <tensorcall/transport/auth.h>
+#include <tensorcall/base/auth.h>
 #include <tensorcall/transport/process_group/gloo.h>
 #include <tensorcall/transport/process_group/introductions.h>
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/transport/rendezvous.h>
+#include <tensorcall/transport/rendezvous/rendezvous.h>
 
 namespace c10d {
 class Backend;

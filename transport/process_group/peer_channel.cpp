@@ -2,9 +2,9 @@
 
 #include <c10/util/thread_name.h>
 
-#include <tensorcall/transport/manifest.h>
+#include <tensorcall/base/error.h>
+#include <tensorcall/transport/bulk/manifest.h>
 #include <tensorcall/transport/process_group/peer_channel.h>
-#include <tensorcall/wire/error.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

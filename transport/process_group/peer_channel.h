@@ -8,8 +8,8 @@
 #include <thread>
 
 #include <tensorcall/transport/connect.h>
+#include <tensorcall/transport/heartbeat.h>
 #include <tensorcall/transport/process_group/exchange.h>
-#include <tensorcall/transport/pulse.h>
 
 namespace tensorcall::detail {
 

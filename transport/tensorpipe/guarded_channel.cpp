@@ -3,9 +3,9 @@
 #include <utility>
 #include <vector>
 
+#include <tensorcall/base/error.h>
 #include <tensorcall/transport/tensorpipe/guarded_channel.h>
 #include <tensorcall/transport/tensorpipe/interfaces.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -3,10 +3,10 @@
 #include <c10/core/StreamGuard.h>
 #include <tensorpipe/tensorpipe.h>
 
-#include <tensorcall/transport/manifest.h>
+#include <tensorcall/base/error.h>
+#include <tensorcall/transport/bulk/manifest.h>
 #include <tensorcall/transport/tensorpipe/guarded_channel.h>
 #include <tensorcall/transport/tensorpipe/pipe.h>
-#include <tensorcall/wire/error.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/transport/buffer_pool.h>
+#include <tensorcall/transport/bulk/buffer_pool.h>
 #include <tensorcall/transport/tensorpipe/device_channels.h>
-#include <tensorcall/transport/tensorpipe/parcel.h>
+#include <tensorcall/transport/tensorpipe/pipe_message.h>
 #include <tensorcall/wire/limits.h>
 #include <tensorcall/wire/message.h>
 

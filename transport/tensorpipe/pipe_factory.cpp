@@ -4,10 +4,10 @@
 
 #include <tensorpipe/tensorpipe.h>
 
+#include <tensorcall/base/error.h>
 #include <tensorcall/transport/tensorpipe/guarded_channel.h>
 #include <tensorcall/transport/tensorpipe/pipe_factory.h>
 #include <tensorcall/transport/tensorpipe/socket_transport.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 namespace {

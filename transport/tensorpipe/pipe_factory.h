@@ -5,9 +5,9 @@
 #include <memory>
 #include <string>
 
-#include <tensorcall/transport/addressing.h>
+#include <tensorcall/transport/bulk/memory_probe.h>
+#include <tensorcall/transport/rendezvous/addressing.h>
 #include <tensorcall/transport/tensorpipe/device_channels.h>
-#include <tensorcall/transport/tensorpipe/memory_probe.h>
 
 namespace tensorpipe {
 class Context;

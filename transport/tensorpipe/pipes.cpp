@@ -2,11 +2,11 @@
 
 #include <tensorpipe/tensorpipe.h>
 
-#include <tensorcall/transport/auth.h>
-#include <tensorcall/transport/log.h>
-#include <tensorcall/transport/tensorpipe/control_kind.h>
+#include <tensorcall/base/auth.h>
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/log.h>
+#include <tensorcall/transport/link/control_kind.h>
 #include <tensorcall/transport/tensorpipe/pipes.h>
-#include <tensorcall/wire/error.h>
 
 namespace tensorcall::detail {
 namespace {

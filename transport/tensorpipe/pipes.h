@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/transport/contact.h>
+#include <tensorcall/base/time.h>
+#include <tensorcall/transport/link/poller.h>
 #include <tensorcall/transport/path.h>
 #include <tensorcall/transport/peer_table.h>
+#include <tensorcall/transport/rendezvous/contact.h>
 #include <tensorcall/transport/tensorpipe/pipe.h>
 #include <tensorcall/transport/tensorpipe/pipe_factory.h>
-#include <tensorcall/transport/tensorpipe/poller.h>
-#include <tensorcall/transport/time.h>
 
 namespace tensorcall::detail {
 

@@ -4,7 +4,7 @@
 
 #include <tensorpipe/tensorpipe.h>
 
-#include <tensorcall/transport/fork.h>
+#include <tensorcall/base/fork.h>
 #include <tensorcall/transport/tensorpipe/interfaces.h>
 #include <tensorcall/transport/tensorpipe/socket_transport.h>
 

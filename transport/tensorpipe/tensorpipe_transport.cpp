@@ -1,12 +1,12 @@
 #include <array>
 #include <atomic>
 
-#include <tensorcall/transport/tensorpipe/control_kind.h>
+#include <tensorcall/transport/bulk/direct_reads.h>
+#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/link/links.h>
+#include <tensorcall/transport/link/resequencer.h>
 #include <tensorcall/transport/tensorpipe/device_pipes.h>
-#include <tensorcall/transport/tensorpipe/lender.h>
-#include <tensorcall/transport/tensorpipe/links.h>
 #include <tensorcall/transport/tensorpipe/pipes.h>
-#include <tensorcall/transport/tensorpipe/resequencer.h>
 #include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
 
 namespace tensorcall::detail {

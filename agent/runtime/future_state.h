@@ -1,0 +1,144 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include <tensorcall/agent/runtime/scope.h>
+#include <tensorcall/agent/runtime/task.h>
+#include <tensorcall/agent/runtime/thread_state.h>
+#include <tensorcall/agent/runtime/value.h>
+#include <tensorcall/agent/runtime/wait_node.h>
+#include <tensorcall/base/fork_mark.h>
+
+namespace tensorcall::detail {
+
+/// A reply that is still as it came. Decoding can run a user's codec, so it is left to the first
+/// thread that wants the value, and never done by the one that receives.
+struct EncodedValue {
+  Reader in;
+  Decoder decode;
+  // For an error's text. Both live as long as the future's agent.
+  const std::string* operation;
+  const std::string* worker;
+  /// The mode of the call, which decides the kind of its tensors whichever thread decodes them.
+  bool in_inference_mode;
+};
+
+/// A user's code that is to run once a future is done, and all that it takes along.
+struct Continuation {
+  Task task;
+  /// The future that the task completes, if there is one.
+  std::shared_ptr<WaitNode> outcome = nullptr;
+  CallScope scope = current_scope();
+  ThreadState state = ThreadState();
+};
+
+/// What the copies of a Future share. Any thread may call any method.
+class FutureState : public WaitNode {
+ public:
+  /// With an agent, waiters help it receive, and continuations have a pool to run on.
+  explicit FutureState(std::shared_ptr<AgentCore> agent = nullptr);
+  ~FutureState();
+
+  // Each returns false, and changes nothing, if the state is already done.
+  bool set_value(Value value);
+  bool set_encoded(EncodedValue reply);
+  bool set_error(std::exception_ptr error);
+
+  /// Makes it the future of a call of its agent. Only before another thread can see it.
+  void set_call(uint64_t call);
+  /// Returns whether it was a call's, and that has now ended as cancelled.
+  bool cancel();
+
+  const std::shared_ptr<AgentCore>& agent() const { return agent_; }
+  const ForkMark& fork_mark() const { return fork_mark_; }
+
+  /// Notes that the call which `scope` serves waits for this, if it is a promise's future.
+  void add_waiter(const CallScope& scope);
+  bool done() const { return done_.load(std::memory_order_acquire); }
+  /// Returns whether it is done. On a pool thread whose agent stops, throws a CancelledError.
+  /// `is_needed` says that the caller fails if it is not, so that the wait can be part of a
+  /// deadlock.
+  bool wait_until(Deadline deadline, bool is_needed = false);
+  /// Waits, and throws the error if there is one. This thread's streams wait for the value's
+  /// tensors.
+  const Value& value();
+  /// Once it is done: the error, or null. Does not decode.
+  std::exception_ptr error() const { return error_; }
+
+  /// Runs `callback` on the thread that completes the state, or now if it is done. That can be the
+  /// thread that receives, so the callback must not block, throw or run a user's code.
+  void on_done(Task callback);
+  /// Runs a user's code once the state is done, on a pool thread if there is an agent, and in a
+  /// turn if its scope has an object. On devices it follows what this thread has queued so far.
+  void continue_with(Continuation continuation);
+
+ private:
+  friend class PromiseState;
+
+  template <class Store>
+  bool complete(Store store);
+  void decode();
+
+  const std::shared_ptr<AgentCore> agent_;
+  const ForkMark fork_mark_;
+  uint64_t call_ = 0;
+  std::atomic<bool> done_ = false;
+  /// Whether a Promise has given this future out.
+  std::atomic<bool> is_promised_ = false;
+
+  // The node's mutex guards these.
+  /// The calls that have waited for a promise's future. A null one is work that serves no call.
+  std::vector<std::shared_ptr<Cancellation>> waiters_;
+  std::condition_variable completed_;
+  std::vector<Task> callbacks_;
+  std::exception_ptr error_;
+
+  std::mutex decoding_;  // Guards the rest, once the state is done.
+  Value value_;
+  Fence fence_;
+  std::unique_ptr<EncodedValue> encoded_;
+  std::exception_ptr decoding_error_;
+};
+
+using FuturePtr = std::shared_ptr<FutureState>;
+
+/// Done when all are, or as soon as one fails, with its error.
+FuturePtr when_all(const std::vector<FuturePtr>& states);
+
+/// Done when all are, in whatever way.
+FuturePtr when_all_end(const std::vector<FuturePtr>& states);
+
+/// Gives `target` the outcome of `source`, when it has one.
+void forward(const FuturePtr& source, const FuturePtr& target);
+
+/// The writing end of a state. If it is destroyed unused, the state fails, so that nobody waits for
+/// ever.
+class PromiseState {
+ public:
+  PromiseState() { future_->note_turn(); }
+  PromiseState(const PromiseState&) = delete;
+  PromiseState& operator=(const PromiseState&) = delete;
+  ~PromiseState();
+
+  const FuturePtr& future() const { return future_; }
+  /// The same, for the call that this thread serves to wait on.
+  const FuturePtr& hand_out_future() const;
+  /// Whether the future was handed out, and all who had it have dropped it or given up.
+  bool is_abandoned() const;
+  // Each throws a UsageError if the state is already done, and returns `!is_abandoned()`.
+  bool set_value(Value value);
+  bool set_error(std::exception_ptr error);
+
+ private:
+  FuturePtr future_ = std::make_shared<FutureState>();
+};
+
+[[noreturn]] void throw_empty_handle(const char* type);
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include <tensorcall/base/time.h>
+
+namespace tensorcall::detail {
+
+class AgentCore;
+class Cancellation;
+class Turns;
+
+/// Tokens of the method calls that caused this work, oldest first.
+using CallChain = std::vector<uint64_t>;
+inline constexpr size_t kMaxCallChain = 256;
+
+/// What follows a piece of work into handlers, through continuations and across `co_await`.
+struct CallScope {
+  std::shared_ptr<AgentCore> agent;
+  /// The autograd context, or 0. The agent only carries it.
+  uint64_t context = 0;
+  Deadline deadline = kNoDeadline;
+  /// Null outside the work for a request.
+  std::shared_ptr<Cancellation> cancellation;
+  /// Who made that request, or -1.
+  int32_t caller = -1;
+  CallChain chain;
+
+  /// In a method: its object, at which its continuations take turns too. This does not keep the
+  /// object alive, which may hold the promise that such a continuation waits for.
+  std::shared_ptr<Turns> object;
+  /// The token of the turn under way, and of the method's first, or 0.
+  uint64_t turn = 0;
+  uint64_t first_turn = 0;
+};
+
+/// This thread's scope. In a forked child, one that came from the parent is empty.
+CallScope& current_scope();
+
+/// Makes `scope` this thread's, and returns the one that it had.
+CallScope exchange_scope(CallScope scope);
+
+class ScopeGuard {
+ public:
+  explicit ScopeGuard(CallScope scope) : previous_(exchange_scope(std::move(scope))) {}
+  ScopeGuard(const ScopeGuard&) = delete;
+  ScopeGuard& operator=(const ScopeGuard&) = delete;
+  ~ScopeGuard() { exchange_scope(std::move(previous_)); }
+
+ private:
+  CallScope previous_;
+};
+
+/// This thread's scope, as it applies to work on `agent`. Contexts and chains belong to one agent.
+CallScope scope_for(std::shared_ptr<AgentCore> agent);
+
+/// The scope's agent, or else the oldest live one. Throws a UsageError if there is neither.
+std::shared_ptr<AgentCore> scope_agent();
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,68 @@
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include <c10/util/ScopeExit.h>
+
+#include <tensorcall/agent/runtime/spinner.h>
+#include <tensorcall/base/time.h>
+
+namespace tensorcall::detail {
+namespace {
+
+// Longer than two threads take to wake, so that a sleeping pair of workers can get back to
+// spinning.
+constexpr Duration kSpinBudget{200};
+// A yield that takes this long went to a thread that computes, which a sleeper would have
+// preempted.
+constexpr Duration kCoreTaken{1000};
+// A shorter one went round other workers that spin too, and cost this thread no more than this.
+constexpr Duration kMostCostOfYield{25};
+constexpr int kMostSkipsWhenSlow = 32;
+constexpr int kMostSkipsWhenCrowded = 1024;
+
+}  // namespace
+
+bool Spinner::spin_until(c10::function_ref<bool()> ready, Deadline deadline) {
+  if (skips_left_.load(std::memory_order_relaxed) > 0) {
+    skips_left_.fetch_sub(1, std::memory_order_relaxed);
+    return false;
+  }
+  if (busy_.exchange(true, std::memory_order_acquire)) {
+    return false;
+  }
+  const auto release =
+      c10::make_scope_exit([this] { busy_.store(false, std::memory_order_release); });
+
+  Clock::time_point last = Clock::now();
+  Clock::duration spent{};
+  transport_.begin_polling();
+  try {
+    for (transport_.poll(); !ready() && spent < kSpinBudget && last < deadline; transport_.poll()) {
+      std::this_thread::yield();  // The thread that must answer may be waiting for this core.
+      const Clock::time_point now = Clock::now();
+      const Clock::duration round = now - std::exchange(last, now);
+      spent += round < kCoreTaken ? std::min<Clock::duration>(round, kMostCostOfYield) : round;
+    }
+  } catch (...) {
+    transport_.end_polling();  // Otherwise the transport's own thread would never receive again.
+    throw;
+  }
+  transport_.end_polling();
+
+  if (spent < kSpinBudget) {
+    const int penalty = penalty_.load(std::memory_order_relaxed);
+    penalty_.store(penalty - (penalty + 7) / 8, std::memory_order_relaxed);
+  } else {
+    back_off(spent < kCoreTaken ? kMostSkipsWhenSlow : kMostSkipsWhenCrowded);
+  }
+  return ready();
+}
+
+void Spinner::back_off(int most_skips) {
+  const int penalty = penalty_.load(std::memory_order_relaxed);
+  skips_left_.store(std::min(penalty, most_skips), std::memory_order_relaxed);
+  penalty_.store(std::min(2 * penalty + 1, most_skips), std::memory_order_relaxed);
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <atomic>
+
+#include <c10/util/FunctionRef.h>
+
+#include <tensorcall/base/time.h>
+#include <tensorcall/transport/transport.h>
+
+namespace tensorcall::detail {
+
+/// Lets a thread that is about to sleep poll the transport for a moment first. What it waits for
+/// often comes sooner than a sleeping thread could be woken. Where that keeps failing, because the
+/// work is long or the cores are taken, it is tried less and less often.
+///
+/// Any thread may use it. The counters only steer, so races on them do no harm.
+class Spinner {
+ public:
+  explicit Spinner(Transport& transport) : transport_(transport) {}
+
+  /// Returns whether `ready` came true. It starts no new round once the deadline has passed.
+  bool spin_until(c10::function_ref<bool()> ready, Deadline deadline = kNoDeadline);
+
+ private:
+  void back_off(int most_skips);
+
+  Transport& transport_;
+  std::atomic<bool> busy_ = false;
+  std::atomic<int> penalty_ = 0;
+  std::atomic<int> skips_left_ = 0;
+};
+
+}  // namespace tensorcall::detail

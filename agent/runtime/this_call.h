@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+
+#include <tensorcall/base/time.h>
+
+/// The call that the running handler, or a continuation of it, serves.
+namespace tensorcall::this_call {
+
+/// Whether nobody waits for the result any more: the caller cancelled or was lost, the deadline has
+/// passed, or this worker is stopping at once. False outside a handler.
+bool cancelled();
+
+/// Throws a CancelledError if `cancelled()`.
+void throw_if_cancelled();
+
+/// Zero once the deadline has passed, and empty if there is none.
+std::optional<Duration> time_left();
+
+}  // namespace tensorcall::this_call

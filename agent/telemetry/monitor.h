@@ -1,0 +1,87 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include <tensorcall/agent/calls/call_counters.h>
+#include <tensorcall/transport/rendezvous/group_config.h>
+
+namespace tensorcall::detail {
+
+class AgentCore;
+class StatusServer;
+class Tracer;
+
+struct MonitorConfig {
+  /// Empty for no trace.
+  std::string trace_folder = {};
+  bool serves_status = false;
+  /// The same on all workers of a job, and on no others.
+  std::string job = {};
+  /// For the log.
+  Backend backend = Backend::Auto;
+  /// Neither is there if the user brought a process group.
+  std::optional<GroupConfig> group = {};
+  Descriptor status_socket = {};
+  /// See `Connection`.
+  Descriptor status_port_holder = {};
+};
+
+/// All that lets people see inside an agent: its lines in the log, its trace and its status.
+///
+/// The agent calls `start` and the three that stop, one at a time. Any thread may call the rest.
+class Monitor {
+ public:
+  enum class Phase : uint8_t { Serving, AwaitingOthers, Stopping };
+
+  /// Shows work that is not a call in the stats and the trace, while this lives.
+  class Span {
+   public:
+    /// `leader` is the worker that it is done for. `operation` must live for ever.
+    Span(Monitor& monitor, const FunctionInfo& operation, Rank leader, uint64_t context);
+    Span(const Span&) = delete;
+    Span& operator=(const Span&) = delete;
+    ~Span();
+
+   private:
+    Monitor& monitor_;
+    const uint64_t id_;
+    std::list<OpenCall>::iterator entry_;
+  };
+
+  Monitor(AgentCore& agent, MonitorConfig config);
+  ~Monitor();
+
+  /// Null unless a trace is being recorded.
+  Tracer* tracer() const { return tracer_.get(); }
+  Phase phase() const { return phase_; }
+  void add_stats(Stats& stats) const;
+
+  /// `mark` is `AgentConfig::mark`.
+  void start(const Descriptor& mark);
+  void on_join(Rank peer);
+  /// After the membership has the cause.
+  void on_loss(Rank peer);
+  void on_shutdown();
+  /// Lets go of the group's meeting place. A stop that hangs can still be seen.
+  void begin_stop();
+  void end_stop();
+  /// For a process that exits without a stop.
+  void freeze();
+
+ private:
+  AgentCore& agent_;
+  MonitorConfig config_;
+  std::unique_ptr<Tracer> tracer_;
+  std::atomic<Phase> phase_ = Phase::Serving;
+  std::atomic<uint64_t> spans_ = 0;
+  mutable std::mutex mutex_;  // Guards the next.
+  std::list<OpenCall> open_spans_;
+  std::unique_ptr<StatusServer> status_;
+};
+
+}  // namespace tensorcall::detail

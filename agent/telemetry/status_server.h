@@ -1,0 +1,54 @@
+#pragma once
+
+#include <deque>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <tensorcall/agent/telemetry/status_protocol.h>
+#include <tensorcall/base/datagram.h>
+
+namespace tensorcall::detail {
+
+/// Answers the questions of status_protocol.h on a thread that sleeps until there is one. It uses
+/// neither the pool nor the transport, so it answers when they are stuck, and no member notices it.
+///
+/// The state is that thread's, which the methods stop before they touch it.
+class StatusServer {
+ public:
+  /// `own_socket` and `mark` may be empty. `config` must outlive this.
+  StatusServer(AgentCore& agent, const MonitorConfig& config, Descriptor own_socket,
+               const Descriptor& mark);
+  StatusServer(const StatusServer&) = delete;
+  StatusServer& operator=(const StatusServer&) = delete;
+  ~StatusServer();
+
+  /// Closes the sockets at the store's port.
+  void leave_meeting_place();
+
+ private:
+  struct Snapshot {
+    std::string nonce;
+    Bytes report;
+  };
+
+  void attend_meeting_place(const GroupConfig& group, const Descriptor& mark);
+  void stop_thread();
+  void serve();
+  void answer(const Descriptor& socket, const Datagram& question);
+  const Bytes* find_snapshot(const StatusQuestion& question);
+  StatusReport make_report() const;
+
+  AgentCore& agent_;
+  const MonitorConfig& config_;
+  const Signer signer_;
+  Endpoint own_endpoint_;
+  /// The worker's own come first.
+  std::vector<Descriptor> sockets_;
+  size_t own_sockets_ = 0;
+  std::deque<Snapshot> snapshots_;
+  Alarm alarm_;
+  std::thread thread_;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,40 @@
+#include <tensorcall/agent/typed/registry.h>
+#include <tensorcall/base/error.h>
+
+namespace tensorcall {
+
+Registry& Registry::insert(const detail::FunctionInfo& info, Kind kind,
+                           const std::type_info* object_type,
+                           std::function<detail::Outcome(void*, Reader&)> run) {
+  for (auto [entry, end] = handlers_.equal_range(info.id); entry != end; ++entry) {
+    const detail::Handler& other = entry->second;
+    const bool is_another_constructor =
+        kind == Kind::Constructor && other.kind == kind && other.info.signature != info.signature;
+    if (!is_another_constructor) {
+      throw UsageError("cannot register " + info.name + info.signature + ": " + other.info.name +
+                       other.info.signature +
+                       " already has its id; give one of them a name with rpc::Function");
+    }
+  }
+  handlers_.emplace(info.id, detail::Handler{info, kind, object_type, std::move(run)});
+  return *this;
+}
+
+const detail::Handler& Registry::find(uint64_t id, uint64_t signature_hash) const {
+  const auto [first, end] = handlers_.equal_range(id);
+  for (auto entry = first; entry != end; ++entry) {
+    if (entry->second.info.signature_hash == signature_hash) {
+      return entry->second;
+    }
+  }
+  if (first == end) {
+    throw ProtocolError("it is not registered there; add it to that worker's Registry");
+  }
+  std::vector<std::string> known;
+  for (auto entry = first; entry != end; ++entry) {
+    known.push_back(entry->second.info.name + entry->second.info.signature);
+  }
+  throw ProtocolError("that worker has another signature: " + detail::join(known));
+}
+
+}  // namespace tensorcall

@@ -1,0 +1,12 @@
+target_sources(tensorcall PRIVATE
+  auth.cpp
+  datagram.cpp
+  environment.cpp
+  error.cpp
+  fork.cpp
+  fork_mark.cpp
+  log.cpp
+  socket.cpp
+  system.cpp
+  time.cpp
+  whole_file.cpp)

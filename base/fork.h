@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include <c10/util/FunctionRef.h>
+
+#include <tensorcall/base/tcp_sockets.h>
+
+// A forked child has copies of its parent's descriptors and locks, and none of its other threads.
+// While it holds a socket, peers cannot see the parent die and the port stays taken. So a fork
+// handler replaces each descriptor that is withheld here by /dev/null. The number stays in use, so
+// an inherited object that closes it cannot hit a file that the child has opened since.
+//
+// Any thread may call anything here.
+
+namespace tensorcall::detail {
+
+/// Makes `fork` wait while it is held. Its holder must not block, take another lock of ours, close
+/// a `Descriptor`, or call anything else that is declared here but `fork_depth`.
+[[nodiscard]] std::unique_lock<std::mutex> lock_out_fork();
+
+/// How many forks lie between the process that loaded the library and this one.
+uint64_t fork_depth();
+
+/// This process's one `T`, which is never destroyed. A forked child gets a new one, since another
+/// thread may have been changing the parent's.
+template <class T>
+T& process_local() {
+  struct Slot {
+    uint64_t depth = fork_depth();
+    Slot* parents = nullptr;  // Keeps the parent's reachable, for leak checkers.
+    T value = {};
+  };
+  static constinit std::atomic<Slot*> current = nullptr;
+  Slot* slot = current;
+  if (slot == nullptr || slot->depth != fork_depth()) {
+    auto fresh = std::make_unique<Slot>();
+    fresh->parents = slot;
+    if (current.compare_exchange_strong(slot, fresh.get())) {
+      slot = fresh.release();
+    }
+  }
+  return slot->value;
+}
+
+/// Makes a system call that returns a new descriptor at once, and withholds that from children.
+/// If the call fails, the result is empty and `errno` says why.
+Descriptor open_withheld(c10::function_ref<int()> open);
+/// The same, but a failure is a std::system_error that names `action`.
+Descriptor open_withheld(const char* action, c10::function_ref<int()> open);
+/// Closes any descriptor, and forgets it if it was withheld.
+void close_descriptor(int fd);
+
+/// Withholds a socket that a library has opened for us, also from programs that this one runs.
+void withhold(const TcpSocket& socket);
+
+/// A rule for children, which holds until its last copy is destroyed.
+using ForkRule = std::shared_ptr<void>;
+
+// TensorPipe, Gloo and the store open sockets on their own threads, and never tell their numbers.
+// These two rules find such sockets by their addresses.
+
+/// Withholds the TCP listener at this endpoint, and the connections that it has accepted.
+[[nodiscard]] ForkRule withhold_sockets_at(const Endpoint& local);
+/// Withholds the TCP connections to this endpoint.
+[[nodiscard]] ForkRule withhold_sockets_to(const Endpoint& peer);
+
+/// Each child runs `action` before `fork` returns there. It must not throw.
+[[nodiscard]] ForkRule run_in_children(std::function<void()> action);
+
+}  // namespace tensorcall::detail

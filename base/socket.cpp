@@ -1,0 +1,272 @@
+#include <algorithm>
+#include <arpa/inet.h>
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <cstring>
+#include <filesystem>
+#include <ifaddrs.h>
+#include <memory>
+#include <net/if.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <set>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <system_error>
+#include <unistd.h>
+
+#include <tensorcall/base/fork.h>
+#include <tensorcall/base/socket.h>
+#include <tensorcall/base/tcp_sockets.h>
+
+namespace tensorcall::detail {
+namespace {
+
+using AddressList = std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>;
+
+AddressList look_up(const std::string& host, uint16_t port, int flags) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  hints.ai_flags = flags | AI_NUMERICSERV;
+  addrinfo* found = nullptr;
+  const int status = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  return {status == 0 ? found : nullptr, &::freeaddrinfo};
+}
+
+AddressList parse(const Endpoint& endpoint) {
+  AddressList parsed = look_up(endpoint.address, endpoint.port, AI_NUMERICHOST);
+  if (!parsed) {
+    throw std::system_error(EINVAL, std::generic_category(), "address " + endpoint.address);
+  }
+  return parsed;
+}
+
+Endpoint to_endpoint(const sockaddr* address) {
+  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  if (::getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
+                    NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
+    throw std::system_error(EAFNOSUPPORT, std::generic_category(), "getnameinfo");
+  }
+  return {host.data(), static_cast<uint16_t>(std::stoi(port.data()))};
+}
+
+Descriptor open_socket(const addrinfo& address, int type) {
+  return open_withheld("socket", [&] {
+    return ::socket(address.ai_family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  });
+}
+
+void switch_on(const Descriptor& socket, int level, int option) {
+  const int on = 1;
+  check_call(::setsockopt(socket.get(), level, option, &on, sizeof on), "setsockopt");
+}
+
+int socket_option(int fd, int option) {
+  int value = 0;
+  socklen_t size = sizeof value;
+  return ::getsockopt(fd, SOL_SOCKET, option, &value, &size) == 0 ? value : 0;
+}
+
+Endpoint to_unmapped_endpoint(const sockaddr* address) {
+  constexpr std::string_view kMappedPrefix = "::ffff:";
+  Endpoint endpoint = to_endpoint(address);
+  if (endpoint.address.starts_with(kMappedPrefix)) {
+    endpoint.address.erase(0, kMappedPrefix.size());
+  }
+  return endpoint;
+}
+
+std::optional<TcpSocket> tcp_socket_at(int fd) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  struct stat status{};
+  if (socket_option(fd, SO_TYPE) != SOCK_STREAM || ::fstat(fd, &status) != 0 ||
+      ::getsockname(fd, address, &size) != 0 ||
+      (storage.ss_family != AF_INET && storage.ss_family != AF_INET6)) {
+    return std::nullopt;
+  }
+  TcpSocket socket{
+      fd, status.st_ino, to_unmapped_endpoint(address), {}, socket_option(fd, SO_ACCEPTCONN) != 0};
+  // Unlike getpeername, this answers while the socket is still connecting.
+  if (::getsockopt(fd, SOL_SOCKET, SO_PEERNAME, address, &size) == 0) {
+    socket.peer = to_unmapped_endpoint(address);
+  }
+  return socket;
+}
+
+}  // namespace
+
+std::vector<TcpSocket> tcp_sockets() {
+  std::vector<TcpSocket> sockets;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end; entry != end;
+       entry.increment(error)) {
+    if (auto socket = tcp_socket_at(std::stoi(entry->path().filename()))) {
+      sockets.push_back(std::move(*socket));
+    }
+  }
+  return sockets;
+}
+
+std::vector<TcpSocket> tcp_sockets_since(const std::vector<TcpSocket>& earlier) {
+  std::set<uint64_t> known;
+  for (const TcpSocket& socket : earlier) {
+    known.insert(socket.inode);
+  }
+  std::vector<TcpSocket> sockets = tcp_sockets();
+  std::erase_if(sockets, [&](const TcpSocket& socket) { return known.contains(socket.inode); });
+  return sockets;
+}
+
+std::string Endpoint::to_string() const {
+  return (is_ipv6() ? "[" + address + "]" : address) + ":" + std::to_string(port);
+}
+
+std::optional<uint16_t> parse_port(std::string_view text) {
+  uint16_t port = 0;
+  const char* begin = text.data();
+  const char* end = begin + text.size();
+  const auto [stop, status] = std::from_chars(begin, end, port);
+  return status == std::errc() && stop == end && port != 0 ? std::optional(port) : std::nullopt;
+}
+
+std::vector<std::string> resolve(const std::string& host) {
+  std::vector<std::string> addresses;
+  const AddressList found = look_up(host, 0, 0);
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const addrinfo* entry = found.get(); entry != nullptr; entry = entry->ai_next) {
+      if (entry->ai_family == family) {
+        addresses.push_back(to_endpoint(entry->ai_addr).address);
+      }
+    }
+  }
+  return addresses;
+}
+
+bool is_loopback(const std::string& address) {
+  return address.starts_with("127.") || address == "::1" || address.starts_with("::ffff:127.");
+}
+
+std::string local_address_towards(const std::string& remote) {
+  return local_endpoint(connect_datagram_socket({remote, 1})).address;
+}
+
+std::vector<InterfaceAddress> interface_addresses() {
+  ifaddrs* first = nullptr;
+  check_call(::getifaddrs(&first), "getifaddrs");
+  const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(first, &::freeifaddrs);
+  std::vector<InterfaceAddress> found;
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+      if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family &&
+          (entry->ifa_flags & IFF_UP) != 0) {
+        found.push_back({entry->ifa_name, to_endpoint(entry->ifa_addr).address,
+                         (entry->ifa_flags & IFF_RUNNING) != 0});
+      }
+    }
+  }
+  std::erase_if(found, [](const auto& entry) { return entry.address.starts_with("fe80:"); });
+  return found;
+}
+
+std::string host_name() {
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  return host.data();
+}
+
+std::string network_identity() {
+  std::error_code absent;
+  return host_name() + boot_id() +
+         std::filesystem::read_symlink("/proc/self/ns/net", absent).string();
+}
+
+Descriptor bind_to(const Endpoint& endpoint) {
+  const AddressList address = parse(endpoint);
+  Descriptor socket = open_socket(*address, SOCK_STREAM);
+  switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
+  check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
+  return socket;
+}
+
+Descriptor listen_on(const Endpoint& endpoint) {
+  Descriptor socket = bind_to(endpoint);
+  check_call(::listen(socket.get(), SOMAXCONN), "listen");
+  return socket;
+}
+
+Descriptor bind_datagram_socket(const Endpoint& endpoint, bool shared) {
+  const AddressList address = parse(endpoint);
+  Descriptor socket = open_socket(*address, SOCK_DGRAM);
+  if (shared) {
+    switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
+  }
+  check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
+  return socket;
+}
+
+Descriptor connect_datagram_socket(const Endpoint& endpoint) {
+  const AddressList address = parse(endpoint);
+  Descriptor socket = open_socket(*address, SOCK_DGRAM);
+  check_call(::connect(socket.get(), address->ai_addr, address->ai_addrlen), "finding a route");
+  return socket;
+}
+
+Endpoint local_endpoint(const Descriptor& socket) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  check_call(::getsockname(socket.get(), address, &size), "getsockname");
+  return to_endpoint(address);
+}
+
+Descriptor accept_from(const Descriptor& listener) {
+  Descriptor socket = open_withheld(
+      [&] { return ::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
+  if (!socket && (errno == EAGAIN || errno == ECONNABORTED || errno == EINTR)) {
+    return {};
+  }
+  check_call(socket.get(), "accept");
+  switch_on(socket, IPPROTO_TCP, TCP_NODELAY);
+  return socket;
+}
+
+Descriptor start_connecting(const Endpoint& endpoint) {
+  const AddressList address = parse(endpoint);
+  Descriptor socket = open_socket(*address, SOCK_STREAM);
+  switch_on(socket, IPPROTO_TCP, TCP_NODELAY);
+  const int result = ::connect(socket.get(), address->ai_addr, address->ai_addrlen);
+  if (result < 0 && errno != EINPROGRESS) {
+    check_call(result, "connect");
+  }
+  return socket;
+}
+
+Descriptor try_connecting(const Endpoint& endpoint) {
+  try {
+    Descriptor socket = start_connecting(endpoint);
+    pollfd attempt{socket.get(), POLLOUT, 0};
+    const bool connected = ::poll(&attempt, 1, 1000) == 1 && attempt.revents == POLLOUT;
+    // With nobody listening, a socket can be given the very port that it asks for, and meet itself.
+    if (connected && local_endpoint(socket).to_string() == endpoint.to_string()) {
+      const linger at_once{1, 0};  // TIME-WAIT would keep the port from its owner.
+      ::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+      return {};
+    }
+    return connected ? std::move(socket) : Descriptor();
+  } catch (const std::system_error&) {
+    return {};
+  }
+}
+
+void wait_for_hangup(const Descriptor& socket, std::chrono::milliseconds time) {
+  pollfd connection{socket.get(), POLLIN, 0};
+  ::poll(&connection, 1, static_cast<int>(time.count()));
+}
+
+}  // namespace tensorcall::detail

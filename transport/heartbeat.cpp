@@ -1,0 +1,29 @@
+#include <algorithm>
+
+#include <tensorcall/transport/heartbeat.h>
+
+namespace tensorcall::detail {
+
+Duration Pulse::interval_for(Duration timeout) {
+  constexpr Duration kLongest = std::chrono::seconds(1);
+  return timeout == Duration::zero() ? kLongest : std::min(timeout / 10, kLongest);
+}
+
+std::string Pulse::describe_silence(Duration timeout) {
+  return "it answered no heartbeat for " + to_text(timeout);
+}
+
+Pulse::Action Pulse::tick(Duration timeout) {
+  const bool sent = sent_.exchange(false, std::memory_order_relaxed);
+  if (heard_.exchange(false, std::memory_order_relaxed)) {
+    silent_ticks_ = 0;
+    return sent ? Action::Rest : Action::Pong;
+  }
+  if (timeout == Duration::zero() || ++silent_ticks_ < 2) {
+    return Action::Rest;
+  }
+  // The silence began up to one tick before the first that was counted.
+  return (silent_ticks_ + 1) * interval_for(timeout) >= timeout ? Action::GiveUp : Action::Ping;
+}
+
+}  // namespace tensorcall::detail

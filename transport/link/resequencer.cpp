@@ -1,0 +1,41 @@
+#include <tensorcall/transport/link/resequencer.h>
+
+namespace tensorcall::detail {
+
+void Resequencer::on_link_message(Message message) {
+  if (const auto held = held_by_lane_.find(message.header.lane); held != held_by_lane_.end()) {
+    held->second.emplace_back(std::move(message));
+  } else {
+    deliver_(std::move(message));
+  }
+}
+
+void Resequencer::on_placeholder(uint64_t lane, uint64_t ticket) {
+  held_by_lane_[lane].emplace_back(ticket);
+  drain(lane);
+}
+
+void Resequencer::on_pipe_message(uint64_t ticket, Message message) {
+  const uint64_t lane = message.header.lane;
+  piped_by_ticket_.emplace(ticket, std::move(message));
+  drain(lane);
+}
+
+void Resequencer::drain(uint64_t lane) {
+  const auto found = held_by_lane_.find(lane);
+  if (found == held_by_lane_.end()) {
+    return;
+  }
+  for (auto& held = found->second; !held.empty(); held.pop_front()) {
+    if (auto* message = std::get_if<Message>(&held.front())) {
+      deliver_(std::move(*message));
+    } else if (auto piped = piped_by_ticket_.extract(std::get<uint64_t>(held.front()))) {
+      deliver_(std::move(piped.mapped()));
+    } else {
+      return;
+    }
+  }
+  held_by_lane_.erase(found);
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <set>
+#include <system_error>
+
+#include <tensorcall/base/error.h>
+#include <tensorcall/transport/rendezvous/addressing.h>
+#include <tensorcall/wire/codec.h>
+
+namespace tensorcall::detail {
+namespace {
+
+std::string address_of_interface(const std::string& name) {
+  std::set<std::string> names;
+  for (const InterfaceAddress& entry : interface_addresses()) {
+    if (entry.interface_name == name) {
+      return entry.address;
+    }
+    names.insert(entry.interface_name);
+  }
+  throw UsageError("no network interface named '" + printable(name) +
+                   "' is up and has an address; these are: " + join({names.begin(), names.end()}));
+}
+
+std::string own_address(const std::string& host) {
+  for (const std::string& address : resolve(host)) {
+    try {
+      listen_on({address, 0});
+      if (address != "0.0.0.0" && address != "::") {
+        return address;
+      }
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): another may do.
+    }
+  }
+  std::vector<std::string> addresses;
+  for (const InterfaceAddress& entry : interface_addresses()) {
+    addresses.push_back(entry.address);
+  }
+  throw UsageError("'" + printable(host) + "' is not an address of this host, which has " +
+                   join(addresses));
+}
+
+}  // namespace
+
+std::optional<std::string> Addressing::chosen_address() const {
+  if (address && network_interface) {
+    throw UsageError("both an address and a network interface are set; choose one");
+  }
+  if (network_interface) {
+    return address_of_interface(*network_interface);
+  }
+  return address ? std::optional(own_address(*address)) : std::nullopt;
+}
+
+std::string outward_address() {
+  for (const InterfaceAddress& entry : interface_addresses()) {
+    if (entry.has_carrier && !is_loopback(entry.address)) {
+      return entry.address;
+    }
+  }
+  throw UsageError("the group spans several hosts, and this one has no connected interface");
+}
+
+PortLease::PortLease(const std::string& address, const std::optional<PortRange>& range)
+    : endpoint{address, 0} {
+  if (!range) {
+    return;
+  }
+  for (int port = range->first; port <= range->last; ++port) {
+    endpoint.port = static_cast<uint16_t>(port);
+    try {
+      // Whoever is to listen cannot be handed a TCP socket, so the UDP port stands in as a lock.
+      lock = bind_datagram_socket(endpoint);
+      listen_on(endpoint);
+      return;
+    } catch (const std::system_error& error) {
+      if (error.code() != std::errc::address_in_use) {
+        throw;
+      }
+    }
+  }
+  throw OverloadedError("every port from " + std::to_string(range->first) + " to " +
+                        std::to_string(range->last) + " is taken on " + address);
+}
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+
+#include <tensorcall/base/time.h>
+#include <tensorcall/transport/rendezvous/addressing.h>
+#include <tensorcall/transport/rendezvous/store_location.h>
+
+namespace tensorcall::detail {
+
+inline constexpr size_t kLongestWorkerName = 127;
+
+/// What errors call a member of a group for collectives alone, which has no name of its own.
+inline std::string name_of_rank(int rank) {
+  return "rank" + std::to_string(rank);
+}
+
+/// Which group a worker is to join, and as whom.
+struct GroupConfig {
+  static constexpr int kAnyRank = -1;
+
+  std::string name;
+  /// In a dynamic group, it may be `kAnyRank`.
+  int rank = 0;
+  /// Of a fixed group.
+  int world_size = 1;
+  StoreLocation store = {};
+  Duration timeout = {};
+  std::string token = {};
+  bool allow_unauthenticated = false;
+  Addressing addressing = {};
+  bool dynamic = false;
+  /// See `MeetingPlace::mark_as_fixed`. A group for collectives alone needs no mark.
+  bool marks_place_as_fixed = false;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,191 @@
+#include <algorithm>
+#include <system_error>
+#include <thread>
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/log.h>
+#include <tensorcall/transport/rendezvous/meeting_place.h>
+
+namespace tensorcall::detail {
+namespace {
+
+constexpr const char* kFixedKey = "tensorcall/1/fixed";
+
+struct SignedRecord {
+  Bytes record;
+  Bytes signature;
+};
+
+std::string describe_unknown_host(const std::string& host) {
+  return "the store's host '" + printable(host) + "' does not resolve";
+}
+
+}  // namespace
+
+std::string address_of_store_host(const std::string& host) {
+  const auto addresses = resolve(host);
+  if (addresses.empty()) {
+    throw UsageError(describe_unknown_host(host));
+  }
+  return addresses.front();
+}
+
+MeetingPlace::MeetingPlace(GroupConfig config)
+    : config_(std::move(config)),
+      signer_(config_.token),
+      deadline_(deadline_after(config_.timeout)),
+      chosen_address_(config_.addressing.chosen_address()) {
+  if (chosen_address_) {
+    require_token_for(*chosen_address_);
+  }
+  if (!config_.store.is_file()) {
+    server_ = {wait_for_store_address(), config_.store.port};
+    if (!config_.store.hosted_by_launcher) {
+      require_token_for(server_.address);
+    }
+  }
+}
+
+MeetingPlace::~MeetingPlace() = default;
+
+// Kubernetes, for one, publishes a name only some time after its pod has started.
+std::string MeetingPlace::wait_for_store_address() const {
+  using namespace std::chrono_literals;
+  constexpr Duration kFirstPause = 50ms;
+  const std::string& host = config_.store.host;
+  for (Duration pause = kFirstPause;; pause = std::min<Duration>(2 * pause, 1s)) {
+    if (const auto addresses = resolve(host); !addresses.empty()) {
+      return addresses.front();
+    }
+    if (Clock::now() >= deadline_) {
+      time_out(describe_unknown_host(host));
+    }
+    if (pause == kFirstPause) {
+      log_warning(config_.name, describe_unknown_host(host) + " yet, so start-up waits for it");
+    }
+    std::this_thread::sleep_until(std::min(deadline_, Clock::now() + pause));
+  }
+}
+
+bool MeetingPlace::may_leave_loopback() const {
+  return !config_.token.empty() || config_.allow_unauthenticated;
+}
+
+bool MeetingPlace::serves_every_interface() const {
+  // A name can mean another address to other hosts. Here it often means 127.0.1.1.
+  const std::string& host = config_.store.host;
+  return host != server_.address && host != "localhost" && host.find(':') == std::string::npos &&
+         may_leave_loopback();
+}
+
+void MeetingPlace::require_token_for(const std::string& address) const {
+  if (!is_loopback(address) && !may_leave_loopback()) {
+    throw UsageError(
+        "this job reaches beyond loopback (" + address +
+        "), so its workers need a shared secret: set TENSORCALL_TOKEN to the same value on all of "
+        "them, or TENSORCALL_ALLOW_UNAUTHENTICATED=1 on a network that you trust");
+  }
+}
+
+void MeetingPlace::serve() {
+  ServedStore served = serve_store(server_, serves_every_interface());
+  store_ = std::move(served.store);
+  server_rule_ = std::move(served.rule);
+}
+
+void MeetingPlace::visit() {
+  store_ = config_.store.is_file() ? open_file_store(config_.store.path)
+                                   : reach_store(server_, deadline_);
+}
+
+void MeetingPlace::close() {
+  store_.reset();
+  server_rule_.reset();
+}
+
+Descriptor MeetingPlace::mark_as_fixed() {
+  set(kFixedKey, {});
+  try {
+    return config_.store.is_persistent() ? Descriptor() : bind_datagram_socket(server_);
+  } catch (const std::system_error&) {
+    return {};  // Most likely another fixed group has it, which says the same.
+  }
+}
+
+bool MeetingPlace::is_marked_as_fixed() const {
+  try {
+    if (!config_.store.is_persistent()) {
+      bind_datagram_socket(server_, /*shared=*/true);
+    }
+  } catch (const std::system_error& error) {
+    if (error.code() == std::errc::address_in_use) {
+      return true;
+    }
+  }
+  return store_ && store_->check({kFixedKey});
+}
+
+std::vector<uint8_t> MeetingPlace::sign(const std::string& key, const Bytes& record) const {
+  const Bytes bytes = pack(SignedRecord{record, signer_.sign(pack(std::pair(key, record)))});
+  return {bytes.begin(), bytes.end()};
+}
+
+void MeetingPlace::append(const std::string& key, const Bytes& record) {
+  store_->append(key, sign(key, record));
+}
+
+void MeetingPlace::set(const std::string& key, const Bytes& record) {
+  store_->set(key, sign(key, record));
+}
+
+std::vector<Bytes> MeetingPlace::read(const std::string& key) {
+  if (!store_->check({key})) {
+    return {};
+  }
+  std::vector<Bytes> records;
+  for (Reader in(Message{{}, store_->get_to_str(key)}); in.remaining() != 0;) {
+    auto [record, signature] = in.read<SignedRecord>();
+    if (signer_.verify(pack(std::pair(key, record)), signature)) {
+      records.push_back(std::move(record));
+    } else {
+      saw_other_token_ = true;
+    }
+  }
+  return records;
+}
+
+std::optional<std::string> MeetingPlace::keep_trying(c10::function_ref<bool()> attempt) {
+  std::string trouble = "rank 0 did not answer";
+  do {
+    try {
+      if (attempt()) {
+        return std::nullopt;
+      }
+    } catch (const c10::DistError& error) {
+      // The server may have been that of the previous group on this port, and about to close.
+      trouble = std::string("the store failed: ") + error.what_without_backtrace();
+      close();
+    }
+    if (saw_other_token_ && !config_.store.is_persistent()) {
+      throw UsageError("rank 0 at " + config_.store.to_string() + " has another token");
+    }
+  } while (pause());
+  return trouble;
+}
+
+bool MeetingPlace::pause() {
+  using namespace std::chrono_literals;
+  pause_ = std::clamp<Duration>(pause_ * 3 / 2, 500us, 25ms);
+  std::this_thread::sleep_for(pause_);
+  return Clock::now() < deadline_;
+}
+
+void MeetingPlace::time_out(const std::string& reason) const {
+  throw TimeoutError("start-up at " + config_.store.to_string() + " timed out after " +
+                     to_text(config_.timeout) + ": " + reason +
+                     (saw_other_token_ ? "; the store has entries made with another token" : ""));
+}
+
+}  // namespace tensorcall::detail

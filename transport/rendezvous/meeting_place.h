@@ -1,0 +1,97 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <c10/util/FunctionRef.h>
+
+#include <tensorcall/base/auth.h>
+#include <tensorcall/transport/rendezvous/group_config.h>
+#include <tensorcall/transport/rendezvous/store.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+
+/// Throws a UsageError if it has none.
+std::string address_of_store_host(const std::string& host);
+
+/// A group's store, as lists of records that are signed with the token, and the time that start-up
+/// may take. One thread at a time may use it.
+class MeetingPlace {
+ public:
+  /// Has a record once a dynamic group meets here.
+  static constexpr const char* kDynamicJobKey = "tensorcall/1/dynamic/job";
+
+  /// Checks the addresses, and waits for the store's name to resolve. It opens nothing yet.
+  explicit MeetingPlace(GroupConfig config);
+  MeetingPlace(const MeetingPlace&) = delete;
+  MeetingPlace& operator=(const MeetingPlace&) = delete;
+  ~MeetingPlace();
+
+  const GroupConfig& config() const { return config_; }
+  /// Empty for a file.
+  const Endpoint& server() const { return server_; }
+  /// The address that the user asked this worker to listen on.
+  const std::optional<std::string>& chosen_address() const { return chosen_address_; }
+  /// Whether a store that is served here can be reached from other hosts too.
+  bool serves_every_interface() const;
+  /// Throws a UsageError if using the address needs a token, and there is none.
+  void require_token_for(const std::string& address) const;
+
+  /// Starts the store's server. A port that is taken is a UsageError.
+  void serve();
+  /// Opens the file, or waits for the server.
+  void visit();
+  void close();
+  /// Null unless it is open.
+  const StorePtr& store() const { return store_; }
+
+  /// Tells dynamic workers that a fixed group has this place. A server closes after start-up, so
+  /// the UDP port of the same number stands in for as long as the descriptor is kept.
+  Descriptor mark_as_fixed();
+  bool is_marked_as_fixed() const;
+
+  void append(const std::string& key, const Bytes& record);
+  /// Replaces the list by one record.
+  void set(const std::string& key, const Bytes& record);
+  /// Leaves out records of another token.
+  std::vector<Bytes> read(const std::string& key);
+  template <class T>
+  std::vector<T> read_as(const std::string& key) {
+    std::vector<T> values;
+    for (Bytes& record : read(key)) {
+      values.push_back(unpack<T>(std::move(record)));
+    }
+    return values;
+  }
+  bool saw_other_token() const { return saw_other_token_; }
+
+  /// Repeats `attempt` until it returns true, and closes the store whenever that fails. Once the
+  /// time is up, returns what the trouble was.
+  std::optional<std::string> keep_trying(c10::function_ref<bool()> attempt);
+  /// Sleeps between two looks at the store, longer each time. Returns false once the time is up.
+  bool pause();
+  /// Makes the pauses short again.
+  void quicken() { pause_ = {}; }
+  Deadline deadline() const { return deadline_; }
+  void set_deadline(Deadline deadline) { deadline_ = deadline; }
+  [[noreturn]] void time_out(const std::string& reason) const;
+
+ private:
+  std::string wait_for_store_address() const;
+  bool may_leave_loopback() const;
+  std::vector<uint8_t> sign(const std::string& key, const Bytes& record) const;
+
+  const GroupConfig config_;
+  const Signer signer_;
+  Deadline deadline_;
+  const std::optional<std::string> chosen_address_;
+  Duration pause_ = {};
+  Endpoint server_;
+  ForkRule server_rule_;
+  StorePtr store_;
+  bool saw_other_token_ = false;
+};
+
+}  // namespace tensorcall::detail

@@ -1,0 +1,243 @@
+#include <algorithm>
+#include <map>
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <tensorcall/base/error.h>
+#include <tensorcall/base/socket.h>
+#include <tensorcall/transport/rendezvous/rendezvous.h>
+#include <tensorcall/wire/pack.h>
+
+namespace tensorcall::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr const char* kJobKey = "tensorcall/1/job";
+// After a conflict, how long rank 0 lets the others come and hear of it too.
+constexpr auto kCourtesy = 3s;
+// Only a rank that died after joining uses this up.
+constexpr auto kLongestFarewell = 15s;
+
+struct Contribution {
+  Rank rank;
+  /// Or else why it cannot go on.
+  Bytes value;
+  bool has_failed = false;
+};
+
+/// What makes this list no group, apart from missing ranks. Empty if nothing does.
+std::string find_conflict(const std::vector<Member>& members) {
+  std::map<Rank, const Member*> by_rank;
+  std::map<std::string, const Member*> by_name;
+  for (const Member& member : members) {
+    const std::string rank = std::to_string(member.rank);
+    const Member& first = members.front();
+    if (member.version != first.version) {
+      return "rank " + rank + " has protocol version " + std::to_string(member.version) +
+             ", and rank " + std::to_string(first.rank) + " has " + std::to_string(first.version);
+    }
+    if (member.world_size != first.world_size) {
+      return "rank " + rank + " has world size " + std::to_string(member.world_size) +
+             ", and rank " + std::to_string(first.rank) + " has " +
+             std::to_string(first.world_size);
+    }
+    if (const auto [other, fresh] = by_rank.emplace(member.rank, &member); !fresh) {
+      return "rank " + rank + " is claimed by both '" + other->second->name + "' and '" +
+             member.name + "'";
+    }
+    if (const auto [other, fresh] = by_name.emplace(member.name, &member); !fresh) {
+      return "the name '" + member.name + "' is used by ranks " +
+             std::to_string(other->second->rank) + " and " + rank;
+    }
+  }
+  return {};
+}
+
+template <class Records>
+std::string missing_ranks(const Records& records, int world_size) {
+  std::vector<std::string> missing;
+  for (Rank rank = 0; rank < world_size; ++rank) {
+    if (std::ranges::none_of(records, [&](const auto& record) { return record.rank == rank; })) {
+      missing.push_back(std::to_string(rank));
+    }
+  }
+  return "of " + std::to_string(world_size) + " ranks, these are missing: " + join(missing);
+}
+
+}  // namespace
+
+void check_no_conflict(const std::vector<Member>& members) {
+  if (const std::string conflict = find_conflict(members); !conflict.empty()) {
+    throw UsageError("cannot start the group: " + printable(conflict));
+  }
+}
+
+Rendezvous::Rendezvous(GroupConfig group) : place_(std::move(group)) {
+  const Member self{config().name,      config().rank,           config().world_size,
+                    network_identity(), place_.server().address, random_nonce()};
+  try {
+    if (config().rank == 0) {
+      join_as_leader(self);
+    } else {
+      join_as_follower(self);
+    }
+    check_members();
+    together([this] {
+      const auto& chosen = place_.chosen_address();
+      local_address_ = chosen ? *chosen : choose_local_address();
+      place_.require_token_for(local_address_);
+    });
+  } catch (...) {
+    leave();
+    throw;
+  }
+}
+
+Rendezvous::~Rendezvous() {
+  leave();
+}
+
+void Rendezvous::join_as_leader(const Member& self) {
+  config().store.is_persistent() ? place_.visit() : place_.serve();
+  if (config().marks_place_as_fixed) {
+    mark_ = place_.mark_as_fixed();
+  }
+  job_ = random_nonce();
+  place_.append(job_ + "/members", pack(self));
+  place_.set(kJobKey, job_);
+  bool conflict = false;
+  do {
+    if (place_.read(kJobKey) != std::vector{job_}) {
+      throw UsageError("rank 0 is claimed by another process at " + config().store.to_string());
+    }
+    members_ = place_.read_as<Member>(job_ + "/members");
+    if (!conflict && !find_conflict(members_).empty()) {
+      conflict = true;
+      place_.set_deadline(std::min(place_.deadline(), Clock::now() + kCourtesy));
+    }
+  } while (std::ssize(members_) < config().world_size && place_.pause());
+  place_.append(job_ + "/roster", pack(members_));
+}
+
+void Rendezvous::join_as_follower(const Member& self) {
+  const auto trouble = place_.keep_trying([&] {
+    if (!store()) {
+      place_.visit();
+    }
+    return follow_current_job(self);
+  });
+  if (trouble) {
+    place_.time_out(
+        store() && !job_.empty()
+            ? missing_ranks(place_.read_as<Member>(job_ + "/members"), config().world_size)
+            : *trouble);
+  }
+}
+
+bool Rendezvous::follow_current_job(const Member& self) {
+  // The roster comes first: rank 0 may already have named the next job.
+  if (!job_.empty()) {
+    for (auto& roster : place_.read_as<std::vector<Member>>(job_ + "/roster")) {
+      if (std::ranges::find(roster, self.nonce, &Member::nonce) != roster.end()) {
+        members_ = std::move(roster);
+        return true;
+      }
+    }
+  }
+  if (const auto jobs = place_.read(kJobKey); !jobs.empty() && jobs.front() != job_) {
+    job_ = jobs.front();
+    place_.append(job_ + "/members", pack(self));
+    place_.quicken();
+  } else if (jobs.empty() && !config().store.is_persistent() &&
+             !place_.read(MeetingPlace::kDynamicJobKey).empty()) {
+    throw UsageError("the group at " + config().store.to_string() +
+                     " is dynamic: set options.dynamic and no world size, or use another address");
+  }
+  return false;
+}
+
+void Rendezvous::check_members() {
+  check_no_conflict(members_);
+  if (std::ssize(members_) < config().world_size) {
+    place_.time_out(missing_ranks(members_, config().world_size));
+  }
+  std::ranges::sort(members_, {}, &Member::rank);
+}
+
+std::string Rendezvous::choose_local_address() const {
+  const Member& self = members_[config().rank];
+  if (std::ranges::count(members_, self.network_identity, &Member::network_identity) ==
+      config().world_size) {
+    return is_loopback(place_.server().address) ? place_.server().address : "127.0.0.1";
+  }
+  // The way to the store is one that works. On the store's own host, another member shows it.
+  const auto is_outside = [](const std::string& address) {
+    return !address.empty() && !is_loopback(address);
+  };
+  if (is_outside(self.store_address)) {
+    return local_address_towards(self.store_address);
+  }
+  const auto other = std::ranges::find_if(members_, is_outside, &Member::store_address);
+  return other == members_.end() ? outward_address() : local_address_towards(other->store_address);
+}
+
+std::string Rendezvous::next_round() {
+  return job_ + "/round" + std::to_string(rounds_++);
+}
+
+void Rendezvous::report_failure() noexcept {
+  try {
+    const std::string cause = Failure::thrown(std::current_exception()).message;
+    place_.append(next_round(), pack(Contribution{config().rank, cause, true}));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the store may be the cause.
+  }
+}
+
+std::vector<Bytes> Rendezvous::all_gather(const Bytes& mine) {
+  const std::string key = next_round();
+  place_.append(key, pack(Contribution{config().rank, mine}));
+  place_.quicken();
+  std::vector<Contribution> contributions;
+  while (std::ssize(contributions = place_.read_as<Contribution>(key)) < config().world_size) {
+    if (!place_.pause()) {
+      place_.time_out(missing_ranks(contributions, config().world_size));
+    }
+  }
+  std::vector<Bytes> values(config().world_size);
+  for (Contribution& contribution : contributions) {
+    if (contribution.has_failed) {
+      const std::string& name = members_.at(contribution.rank).name;
+      throw PeerLostError(name + " could not start: " + printable(contribution.value), name);
+    }
+    values.at(contribution.rank) = std::move(contribution.value);
+  }
+  return values;
+}
+
+void Rendezvous::leave() noexcept {
+  if (!store() || members_.empty() || config().store.is_persistent()) {
+    return;
+  }
+  try {
+    const std::string key = job_ + "/left";
+    // An append is not acknowledged, so the server's closing cannot fail it.
+    if (config().rank != 0) {
+      // Staying until the server has gone keeps the next rendezvous on this port from meeting it.
+      const Descriptor witness = try_connecting(place_.server());
+      store()->append(key, {0});
+      if (witness) {
+        wait_for_hangup(witness, kLongestFarewell);
+      }
+      return;
+    }
+    place_.set_deadline(Clock::now() + kLongestFarewell);
+    place_.quicken();
+    store()->append(key, {0});
+    while (store()->get(key).size() < members_.size() && place_.pause()) {
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): whoever is gone has left.
+  }
+}
+
+}  // namespace tensorcall::detail
