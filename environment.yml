@@ -11,10 +11,12 @@ dependencies:
   - ccache=4.*
   - openssl=3.*
   - libboost-headers=1.91.*
+  - nlohmann_json=3.*
   - catch2=3.*
   - cli11=2.*
   - openmpi=5.*
   - zlib=1.*
+  - pcre2=10.*
   - clang-format=22.*
   - clang-tools=22.*
   - clang-22  # holds the built-in headers that clang-tidy reads
