@@ -1,10 +1,10 @@
 target_sources(tensorcall PRIVATE
-  agent.cpp
   batching/batcher.cpp
   batching/stacking.cpp
   calls/borrowed_memory.cpp
   calls/call.cpp
   calls/call_counters.cpp
+  calls/call_format.cpp
   calls/callee.cpp
   calls/client.cpp
   calls/device_plan.cpp
@@ -14,7 +14,6 @@ target_sources(tensorcall PRIVATE
   calls/notices.cpp
   calls/peer_clocks.cpp
   calls/request.cpp
-  calls/scope_codec.cpp
   calls/server.cpp
   group/dynamic_group.cpp
   group/gatherer.cpp
@@ -23,7 +22,7 @@ target_sources(tensorcall PRIVATE
   group/store_keeper.cpp
   runtime/cancellation.cpp
   runtime/future_state.cpp
-  runtime/live_agents.cpp
+  runtime/runtime.cpp
   runtime/scope.cpp
   runtime/spinner.cpp
   runtime/task_queue.cpp

@@ -1,8 +1,8 @@
 #include <c10/core/InferenceMode.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/autograd/contexts.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall {
 namespace {

@@ -1,8 +1,8 @@
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/notices.h>
 #include <tensorcall/autograd/contexts.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include <tensorcall/agent/calls/service.h>
+#include <tensorcall/autograd/context_tracker.h>
 #include <tensorcall/autograd/pass_runner.h>
-#include <tensorcall/autograd/roster.h>
 #include <tensorcall/autograd/tape.h>
 
 namespace tensorcall::detail {

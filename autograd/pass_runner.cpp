@@ -3,10 +3,10 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/autograd/contexts.h>
 #include <tensorcall/autograd/engine.h>
 #include <tensorcall/autograd/pass_runner.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

@@ -7,11 +7,11 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/autograd/contexts.h>
 #include <tensorcall/autograd/engine.h>
 #include <tensorcall/autograd/receive_node.h>
 #include <tensorcall/autograd/reentry.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 namespace {

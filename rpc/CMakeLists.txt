@@ -1,1 +1,7 @@
-target_sources(tensorcall PRIVATE agent.cpp device_maps.cpp process_group.cpp settings.cpp start.cpp)
+target_sources(tensorcall PRIVATE
+  agent.cpp
+  agent_core.cpp
+  device_maps.cpp
+  process_group.cpp
+  settings.cpp
+  start.cpp)

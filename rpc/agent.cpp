@@ -1,9 +1,9 @@
 #include <exception>
 #include <thread>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/base/log.h>
 #include <tensorcall/rpc/agent.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall {
 

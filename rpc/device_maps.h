@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensorcall/agent/agent.h>
+#include <tensorcall/rpc/agent_core.h>
 
 // A map names devices of another worker, and only that one can tell whether it has them.
 

@@ -1,10 +1,10 @@
 #include <map>
 #include <mutex>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/group/dynamic_group.h>
 #include <tensorcall/autograd/contexts.h>
 #include <tensorcall/base/fork.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rpc/device_maps.h>
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/settings.h>

@@ -1,9 +1,9 @@
 target_sources(tensorcall PRIVATE
   deadlock.cpp
-  entrant_queue.cpp
   handle.cpp
-  holder.cpp
   ledger.cpp
+  object_lock.cpp
   owned_object.cpp
   references.cpp
-  turnstile.cpp)
+  turn_queue.cpp
+  turn_scheduler.cpp)

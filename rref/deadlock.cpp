@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/calls/server.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rref/deadlock.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/wire/pack.h>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <tensorcall/agent/calls/service.h>
-#include <tensorcall/rref/turnstile.h>
+#include <tensorcall/rref/turn_scheduler.h>
 
 // Finds methods that wait for each other's objects, by edge chasing (Chandy, Misra and Haas, 1983).
 //

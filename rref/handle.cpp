@@ -1,4 +1,4 @@
-#include <tensorcall/agent/agent.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rref/handle.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/wire/pack.h>

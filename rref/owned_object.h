@@ -5,7 +5,7 @@
 
 #include <tensorcall/agent/calls/request.h>
 #include <tensorcall/rref/ledger.h>
-#include <tensorcall/rref/turnstile.h>
+#include <tensorcall/rref/turn_scheduler.h>
 
 namespace tensorcall::detail {
 

@@ -1,6 +1,6 @@
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/callee.h>
 #include <tensorcall/agent/calls/notices.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rref/deadlock.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/wire/pack.h>

@@ -8,12 +8,12 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/batcher.h>
 #include <tensorcall/agent/batching/stacking.h>
 #include <tensorcall/agent/runtime/this_call.h>
 #include <tensorcall/agent/runtime/waiting.h>
 #include <tensorcall/base/error.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall::detail {

@@ -1,8 +1,8 @@
 #include <cstring>
 #include <utility>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/borrowed_memory.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall::detail {

@@ -1,14 +1,14 @@
 #include <c10/core/InferenceMode.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/borrowed_memory.h>
 #include <tensorcall/agent/calls/call.h>
+#include <tensorcall/agent/calls/call_format.h>
 #include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/calls/flow_control.h>
 #include <tensorcall/agent/calls/peer_clocks.h>
-#include <tensorcall/agent/calls/scope_codec.h>
 #include <tensorcall/agent/runtime/cancellation.h>
 #include <tensorcall/agent/runtime/waiting.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/frame.h>
 #include <tensorcall/wire/pack.h>
 

@@ -1,5 +1,5 @@
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/callee.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 

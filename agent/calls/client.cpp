@@ -1,8 +1,8 @@
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/calls/flow_control.h>
 #include <tensorcall/agent/calls/server.h>
 #include <tensorcall/agent/telemetry/tracer.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/frame.h>
 #include <tensorcall/wire/pack.h>
 

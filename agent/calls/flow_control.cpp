@@ -1,8 +1,8 @@
 #include <bit>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/flow_control.h>
 #include <tensorcall/agent/runtime/waiting.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

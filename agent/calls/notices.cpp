@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/notices.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

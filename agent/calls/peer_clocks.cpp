@@ -1,8 +1,8 @@
 #include <utility>
 #include <vector>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/peer_clocks.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

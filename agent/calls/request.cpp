@@ -3,15 +3,15 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/borrowed_memory.h>
+#include <tensorcall/agent/calls/call_format.h>
 #include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/calls/flow_control.h>
 #include <tensorcall/agent/calls/peer_clocks.h>
 #include <tensorcall/agent/calls/request.h>
-#include <tensorcall/agent/calls/scope_codec.h>
 #include <tensorcall/agent/calls/server.h>
 #include <tensorcall/agent/telemetry/tracer.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/exclusive.h>
 #include <tensorcall/wire/pack.h>
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <variant>
 
-#include <tensorcall/agent/calls/scope_codec.h>
+#include <tensorcall/agent/calls/call_format.h>
 #include <tensorcall/agent/calls/server.h>
 #include <tensorcall/agent/calls/service.h>
 #include <tensorcall/agent/runtime/task_queue.h>

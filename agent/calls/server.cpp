@@ -1,5 +1,5 @@
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/server.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <set>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/group/dynamic_group.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/call.h>
 #include <tensorcall/agent/group/gatherer.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

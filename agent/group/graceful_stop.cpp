@@ -1,10 +1,10 @@
 #include <thread>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/group/dynamic_group.h>
 #include <tensorcall/agent/group/graceful_stop.h>
 #include <tensorcall/agent/runtime/waiting.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

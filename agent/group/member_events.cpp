@@ -1,7 +1,7 @@
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/group/member_events.h>
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/log.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 

@@ -1,7 +1,7 @@
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/runtime/cancellation.h>
 #include <tensorcall/agent/runtime/this_call.h>
 #include <tensorcall/base/error.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall {
 namespace detail {

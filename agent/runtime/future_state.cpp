@@ -4,12 +4,12 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/runtime/cancellation.h>
 #include <tensorcall/agent/runtime/future_state.h>
 #include <tensorcall/agent/runtime/waiting.h>
 #include <tensorcall/base/error.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 

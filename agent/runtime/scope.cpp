@@ -1,8 +1,8 @@
 #include <utility>
 
-#include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/runtime/live_agents.h>
+#include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/agent/runtime/scope.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 

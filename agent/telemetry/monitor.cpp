@@ -1,8 +1,8 @@
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/telemetry/monitor.h>
 #include <tensorcall/agent/telemetry/status_server.h>
 #include <tensorcall/agent/telemetry/tracer.h>
 #include <tensorcall/base/log.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 

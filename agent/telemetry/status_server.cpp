@@ -3,9 +3,9 @@
 
 #include <c10/util/thread_name.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/telemetry/local_workers.h>
 #include <tensorcall/agent/telemetry/status_server.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/transport/rendezvous/meeting_place.h>
 
 namespace tensorcall::detail {

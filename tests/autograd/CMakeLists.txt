@@ -7,7 +7,7 @@ tensorcall_add_test(autograd_tests
     features_test.cpp
     pass_test.cpp
     random_graph_test.cpp
-    roster_test.cpp
+    context_tracker_test.cpp
     workers.cpp
   LIBRARIES tensorcall_test_probes
   OWN_MAIN

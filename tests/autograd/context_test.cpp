@@ -3,8 +3,8 @@
 #include <random>
 #include <set>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/autograd/contexts.h>
+#include <tensorcall/rpc/agent_core.h>
 
 #include "autograd/workers.h"
 

@@ -1,7 +1,7 @@
 #include <future>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/autograd/contexts.h>
+#include <tensorcall/rpc/agent_core.h>
 
 #include "autograd/workers.h"
 

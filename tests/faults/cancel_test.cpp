@@ -1,7 +1,7 @@
 #include <atomic>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/peer_clocks.h>
+#include <tensorcall/rpc/agent_core.h>
 
 #include "support/probes.h"
 

@@ -1,4 +1,4 @@
-#include <tensorcall/agent/agent.h>
+#include <tensorcall/rpc/agent_core.h>
 
 #include "support/probes.h"
 

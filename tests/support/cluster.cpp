@@ -5,7 +5,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include <tensorcall/agent/agent.h>
+#include <tensorcall/rpc/agent_core.h>
 
 #include "support/patience.h"
 #include "support/threads.h"

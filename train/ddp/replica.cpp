@@ -3,10 +3,10 @@
 
 #include <torch/csrc/autograd/engine.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/autograd/contexts.h>
 #include <tensorcall/autograd/reentry.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/train/ddp/replica.h>
 
 namespace tensorcall::detail {

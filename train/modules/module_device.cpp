@@ -4,7 +4,7 @@
 
 #include <torch/nn/module.h>
 
-#include <tensorcall/agent/agent.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/train/modules/module_device.h>
 
 namespace tensorcall::detail {

@@ -4,7 +4,7 @@
 #include <set>
 #include <variant>
 
-#include <tensorcall/autograd/roster.h>
+#include <tensorcall/autograd/context_tracker.h>
 #include <tensorcall/wire/pack.h>
 
 #include "catch_and_torch.h"

@@ -3,11 +3,11 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/flow_control.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rref/deadlock.h>
-#include <tensorcall/rref/holder.h>
-#include <tensorcall/rref/turnstile.h>
+#include <tensorcall/rref/object_lock.h>
+#include <tensorcall/rref/turn_scheduler.h>
 
 namespace tensorcall::detail {
 namespace {

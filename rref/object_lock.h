@@ -5,7 +5,7 @@
 #include <vector>
 
 #include <tensorcall/agent/runtime/waiting.h>
-#include <tensorcall/rref/turnstile.h>
+#include <tensorcall/rref/turn_scheduler.h>
 
 namespace tensorcall::detail {
 

@@ -7,7 +7,7 @@
 #include <set>
 #include <string>
 
-#include <tensorcall/rref/entrant_queue.h>
+#include <tensorcall/rref/turn_queue.h>
 
 namespace tensorcall::detail {
 

@@ -1,6 +1,6 @@
 #include <cstring>
 
-#include <tensorcall/agent/calls/scope_codec.h>
+#include <tensorcall/agent/calls/call_format.h>
 #include <tensorcall/wire/codecs.h>
 
 namespace tensorcall::detail {

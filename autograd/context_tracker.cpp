@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <tensorcall/autograd/roster.h>
+#include <tensorcall/autograd/context_tracker.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -2,7 +2,7 @@
 #include <memory>
 #include <pthread.h>
 
-#include <tensorcall/rref/holder.h>
+#include <tensorcall/rref/object_lock.h>
 
 namespace tensorcall::detail {
 namespace {

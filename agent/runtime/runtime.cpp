@@ -2,10 +2,10 @@
 #include <thread>
 #include <vector>
 
-#include <tensorcall/agent/agent.h>
-#include <tensorcall/agent/runtime/live_agents.h>
+#include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/fork.h>
+#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 namespace {

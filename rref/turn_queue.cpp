@@ -1,6 +1,6 @@
 #include <utility>
 
-#include <tensorcall/rref/entrant_queue.h>
+#include <tensorcall/rref/turn_queue.h>
 
 namespace tensorcall::detail {
 

@@ -1,6 +1,5 @@
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/callee.h>
 #include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/calls/flow_control.h>
@@ -10,10 +9,11 @@
 #include <tensorcall/agent/group/dynamic_group.h>
 #include <tensorcall/agent/group/gatherer.h>
 #include <tensorcall/agent/group/graceful_stop.h>
-#include <tensorcall/agent/runtime/live_agents.h>
+#include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/agent/runtime/waiting.h>
 #include <tensorcall/agent/telemetry/tracer.h>
 #include <tensorcall/base/log.h>
+#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
