@@ -2,18 +2,16 @@ target_sources(tensorcall PRIVATE
   batching/batcher.cpp
   batching/stacking.cpp
   calls/borrowed_memory.cpp
-  calls/call.cpp
   calls/call_counters.cpp
   calls/call_format.cpp
-  calls/callee.cpp
   calls/client.cpp
   calls/device_plan.cpp
   calls/flow_control.cpp
   calls/histogram.cpp
   calls/membership.cpp
+  calls/messenger.cpp
   calls/notices.cpp
   calls/peer_clocks.cpp
-  calls/request.cpp
   calls/server.cpp
   group/dynamic_group.cpp
   group/gatherer.cpp

@@ -2,13 +2,11 @@
 
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/autograd/contexts.h>
-#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall {
 namespace {
 
-using detail::AgentCore;
-using detail::Contexts;
+using detail::Runtime;
 
 void check_roots(const std::vector<at::Tensor>& roots) {
   if (roots.empty()) {
@@ -34,30 +32,30 @@ void check_roots(const std::vector<at::Tensor>& roots) {
   }
 }
 
-void run_backward(AgentCore& agent, uint64_t context, const std::vector<at::Tensor>& roots,
+void run_backward(Runtime& agent, uint64_t context, const std::vector<at::Tensor>& roots,
                   bool retain_graph, std::optional<Duration> timeout) {
   agent.fork_mark().check("Context");
   check_roots(roots);
-  agent.service<Contexts>().backward(context, roots, retain_graph,
-                                     timeout.value_or(agent.rpc_timeout()));
+  agent.contexts().run_pass(context, detail::Roots::of(roots), retain_graph,
+                            timeout.value_or(agent.rpc_timeout()));
 }
 
-uint64_t open_context(AgentCore& agent) {
+uint64_t open_context(Runtime& agent) {
   if (const auto current = autograd::current_context()) {
     throw UsageError("this thread is already in autograd context " + std::to_string(*current) +
                      ", and contexts do not nest");
   }
-  return agent.service<Contexts>().open();
+  return agent.contexts().open();
 }
 
 }  // namespace
 
 // Fetching the scalar in the context makes it a root here, whose one gradient goes to the owner.
-void detail::backward_from_ref(const std::shared_ptr<AgentCore>& agent, uint64_t context,
+void detail::backward_from_ref(const std::shared_ptr<Runtime>& agent, uint64_t context,
                                const RRef<at::Tensor>& root, bool retain_graph,
                                std::optional<Duration> timeout) {
   agent->fork_mark().check("Context");
-  agent->service<Contexts>().tape_of(context);
+  agent->contexts().tape_of(context);
   CallScope scope = scope_for(agent);
   scope.context = context;
   const c10::InferenceMode recording(false);  // This also turns gradients on.
@@ -85,23 +83,23 @@ void backward(const RRef<at::Tensor>& root, bool retain_graph) {
 }
 
 at::Tensor gradient(ContextId context, const at::Tensor& leaf) {
-  return detail::scope_agent()->service<Contexts>().tape_of(context)->gradient(leaf);
+  return detail::scope_agent()->contexts().tape_of(context)->gradient(leaf);
 }
 
 std::vector<LeafGradient> gradients(ContextId context) {
-  return detail::scope_agent()->service<Contexts>().tape_of(context)->gradients();
+  return detail::scope_agent()->contexts().tape_of(context)->gradients();
 }
 
 std::optional<ContextId> current_context() {
   const detail::CallScope& scope = detail::current_scope();
   // A context that was closed elsewhere is still in this thread's scope.
-  const bool is_open = scope.context != 0 && scope.agent->service<Contexts>().find(scope.context);
+  const bool is_open = scope.context != 0 && scope.agent->contexts().find(scope.context);
   return is_open ? std::optional(scope.context) : std::nullopt;
 }
 
-Scope::Scope(std::shared_ptr<AgentCore> agent, ContextId context)
+Scope::Scope(std::shared_ptr<Runtime> agent, ContextId context)
     : agent_(std::move(agent)), context_(context) {
-  agent_->service<Contexts>().tape_of(context);
+  agent_->contexts().tape_of(context);
   detail::CallScope scope = detail::scope_for(agent_);
   scope.context = context;
   outer_ = detail::exchange_scope(std::move(scope));
@@ -120,11 +118,11 @@ Scope::~Scope() {
   }
 }
 
-Context::Context(const std::shared_ptr<AgentCore>& agent) : scope_(agent, open_context(*agent)) {}
+Context::Context(const std::shared_ptr<Runtime>& agent) : scope_(agent, open_context(*agent)) {}
 
 Context::~Context() {
   if (!scope_.agent_->fork_mark().inherited()) {
-    scope_.agent_->service<Contexts>().close(id());
+    scope_.agent_->contexts().close(id());
   }
 }
 

@@ -20,14 +20,14 @@ namespace tensorcall::detail {
 /// An Agent or an AgentView, which belong to a higher layer.
 template <class T>
 concept AnyAgent = requires(const T& agent) {
-  { agent.core() } -> std::convertible_to<std::shared_ptr<AgentCore>>;
+  { agent.core() } -> std::convertible_to<std::shared_ptr<Runtime>>;
 };
 
 /// Deduced, so that a braced list always means a list of roots.
 template <class T>
 concept TensorRef = std::same_as<T, RRef<at::Tensor>>;
 
-void backward_from_ref(const std::shared_ptr<AgentCore>& agent, uint64_t context,
+void backward_from_ref(const std::shared_ptr<Runtime>& agent, uint64_t context,
                        const RRef<at::Tensor>& root, bool retain_graph,
                        std::optional<Duration> timeout);
 
@@ -74,7 +74,7 @@ class Scope {
   template <detail::AnyAgent A>
   Scope(const A& agent, ContextId context) : Scope(agent.core(), context) {}
   /// For the library's own use.
-  Scope(std::shared_ptr<detail::AgentCore> agent, ContextId context);
+  Scope(std::shared_ptr<detail::Runtime> agent, ContextId context);
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
   ~Scope();
@@ -82,7 +82,7 @@ class Scope {
  private:
   friend class Context;
 
-  std::shared_ptr<detail::AgentCore> agent_;
+  std::shared_ptr<detail::Runtime> agent_;
   ContextId context_;
   detail::CallScope outer_;
 };
@@ -114,7 +114,7 @@ class Context {
   }
 
  private:
-  explicit Context(const std::shared_ptr<detail::AgentCore>& agent);
+  explicit Context(const std::shared_ptr<detail::Runtime>& agent);
 
   Scope scope_;
 };

@@ -19,17 +19,17 @@ uint64_t make_group_id(Rank creator, uint64_t number) {
   return number << kRankBits | static_cast<uint64_t>(creator);
 }
 
-Roster::Roster(Rank self) : self_(self) {
+ContextTracker::ContextTracker(Rank self) : self_(self) {
   own_.try_emplace(1);
 }
 
-uint64_t Roster::open() {
+uint64_t ContextTracker::open() {
   const uint64_t number = own_.rbegin()->first;
   own_.try_emplace(own_.end(), number + 1);
   return make_group_id(self_, number);
 }
 
-void Roster::close(uint64_t context) {
+void ContextTracker::close(uint64_t context) {
   if (!is_own_and_open(context)) {
     return;
   }
@@ -51,13 +51,13 @@ void Roster::close(uint64_t context) {
   }
 }
 
-void Roster::note_sent(uint64_t context, Rank to) {
+void ContextTracker::note_sent(uint64_t context, Rank to) {
   if (to != self_ && is_own_and_open(context)) {
     own_.at(number_of(context)).members.insert(to);
   }
 }
 
-bool Roster::note_received(uint64_t context, Rank from) {
+bool ContextTracker::note_received(uint64_t context, Rank from) {
   const Rank rank = creator_of(context);
   if (rank == self_) {
     return is_own_and_open(context);
@@ -74,15 +74,15 @@ bool Roster::note_received(uint64_t context, Rank from) {
   return true;
 }
 
-void Roster::receive(Rank from, Notice notice) {
+void ContextTracker::receive(Rank from, Notice notice) {
   std::visit([&](auto content) { handle(from, content); }, notice);
 }
 
-void Roster::lose(Rank peer) {
+void ContextTracker::lose(Rank peer) {
   handle(peer, Closed{0, UINT64_MAX});
 }
 
-size_t Roster::closed_ranges() const {
+size_t ContextTracker::closed_ranges() const {
   size_t count = 0;
   for (const auto& [rank, opener] : openers_) {
     count += opener.closed.size();
@@ -90,7 +90,7 @@ size_t Roster::closed_ranges() const {
   return count;
 }
 
-void Roster::handle(Rank from, Joined joined) {
+void ContextTracker::handle(Rank from, Joined joined) {
   if (is_own_and_open(joined.context)) {
     note_sent(joined.context, from);
   } else if (const auto next = own_.upper_bound(number_of(joined.context)); next != own_.end()) {
@@ -98,7 +98,7 @@ void Roster::handle(Rank from, Joined joined) {
   }
 }
 
-void Roster::handle(Rank from, Closed range) {
+void ContextTracker::handle(Rank from, Closed range) {
   if (range.first >= range.end) {
     return;
   }
@@ -118,12 +118,12 @@ void Roster::handle(Rank from, Closed range) {
   closed.emplace(range.first, range.end);
 }
 
-bool Roster::is_own_and_open(uint64_t context) const {
+bool ContextTracker::is_own_and_open(uint64_t context) const {
   const uint64_t number = number_of(context);
   return creator_of(context) == self_ && number != own_.rbegin()->first && own_.contains(number);
 }
 
-void Roster::tell_of_gap(Rank to, OwnContexts::iterator next) {
+void ContextTracker::tell_of_gap(Rank to, OwnContexts::iterator next) {
   next->second.told_of_gap.insert(to);
   const uint64_t first = next == own_.begin() ? 0 : std::prev(next)->first + 1;
   effects_.notices.emplace_back(to, Closed{first, next->first});

@@ -26,7 +26,7 @@ uint64_t make_group_id(Rank creator, uint64_t number);
 /// keeps at most one more of them than the opener has open contexts.
 ///
 /// One thread at a time may use it.
-class Roster {
+class ContextTracker {
  public:
   /// To the opener, from a worker that a third one brought in.
   struct Joined {
@@ -44,7 +44,7 @@ class Roster {
     std::vector<uint64_t> closed;
   };
 
-  explicit Roster(Rank self);
+  explicit ContextTracker(Rank self);
 
   uint64_t open();
   /// For a context that was opened here.

@@ -1,8 +1,6 @@
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/agent/calls/notices.h>
 #include <tensorcall/autograd/contexts.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -33,14 +31,28 @@ struct ReceivedSends final : Attachment {
 
 }  // namespace
 
-Contexts::Contexts(AgentCore& agent) : agent_(agent), roster_(agent.rank()) {}
+Contexts::Contexts(Runtime& runtime, const Membership& members, Messenger& messenger,
+                   Notices& notices, Monitor& monitor)
+    : runtime_(runtime),
+      members_(members),
+      messenger_(messenger),
+      notices_(notices),
+      host_{runtime,
+            members,
+            messenger,
+            monitor,
+            [this](uint64_t context, Roots roots, bool retain_graph) {
+              run_pass(context, std::move(roots), retain_graph, runtime_.rpc_timeout());
+            },
+            std::bind_front(&Contexts::forget, this)},
+      tracker_(members.own_rank()) {}
 
 template <class Change>
 void Contexts::update(Change change) {
   std::vector<decltype(contexts_)::node_type> closed;
   std::unique_lock lock(mutex_);
   change();
-  const Roster::Effects effects = roster_.take_effects();
+  const ContextTracker::Effects effects = tracker_.take_effects();
   for (const uint64_t context : effects.closed) {
     if (auto entry = contexts_.extract(context)) {
       closed.push_back(std::move(entry));
@@ -49,7 +61,7 @@ void Contexts::update(Change change) {
   lock.unlock();
 
   for (const auto& [to, notice] : effects.notices) {
-    agent_.service<Notices>().post(to, kService, pack(notice), Notices::Urgency::Soon);
+    notices_.post(to, ServiceId::Autograd, pack(notice), Notices::Urgency::Soon);
   }
   for (const auto& entry : closed) {
     for (const auto& [id, runner] : entry.mapped().passes) {
@@ -58,20 +70,20 @@ void Contexts::update(Change change) {
   }
   if (!closed.empty()) {
     // A graph can hold a user's hooks, and so their destructors.
-    agent_.run_user_code([closed = std::move(closed)] {});
+    runtime_.run_user_code([closed = std::move(closed)] {});
   }
 }
 
 uint64_t Contexts::open() {
   const std::scoped_lock lock(mutex_);
-  agent_.check_running();
-  const uint64_t context = roster_.open();
+  runtime_.check_running();
+  const uint64_t context = tracker_.open();
   contexts_.try_emplace(context);
   return context;
 }
 
 void Contexts::close(uint64_t context) {
-  update([&] { roster_.close(context); });
+  update([&] { tracker_.close(context); });
 }
 
 std::shared_ptr<Tape> Contexts::find(uint64_t context) const {
@@ -93,8 +105,8 @@ void Contexts::run_pass(uint64_t context, Roots roots, bool retain_graph, Durati
   std::unique_lock lock(mutex_);
   check_open(context);
   OpenContext& entry = contexts_.at(context);
-  const PassAddress address{context, make_group_id(agent_.rank(), ++passes_started_)};
-  const auto runner = std::make_shared<PassRunner>(agent_, address, entry.tape);
+  const PassAddress address{context, make_group_id(members_.own_rank(), ++passes_started_)};
+  const auto runner = std::make_shared<PassRunner>(host_, address, entry.tape);
   entry.passes.emplace(address.pass, runner);
   lock.unlock();
   runner->lead(std::move(roots), retain_graph, timeout);
@@ -109,25 +121,25 @@ void Contexts::forget(const PassAddress& address) {
 
 void Contexts::on_message(Inbound message) {
   const auto address = message.in.read<PassAddress>();
-  agent_.check_member(creator_of(address.context));
-  agent_.check_member(creator_of(address.pass));
+  messenger_.check_member(creator_of(address.context));
+  messenger_.check_member(creator_of(address.pass));
   const Rank initiator = creator_of(address.pass);
   std::unique_lock lock(mutex_);
   const auto found = contexts_.find(address.context);
   if (found == contexts_.end()) {
     lock.unlock();
     // The initiator never answers, or two workers would tell each other for ever.
-    if (initiator != agent_.rank()) {
-      send_pass_message(agent_, address, {initiator, closure_of(address.context)});
+    if (initiator != members_.own_rank()) {
+      send_pass_message(messenger_, address, {initiator, closure_of(address.context)});
     }
     return;
   }
   auto& [tape, passes] = found->second;
   if (!passes.contains(address.pass)) {
-    if (initiator == agent_.rank()) {
+    if (initiator == members_.own_rank()) {
       return;
     }
-    passes.emplace(address.pass, std::make_shared<PassRunner>(agent_, address, tape));
+    passes.emplace(address.pass, std::make_shared<PassRunner>(host_, address, tape));
   }
   const auto runner = passes.at(address.pass);
   lock.unlock();
@@ -135,8 +147,8 @@ void Contexts::on_message(Inbound message) {
 }
 
 void Contexts::on_notice(Rank from, Reader& in) {
-  const auto notice = unpack<Roster::Notice>(in);
-  update([&] { roster_.receive(from, notice); });
+  const auto notice = unpack<ContextTracker::Notice>(in);
+  update([&] { tracker_.receive(from, notice); });
 }
 
 Bytes Contexts::attach(Writer& out, Rank to, const CallScope& scope) {
@@ -150,14 +162,14 @@ Bytes Contexts::attach(Writer& out, Rank to, const CallScope& scope) {
     // An opener that is lost only to this worker still has the context open, and its backward pass
     // would stop short at tensors that were not recorded.
     if (const Rank opener = creator_of(scope.context);
-        agent_.members().is_lost(opener) && !out.gradient_tensors().empty()) {
-      throw PeerLostError("the autograd context is closed on " + agent_.members().self().name +
-                              ", because " + agent_.members().describe_loss(opener),
-                          agent_.members().name(opener));
+        members_.is_lost(opener) && !out.gradient_tensors().empty()) {
+      throw PeerLostError("the autograd context is closed on " + runtime_.name() + ", because " +
+                              members_.describe_loss(opener),
+                          members_.name(opener));
     }
     return {};  // Work that has outlived its context goes on without it.
   }
-  roster_.note_sent(scope.context, to);
+  tracker_.note_sent(scope.context, to);
   const std::shared_ptr<Tape> tape = found->second.tape;
   lock.unlock();
   ContextSection section{scope.context};
@@ -169,10 +181,10 @@ Bytes Contexts::attach(Writer& out, Rank to, const CallScope& scope) {
 
 void Contexts::detach(Reader& section, Inbound& message) {
   const auto content = unpack<ContextSection>(section);
-  agent_.check_member(creator_of(content.context));
+  messenger_.check_member(creator_of(content.context));
   std::weak_ptr<Tape> tape;
   update([&] {
-    if (roster_.note_received(content.context, message.from)) {
+    if (tracker_.note_received(content.context, message.from)) {
       tape = contexts_[content.context].tape;
     }
   });
@@ -184,7 +196,7 @@ void Contexts::detach(Reader& section, Inbound& message) {
 }
 
 void Contexts::on_peer_lost(Rank peer) {
-  update([&] { roster_.lose(peer); });
+  update([&] { tracker_.lose(peer); });
   for (const auto& runner : all_passes()) {
     runner->post_loss_of_a_peer();
   }
@@ -192,7 +204,8 @@ void Contexts::on_peer_lost(Rank peer) {
 
 void Contexts::on_stop() {
   for (const auto& runner : all_passes()) {
-    runner->post_failure({agent_.rank(), {ErrorKind::Cancelled, "it stopped during the pass"}});
+    runner->post_failure(
+        {members_.own_rank(), {ErrorKind::Cancelled, "it stopped during the pass"}});
   }
 }
 
@@ -208,9 +221,9 @@ void Contexts::add_stats(Stats& stats) const {
 }
 
 void Contexts::check_open(uint64_t context) const {
-  agent_.check_running();
+  runtime_.check_running();
   if (!contexts_.contains(context)) {
-    const std::string& self = agent_.members().self().name;
+    const std::string& self = runtime_.name();
     throw UsageError("autograd context " + std::to_string(context) + " is not open on " + self +
                          ": it has closed, or no call made in it has come here",
                      self);
@@ -229,11 +242,11 @@ std::vector<std::shared_ptr<PassRunner>> Contexts::all_passes() const {
 }
 
 PassFailure Contexts::closure_of(uint64_t context) const {
-  const Membership& members = agent_.members();
-  if (const Rank opener = creator_of(context); members.is_lost(opener)) {
-    return {opener, members.failure_from_loss(opener)};
+  if (const Rank opener = creator_of(context); members_.is_lost(opener)) {
+    return {opener, members_.failure_from_loss(opener)};
   }
-  return {agent_.rank(), {ErrorKind::Cancelled, "its autograd context closed during the pass"}};
+  return {members_.own_rank(),
+          {ErrorKind::Cancelled, "its autograd context closed during the pass"}};
 }
 
 }  // namespace tensorcall::detail

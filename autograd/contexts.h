@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include <tensorcall/agent/calls/service.h>
+#include <tensorcall/agent/calls/notices.h>
 #include <tensorcall/autograd/context_tracker.h>
 #include <tensorcall/autograd/pass_runner.h>
 #include <tensorcall/autograd/tape.h>
@@ -17,29 +17,22 @@ namespace tensorcall::detail {
 /// Joins autograd to the agent: it keeps the open contexts, records the tensors that cross in them,
 /// and routes the messages of their passes.
 ///
-/// Any thread may call any method. `mutex_` guards the roster and the table. Nothing is sent or
+/// Any thread may call any method. `mutex_` guards the tracker and the table. Nothing is sent or
 /// destroyed under it.
 class Contexts final : public Service {
  public:
-  static constexpr ServiceId kService = ServiceId::Autograd;
-
-  explicit Contexts(AgentCore& agent);
+  Contexts(Runtime& runtime, const Membership& members, Messenger& messenger, Notices& notices,
+           Monitor& monitor);
 
   uint64_t open();
   void close(uint64_t context);
-  /// Null unless the context is open here.
+  /// Returns null unless the context is open here.
   std::shared_ptr<Tape> find(uint64_t context) const;
   /// Throws a UsageError unless the context is open here.
   std::shared_ptr<Tape> tape_of(uint64_t context) const;
 
-  void backward(uint64_t context, const std::vector<at::Tensor>& roots, bool retain_graph,
-                Duration timeout) {
-    run_pass(context, Roots::of(roots), retain_graph, timeout);
-  }
+  /// Leads a backward pass on this thread, and throws its failure.
   void run_pass(uint64_t context, Roots roots, bool retain_graph, Duration timeout);
-  /// For a pass that has succeeded. One that failed stays until its context closes, so that its
-  /// late messages do not start it again.
-  void forget(const PassAddress& address);
 
   void on_message(Inbound message) override;
   void on_notice(Rank from, Reader& in) override;
@@ -60,18 +53,26 @@ class Contexts final : public Service {
     std::map<uint64_t, std::shared_ptr<PassRunner>> passes;
   };
 
-  /// Changes the roster under the lock, then carries out the effects without it.
+  /// Changes the tracker under the lock, then carries out the effects without it.
   template <class Change>
   void update(Change change);
-  /// Needs the lock. Throws a UsageError unless the context is open here.
+  /// Drops a pass that has succeeded. One that failed stays until its context closes, so that its
+  /// late messages do not start it again.
+  void forget(const PassAddress& address);
+  /// This needs the lock. Throws a UsageError unless the context is open here.
   void check_open(uint64_t context) const;
   std::vector<std::shared_ptr<PassRunner>> all_passes() const;
   PassFailure closure_of(uint64_t context) const;
 
-  AgentCore& agent_;
+  Runtime& runtime_;
+  const Membership& members_;
+  Messenger& messenger_;
+  Notices& notices_;
+  const PassHost host_;
+
   std::atomic<size_t> passes_led_ = 0;
   mutable std::mutex mutex_;
-  Roster roster_;
+  ContextTracker tracker_;
   std::unordered_map<uint64_t, OpenContext> contexts_;
   uint64_t passes_started_ = 0;
 };

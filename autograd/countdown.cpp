@@ -2,15 +2,11 @@
 #include <queue>
 #include <unordered_map>
 
-#include <ATen/ops/ones_like.h>
-#include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <tensorcall/autograd/countdown.h>
 #include <tensorcall/autograd/node_streams.h>
-#include <tensorcall/autograd/receive_node.h>
-#include <tensorcall/autograd/reentry.h>
 #include <tensorcall/wire/reader.h>
 
 namespace tensorcall::detail {
@@ -59,16 +55,6 @@ void check_anomalies(const variable_list& outputs) {
 
 }  // namespace
 
-Roots Roots::of(const std::vector<at::Tensor>& scalars) {
-  const c10::InferenceMode not_inference(false);
-  Roots roots;
-  for (const at::Tensor& scalar : scalars) {
-    roots.edges.push_back(torch::autograd::impl::gradient_edge(scalar));
-    roots.gradients.push_back(at::ones_like(scalar));
-  }
-  return roots;
-}
-
 struct Countdown::Graph {
   struct Marked {
     NodePtr node;
@@ -95,6 +81,7 @@ struct Countdown::Graph {
 
   std::shared_ptr<Tape> tape;
   bool retain_graph = false;
+  NestedPass run_nested;
   /// The nodes that have yet to run.
   std::unordered_map<Node*, Marked> marked;
   std::priority_queue<Node*, std::vector<Node*>, RunsLater> ready;
@@ -190,10 +177,11 @@ std::optional<Countdown::Departure> Countdown::Graph::run(Node& node, variable_l
   return std::nullopt;
 }
 
-Countdown::Countdown(std::shared_ptr<Tape> tape, bool retain_graph)
+Countdown::Countdown(std::shared_ptr<Tape> tape, bool retain_graph, NestedPass run_nested)
     : graph_(std::make_unique<Graph>()) {
   graph_->tape = std::move(tape);
   graph_->retain_graph = retain_graph;
+  graph_->run_nested = std::move(run_nested);
 }
 
 Countdown::~Countdown() = default;
@@ -261,7 +249,7 @@ std::optional<Countdown::Departure> Countdown::step() {
   graph.running = std::move(next.node);
   Fence departing;
   auto departure = graph.streams.on_streams_of(*graph.running, [&] {
-    Reentry own(*this, *graph.running);
+    Reentry own(*this, *graph.tape, *graph.running, graph.run_nested);
     const Reentry::Guard guard(graph.reentry != nullptr ? *graph.reentry : own, *graph.running);
     auto result = graph.run(*graph.running, std::move(next.inputs));
     departing = result ? Fence::after(result->gradient) : Fence();

@@ -6,24 +6,9 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/autograd/libtorch_versions.h>
-#include <tensorcall/autograd/tape.h>
+#include <tensorcall/autograd/reentry.h>
 
 namespace tensorcall::detail {
-
-class Reentry;
-
-/// Where a pass starts, and with which gradients.
-struct Roots {
-  /// Gives each of these scalars a gradient of one.
-  static Roots of(const std::vector<at::Tensor>& scalars);
-
-  std::vector<torch::autograd::Edge> edges;
-  std::vector<at::Tensor> gradients;
-  /// If a node started the pass by calling libtorch's `backward()`, this is that node's run. It
-  /// takes the gradients of this worker's leaves.
-  Reentry* reentry = nullptr;
-};
 
 /// One worker's part of the graph in one pass. Marking counts the gradients that each node will
 /// get. After that, a node whose count has run down to zero runs once, with its hooks.
@@ -40,7 +25,7 @@ class Countdown {
     at::Tensor gradient;
   };
 
-  Countdown(std::shared_ptr<Tape> tape, bool retain_graph);
+  Countdown(std::shared_ptr<Tape> tape, bool retain_graph, NestedPass run_nested);
   Countdown(const Countdown&) = delete;
   Countdown& operator=(const Countdown&) = delete;
   ~Countdown();
@@ -56,9 +41,9 @@ class Countdown {
   bool runnable() const;
   /// Runs at most one node. It throws what the node or a hook throws.
   std::optional<Departure> step();
-  /// After `step` has thrown: the node's name, or nothing if none was running.
+  /// Returns the name of the node that made `step` throw, or nothing if none was running.
   std::string failed_node() const;
-  /// Whether every marked node has run, and all that was left for the end.
+  /// Returns whether every marked node has run, and all that was left for the end.
   bool finished() const;
 
   const std::shared_ptr<Tape>& tape() const;

@@ -4,8 +4,6 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <tensorcall/autograd/engine.h>
-#include <tensorcall/autograd/libtorch_versions.h>
-#include <tensorcall/autograd/reentry.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -38,13 +36,15 @@ class WorkNode final : public torch::autograd::Node {
   c10::function_ref<void()> work_;
 };
 
-/// The engine that libtorch had before `intercept_backward` came between, or null until then.
+thread_local BackwardInterceptor* interceptor_of_this_thread = nullptr;
+
+/// This is the engine that libtorch had before the first interceptor came, or null until then.
 std::atomic<Engine*> displaced_engine = nullptr;
 
 Engine& libtorch_engine() {
   Engine& current = Engine::get_default_engine();
   Engine* const displaced = displaced_engine;
-  return displaced != nullptr && Reentry::current() != nullptr ? *displaced : current;
+  return displaced != nullptr && interceptor_of_this_thread != nullptr ? *displaced : current;
 }
 
 /// What libtorch takes for its engine on a thread that is running a node of a context's pass. It
@@ -60,12 +60,12 @@ class BasicStandIn final : public Engine {
   variable_list execute(const edge_list& roots, const variable_list& gradients, bool retain_graph,
                         bool create_graph, bool accumulate, const edge_list& chosen,
                         Later... later) override {
-    Reentry* const reentry = Reentry::current();
-    if (!accumulate || reentry == nullptr) {
+    BackwardInterceptor* const interceptor = interceptor_of_this_thread;
+    if (!accumulate || interceptor == nullptr) {
       return libtorch_engine().execute(roots, gradients, retain_graph, create_graph, accumulate,
                                        chosen, later...);
     }
-    reentry->backward(roots, gradients, retain_graph, create_graph, chosen);
+    interceptor->backward(roots, gradients, retain_graph, create_graph, chosen);
     return {};
   }
 
@@ -106,14 +106,21 @@ std::vector<std::function<void()>> run_in_graph_task(bool retain_graph,
   return std::move(static_cast<WorkNode&>(*node).callbacks);
 }
 
-void intercept_backward() {
+BackwardInterceptor* BackwardInterceptor::current() {
+  return interceptor_of_this_thread;
+}
+
+BackwardInterceptor* BackwardInterceptor::exchange(BackwardInterceptor* interceptor) {
+  BackwardInterceptor* const outer = std::exchange(interceptor_of_this_thread, interceptor);
   // This is checked each time, because loading Python's torch installs an engine of its own.
-  if (Engine& current = Engine::get_default_engine(); &current != &StandInEngine::instance()) {
+  if (Engine& current = Engine::get_default_engine();
+      interceptor != nullptr && &current != &StandInEngine::instance()) {
     displaced_engine = &current;
     torch::autograd::set_default_engine_stub([]() -> Engine& {
-      return Reentry::current() != nullptr ? StandInEngine::instance() : *displaced_engine;
+      return interceptor_of_this_thread != nullptr ? StandInEngine::instance() : *displaced_engine;
     });
   }
+  return outer;
 }
 
 }  // namespace tensorcall::detail

@@ -7,6 +7,8 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <tensorcall/autograd/libtorch_versions.h>
+
 namespace tensorcall::detail {
 
 /// Calls `work` as the only node of a backward pass of libtorch's own, whose state nodes and hooks
@@ -14,8 +16,20 @@ namespace tensorcall::detail {
 std::vector<std::function<void()>> run_in_graph_task(bool retain_graph,
                                                      c10::function_ref<void()> work);
 
-/// Makes libtorch hand its `backward()` to `Reentry::current()`, on any thread that has one. Other
-/// threads keep libtorch's engine. This thread must have one.
-void intercept_backward();
+/// Stands in for libtorch's engine when a thread calls `backward()`.
+class BackwardInterceptor {
+ public:
+  virtual ~BackwardInterceptor() = default;
+
+  /// Returns null on a thread that keeps libtorch's engine.
+  static BackwardInterceptor* current();
+  /// Makes this thread's calls go to `interceptor`, and returns the one that it had.
+  static BackwardInterceptor* exchange(BackwardInterceptor* interceptor);
+
+  /// Does what `backward()` was asked to. `chosen` are its `inputs`, if it had any.
+  virtual void backward(const torch::autograd::edge_list& roots,
+                        const std::vector<at::Tensor>& gradients, bool retain_graph,
+                        bool create_graph, const torch::autograd::edge_list& chosen) = 0;
+};
 
 }  // namespace tensorcall::detail

@@ -18,8 +18,12 @@ Failure explained(Failure failure) {
 
 }  // namespace
 
-Pass::Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator)
-    : tape_(std::move(tape)), self_(self), initiator_(initiator), peers_{initiator} {}
+Pass::Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator, NestedPass run_nested)
+    : tape_(std::move(tape)),
+      self_(self),
+      initiator_(initiator),
+      run_nested_(std::move(run_nested)),
+      peers_{initiator} {}
 
 void Pass::start(Roots roots, bool retain_graph) try {
   unfinished_.insert(self_);
@@ -142,7 +146,7 @@ std::set<Rank> Pass::awaited() const {
 Countdown& Pass::countdown(bool retain_graph) {
   if (!countdown_) {
     retain_graph_ = retain_graph;
-    countdown_.emplace(tape_, retain_graph);
+    countdown_.emplace(tape_, retain_graph, run_nested_);
   }
   return *countdown_;
 }

@@ -67,7 +67,7 @@ class Pass {
     c10::Device device = c10::kCPU;
   };
 
-  Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator);
+  Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator, NestedPass run_nested = {});
 
   /// On the initiator.
   void start(Roots roots, bool retain_graph);
@@ -114,6 +114,7 @@ class Pass {
   std::shared_ptr<Tape> tape_;
   const Rank self_;
   const Rank initiator_;
+  const NestedPass run_nested_;
   Phase phase_ = Phase::Marking;
   bool retain_graph_ = false;
   /// From the first mark until this worker's nodes have all run.

@@ -3,10 +3,9 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/autograd/contexts.h>
+#include <tensorcall/autograd/context_tracker.h>
 #include <tensorcall/autograd/engine.h>
 #include <tensorcall/autograd/pass_runner.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -15,10 +14,10 @@ namespace {
 /// What nodes and hooks run in: the pass's context, with gradients off.
 class BackwardScope {
  public:
-  BackwardScope(AgentCore& agent, uint64_t context) : scope_(scope_of(agent, context)) {}
+  BackwardScope(Runtime& agent, uint64_t context) : scope_(scope_of(agent, context)) {}
 
  private:
-  static CallScope scope_of(AgentCore& agent, uint64_t context) {
+  static CallScope scope_of(Runtime& agent, uint64_t context) {
     CallScope scope = scope_for(agent.shared_from_this());
     scope.context = context;
     return scope;
@@ -42,7 +41,7 @@ void check_ranks(const Pass::Message& message, const Membership& members) {
 
 }  // namespace
 
-void send_pass_message(AgentCore& agent, const PassAddress& address,
+void send_pass_message(Messenger& messenger, const PassAddress& address,
                        const Pass::Envelope& envelope) {
   DeviceMap way_back;
   if (const auto* gradient = std::get_if<Pass::Gradient>(&envelope.message);
@@ -50,28 +49,29 @@ void send_pass_message(AgentCore& agent, const PassAddress& address,
       !(gradient->value.is_cpu() && envelope.device.is_cpu())) {
     way_back.emplace_back(gradient->value.device(), envelope.device);
   }
-  Writer out = agent.make_writer();
+  Writer out = messenger.make_writer();
   out.set_device_map(way_back);
   static std::atomic<uint64_t> sent = 0;  // Only a trace needs the id, to pair the two ends.
   out.message().header = make_header(ServiceId::Autograd, 0, ++sent);
   out.write(address);
   out.write(envelope.message);
   out.check_size();
-  agent.route_device_tensors(envelope.to, out.message());
-  agent.send(envelope.to, std::move(out).take());
+  messenger.fence_device_tensors(envelope.to, out.message());
+  messenger.send(envelope.to, std::move(out).take());
 }
 
-PassRunner::PassRunner(AgentCore& agent, const PassAddress& address, std::shared_ptr<Tape> tape)
-    : agent_(agent),
+PassRunner::PassRunner(const PassHost& host, const PassAddress& address, std::shared_ptr<Tape> tape)
+    : host_(host),
       address_(address),
-      pass_(std::move(tape), agent.rank(), creator_of(address.pass)),
-      attended_(creator_of(address.pass) == agent.rank()) {}
+      pass_(std::move(tape), host.members.own_rank(), creator_of(address.pass),
+            std::bind_front(std::cref(host.run_nested), address.context)),
+      attended_(creator_of(address.pass) == host.members.own_rank()) {}
 
 void PassRunner::lead(Roots roots, bool retain_graph, Duration timeout) {
   const Deadline deadline = deadline_after(timeout);
   static const auto& operation = *new FunctionInfo("backward");
-  const Monitor::Span span(agent_.monitor(), operation, agent_.rank(), address_.context);
-  const BackwardScope scope(agent_, address_.context);
+  const Monitor::Span span(host_.monitor, operation, host_.members.own_rank(), address_.context);
+  const BackwardScope scope(host_.runtime, address_.context);
   pass_.start(std::move(roots), retain_graph);
   for (work(); !pass_.over(); work()) {
     wait_for_mail(deadline, timeout);
@@ -81,13 +81,13 @@ void PassRunner::lead(Roots roots, bool retain_graph, Duration timeout) {
     return;
   }
   // Reports may still come, and the pool answers them from now on.
-  agent_.pool().submit([self = shared_from_this()] { self->attend(); });
+  host_.runtime.pool().submit([self = shared_from_this()] { self->attend(); });
   const std::string what = operation.name + (failed->node.empty() ? "" : " of " + failed->node);
-  std::rethrow_exception(failed->failure.to_exception(what, agent_.members().name(failed->worker)));
+  std::rethrow_exception(failed->failure.to_exception(what, host_.members.name(failed->worker)));
 }
 
 void PassRunner::attend() {
-  const BackwardScope scope(agent_, address_.context);
+  const BackwardScope scope(host_.runtime, address_.context);
   for (bool has_mail = true; has_mail;) {
     work();
     const std::scoped_lock lock(mutex_);
@@ -98,7 +98,7 @@ void PassRunner::attend() {
 void PassRunner::post(Inbound message) {
   enqueue([this, message = std::move(message)]() mutable {
     auto content = unpack<Pass::Message>(message.in);
-    check_ranks(content, agent_.members());
+    check_ranks(content, host_.members);
     pass_.receive(message.from, std::move(content));
   });
 }
@@ -115,12 +115,12 @@ void PassRunner::enqueue(Task event) {
   std::unique_lock lock(mutex_);
   mailbox_.push_back(std::move(event));
   const bool was_attended = std::exchange(attended_, true);
-  const FuturePtr doorbell = std::move(doorbell_);
+  const FuturePtr wakeup = std::move(wakeup_);
   lock.unlock();
-  if (doorbell) {
-    doorbell->set_value({});
+  if (wakeup) {
+    wakeup->set_value({});
   } else if (!was_attended) {
-    agent_.pool().submit([self = shared_from_this()] { self->attend(); });
+    host_.runtime.pool().submit([self = shared_from_this()] { self->attend(); });
   }
 }
 
@@ -135,19 +135,18 @@ void PassRunner::work() {
   fail_if_a_peer_is_lost();
   send_outbox();
   if (pass_.succeeded()) {
-    agent_.service<Contexts>().forget(address_);
+    host_.on_success(address_);
   }
 }
 
 void PassRunner::run_nodes() try {
   static const auto& operation = *new FunctionInfo("backward nodes");
-  const Monitor::Span span(agent_.monitor(), operation, creator_of(address_.pass),
-                           address_.context);
+  const Monitor::Span span(host_.monitor, operation, creator_of(address_.pass), address_.context);
   auto callbacks = run_in_graph_task(pass_.retains_graph(), [this] {
     // libtorch moves a deeply nested pass to another thread, which the scope does not follow.
     std::optional<BackwardScope> scope;
     if (current_scope().context != address_.context) {
-      scope.emplace(agent_, address_.context);
+      scope.emplace(host_.runtime, address_.context);
     }
     while (pass_.runnable()) {
       pass_.step();
@@ -159,7 +158,7 @@ void PassRunner::run_nodes() try {
     pass_.at_end(std::move(callback));
   }
 } catch (...) {
-  pass_.fail({agent_.rank(), Failure::thrown(std::current_exception())});
+  pass_.fail({host_.members.own_rank(), Failure::thrown(std::current_exception())});
 }
 
 bool PassRunner::read_mail() {
@@ -170,7 +169,7 @@ bool PassRunner::read_mail() {
     try {
       event();
     } catch (...) {
-      pass_.fail({agent_.rank(), Failure::raised(std::current_exception())});
+      pass_.fail({host_.members.own_rank(), Failure::raised(std::current_exception())});
     }
     send_outbox();
   }
@@ -181,53 +180,53 @@ void PassRunner::send_outbox() {
   for (auto outbox = pass_.take_outbox(); !outbox.empty(); outbox = pass_.take_outbox()) {
     for (const Pass::Envelope& envelope : outbox) {
       try {
-        send_pass_message(agent_, address_, envelope);
+        send_pass_message(host_.messenger, address_, envelope);
       } catch (...) {
         Failure failure = Failure::raised(std::current_exception());
         failure.message = "cannot send a gradient: " + failure.message;
-        pass_.fail({agent_.rank(), std::move(failure)});
+        pass_.fail({host_.members.own_rank(), std::move(failure)});
       }
     }
   }
 }
 
 void PassRunner::fail_if_a_peer_is_lost() {
-  const Membership& members = agent_.members();
   for (const Rank peer : pass_.peers()) {
-    if (members.is_lost(peer)) {
-      pass_.fail({peer, members.failure_from_loss(peer)});
+    if (host_.members.is_lost(peer)) {
+      pass_.fail({peer, host_.members.failure_from_loss(peer)});
       return;
     }
   }
 }
 
 void PassRunner::wait_for_mail(Deadline deadline, Duration timeout) try {
-  const auto doorbell = std::make_shared<FutureState>(agent_.shared_from_this());
+  const auto wakeup = std::make_shared<FutureState>(host_.runtime.shared_from_this());
   std::unique_lock lock(mutex_);
   if (!mailbox_.empty()) {
     return;
   }
-  doorbell_ = doorbell;
+  wakeup_ = wakeup;
   lock.unlock();
   const auto take_down = c10::make_scope_exit([&] {
     const std::scoped_lock relock(mutex_);
-    doorbell_.reset();
+    wakeup_.reset();
   });
-  if (Clock::now() >= deadline || !doorbell->wait_until(deadline)) {
+  if (Clock::now() >= deadline || !wakeup->wait_until(deadline)) {
     pass_.fail(timeout_failure(timeout));
   }
 } catch (const CancelledError& error) {
-  pass_.fail({agent_.rank(), {ErrorKind::Cancelled, error.what()}});
+  pass_.fail({host_.members.own_rank(), {ErrorKind::Cancelled, error.what()}});
 }
 
 PassFailure PassRunner::timeout_failure(Duration timeout) const {
   std::set<Rank> awaited = pass_.awaited();
-  awaited.erase(agent_.rank());
+  awaited.erase(host_.members.own_rank());
   std::string text = "timed out after " + to_text(timeout);
   for (const Rank rank : awaited) {
-    text += (rank == *awaited.begin() ? ", waiting for " : " and ") + agent_.members().name(rank);
+    text += (rank == *awaited.begin() ? ", waiting for " : " and ") + host_.members.name(rank);
   }
-  return {awaited.empty() ? agent_.rank() : *awaited.begin(), {ErrorKind::Timeout, text}};
+  return {awaited.empty() ? host_.members.own_rank() : *awaited.begin(),
+          {ErrorKind::Timeout, text}};
 }
 
 }  // namespace tensorcall::detail

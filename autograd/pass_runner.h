@@ -4,7 +4,8 @@
 #include <mutex>
 #include <vector>
 
-#include <tensorcall/agent/calls/service.h>
+#include <tensorcall/agent/calls/messenger.h>
+#include <tensorcall/agent/telemetry/monitor.h>
 #include <tensorcall/autograd/pass.h>
 
 namespace tensorcall::detail {
@@ -15,8 +16,18 @@ struct PassAddress {
   uint64_t pass = 0;
 };
 
+/// What the passes on one worker share.
+struct PassHost {
+  Runtime& runtime;
+  const Membership& members;
+  Messenger& messenger;
+  Monitor& monitor;
+  std::function<void(uint64_t context, Roots, bool retain_graph)> run_nested;
+  std::function<void(const PassAddress&)> on_success;
+};
+
 /// Throws a UsageError if the message is over the agent's limits.
-void send_pass_message(AgentCore& agent, const PassAddress& address,
+void send_pass_message(Messenger& messenger, const PassAddress& address,
                        const Pass::Envelope& envelope);
 
 /// Joins a Pass to the agent's threads and transport. On the initiator, the thread that called
@@ -26,9 +37,9 @@ void send_pass_message(AgentCore& agent, const PassAddress& address,
 /// Any thread may post to it. `mutex_` guards the mailbox; the pass belongs to the thread at work.
 class PassRunner : public std::enable_shared_from_this<PassRunner> {
  public:
-  PassRunner(AgentCore& agent, const PassAddress& address, std::shared_ptr<Tape> tape);
+  PassRunner(const PassHost& host, const PassAddress& address, std::shared_ptr<Tape> tape);
 
-  /// On the initiator: runs the pass to its end, and throws its failure.
+  /// Runs the pass to its end on the initiator's thread, and throws its failure.
   void lead(Roots roots, bool retain_graph, Duration timeout);
 
   /// Takes a message whose address has been read.
@@ -38,7 +49,7 @@ class PassRunner : public std::enable_shared_from_this<PassRunner> {
 
  private:
   void enqueue(Task event);
-  /// The pool's task.
+  /// Works off the mailbox on a thread of the pool.
   void attend();
   /// Returns when the pass can get no further without mail.
   void work();
@@ -49,7 +60,7 @@ class PassRunner : public std::enable_shared_from_this<PassRunner> {
   void wait_for_mail(Deadline deadline, Duration timeout);
   PassFailure timeout_failure(Duration timeout) const;
 
-  AgentCore& agent_;
+  const PassHost& host_;
   const PassAddress address_;
   Pass pass_;
 
@@ -57,8 +68,8 @@ class PassRunner : public std::enable_shared_from_this<PassRunner> {
   std::vector<Task> mailbox_;
   /// Whether a thread is sure to look at the mailbox.
   bool attended_;
-  /// Set while the initiator's thread waits.
-  FuturePtr doorbell_;
+  /// This is set while the initiator's thread waits.
+  FuturePtr wakeup_;
 };
 
 }  // namespace tensorcall::detail

@@ -6,10 +6,20 @@
 #include <utility>
 
 #include <tensorcall/autograd/libtorch_versions.h>
-#include <tensorcall/autograd/tape.h>
 #include <tensorcall/base/error.h>
+#include <tensorcall/wire/message.h>
 
 namespace tensorcall::detail {
+
+class Tape;
+
+/// A tensor that was sent in a context: its sender, and its place on the sender's tape.
+struct Send {
+  Rank origin = 0;
+  uint64_t index = 0;
+  /// Where the sender had it, and so wants its gradient.
+  c10::Device device = c10::kCPU;
+};
 
 /// The `grad_fn` of a tensor that arrived in a context. A distributed pass goes on from here at the
 /// sender. libtorch's own engine cannot, and gets an error.

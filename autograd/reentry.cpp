@@ -3,15 +3,13 @@
 #include <string_view>
 #include <typeinfo>
 
+#include <ATen/ops/ones_like.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
-#include <tensorcall/autograd/contexts.h>
-#include <tensorcall/autograd/engine.h>
-#include <tensorcall/autograd/receive_node.h>
 #include <tensorcall/autograd/reentry.h>
-#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -21,8 +19,6 @@ using torch::autograd::Edge;
 using torch::autograd::edge_list;
 using torch::autograd::Node;
 using torch::autograd::variable_list;
-
-thread_local Reentry* innermost_reentry = nullptr;
 
 /// The leaves whose `grad()` shows a gradient for the length of some run, on any thread.
 struct ShownLeaves {
@@ -72,9 +68,17 @@ edge_list ends_of(const edge_list& roots) {
 
 }  // namespace
 
-Reentry::Guard::Guard(Reentry& reentry, Node& node)
-    : outer_(std::exchange(innermost_reentry, &reentry)) {
-  intercept_backward();
+Roots Roots::of(const std::vector<at::Tensor>& scalars) {
+  const c10::InferenceMode not_inference(false);
+  Roots roots;
+  for (const at::Tensor& scalar : scalars) {
+    roots.edges.push_back(torch::autograd::impl::gradient_edge(scalar));
+    roots.gradients.push_back(at::ones_like(scalar));
+  }
+  return roots;
+}
+
+Reentry::Guard::Guard(Reentry& reentry, Node& node) : outer_(exchange(&reentry)) {
   // An observer slows every operator down a little, so most nodes run without one.
   if (may_run_user_code(node)) {
     observer_ = at::addThreadLocalCallback(at::RecordFunctionCallback(nullptr, &note_outputs)
@@ -87,14 +91,8 @@ Reentry::Guard::~Guard() {
   if (observer_) {
     at::removeCallback(*observer_);
   }
-  innermost_reentry = outer_;
+  exchange(outer_);
 }
-
-Reentry::Reentry(Countdown& countdown, const Node& node)
-    : countdown_(countdown),
-      node_(node),
-      agent_(current_scope().agent.get()),
-      context_(current_scope().context) {}
 
 Reentry::~Reentry() {
   for (auto& [key, lookalike] : lookalikes_) {
@@ -107,12 +105,8 @@ Reentry::~Reentry() {
   }
 }
 
-Reentry* Reentry::current() {
-  return innermost_reentry;
-}
-
 void Reentry::note_outputs(const at::RecordFunction& operation, at::ObserverContext* /*unused*/) {
-  Reentry* const reentry = innermost_reentry;
+  Reentry* const reentry = running();
   if (reentry == nullptr) {
     return;
   }
@@ -139,8 +133,7 @@ void Reentry::backward(const edge_list& roots, const variable_list& gradients, b
     backward_locally(roots, gradients, retain_graph, create_graph,
                      chosen.empty() ? ends_of(roots) : chosen);
   } else {
-    agent_->service<Contexts>().run_pass(context_, {roots, gradients, this}, retain_graph,
-                                         agent_->rpc_timeout());
+    run_nested_({roots, gradients, this}, retain_graph);
   }
   if (depth_ == 1) {
     show_gradients_of_lookalikes();
@@ -188,8 +181,7 @@ void Reentry::accumulate(Node& accumulator, at::Tensor gradient) {
     lookalike.gradient = lookalike.gradient.defined() ? add_gradients(lookalike.gradient, gradient)
                                                       : gradient.clone();
   }
-  countdown_.tape()->accumulate(leaf,
-                                gradient.requires_grad() ? gradient.detach() : std::move(gradient));
+  tape_.accumulate(leaf, gradient.requires_grad() ? gradient.detach() : std::move(gradient));
 }
 
 void Reentry::show_gradients_of_lookalikes() {

@@ -7,11 +7,28 @@
 
 #include <ATen/record_function.h>
 
-#include <tensorcall/autograd/countdown.h>
+#include <tensorcall/autograd/engine.h>
+#include <tensorcall/autograd/tape.h>
 
 namespace tensorcall::detail {
 
-class AgentCore;
+class Countdown;
+class Reentry;
+
+/// Where a pass starts, and with which gradients.
+struct Roots {
+  /// Gives each of these scalars a gradient of one.
+  static Roots of(const std::vector<at::Tensor>& scalars);
+
+  std::vector<torch::autograd::Edge> edges;
+  std::vector<at::Tensor> gradients;
+  /// If a node started the pass by calling libtorch's `backward()`, this is that node's run. It
+  /// takes the gradients of this worker's leaves.
+  Reentry* reentry = nullptr;
+};
+
+/// Runs a whole pass in the context of the one that is under way.
+using NestedPass = std::function<void(Roots, bool retain_graph)>;
 
 /// One run of a node in a context's pass, during which a custom function or a hook may call
 /// libtorch's `backward()`, as activation checkpointing does. Such a call becomes a pass of the
@@ -25,7 +42,7 @@ class AgentCore;
 /// `grad()` too, until the run ends.
 ///
 /// One thread at a time may use it.
-class Reentry {
+class Reentry final : public BackwardInterceptor {
  public:
   /// While this lives, `backward()` on this thread goes to `reentry`.
   class Guard {
@@ -37,23 +54,25 @@ class Reentry {
     ~Guard();
 
    private:
-    Reentry* outer_;
+    BackwardInterceptor* outer_;
     std::optional<at::CallbackHandle> observer_;
   };
 
-  Reentry(Countdown& countdown, const torch::autograd::Node& node);
+  Reentry(Countdown& countdown, Tape& tape, const torch::autograd::Node& node,
+          const NestedPass& run_nested)
+      : countdown_(countdown), tape_(tape), node_(node), run_nested_(run_nested) {}
   Reentry(const Reentry&) = delete;
   Reentry& operator=(const Reentry&) = delete;
-  ~Reentry();
+  ~Reentry() override;
 
-  /// Null unless this thread is running a node, or a hook, of a context's pass.
-  static Reentry* current();
-  /// That of the pass which is running the node, and not of one that the node started.
+  /// Returns null unless this thread is running a node, or a hook, of a context's pass.
+  static Reentry* running() { return static_cast<Reentry*>(current()); }
+  /// Returns that of the pass which is running the node, and not of one that the node started.
   Countdown& countdown() const { return countdown_; }
 
-  /// Does what libtorch's `backward()` was asked to. `chosen` are its `inputs`, if it had any.
   void backward(const torch::autograd::edge_list& roots, const std::vector<at::Tensor>& gradients,
-                bool retain_graph, bool create_graph, const torch::autograd::edge_list& chosen);
+                bool retain_graph, bool create_graph,
+                const torch::autograd::edge_list& chosen) override;
   /// Takes the gradient that such a pass has brought to a leaf's accumulator.
   void accumulate(torch::autograd::Node& accumulator, at::Tensor gradient);
 
@@ -73,9 +92,9 @@ class Reentry {
   void show_gradients_of_lookalikes();
 
   Countdown& countdown_;
+  Tape& tape_;
   const torch::autograd::Node& node_;
-  AgentCore* const agent_;
-  const uint64_t context_;
+  const NestedPass& run_nested_;
   /// How many calls of `backward` are under way.
   int depth_ = 0;
   /// The tensors that operators have made. Some have been freed since.

@@ -2,7 +2,6 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/utils/grad_layout_contract.h>
 
-#include <tensorcall/autograd/receive_node.h>
 #include <tensorcall/autograd/tape.h>
 #include <tensorcall/wire/exclusive.h>
 #include <tensorcall/wire/reader.h>
@@ -64,10 +63,6 @@ at::Tensor add_gradients(at::Tensor total, at::Tensor part) {
   return total.is_cpu() && is_exclusive(total) ? total.add_(part) : total.add(part);
 }
 
-Tape::Tape() : all_sends_(std::make_unique<Edge>()) {}
-
-Tape::~Tape() = default;
-
 uint64_t Tape::record(const std::vector<at::Tensor>& sent) {
   torch::autograd::edge_list edges;
   edges.reserve(sent.size() + 1);
@@ -77,8 +72,8 @@ uint64_t Tape::record(const std::vector<at::Tensor>& sent) {
   const std::scoped_lock lock(sends_mutex_);
   const uint64_t first = sends_.size();
   sends_.insert(sends_.end(), edges.begin(), edges.end());
-  edges.push_back(std::move(*all_sends_));
-  *all_sends_ = {make_node<EarlierSends>(std::move(edges)), 0};
+  edges.push_back(std::move(all_sends_));
+  all_sends_ = {make_node<EarlierSends>(std::move(edges)), 0};
   return first;
 }
 
@@ -99,7 +94,7 @@ void Tape::adopt(const std::shared_ptr<Tape>& tape, at::Tensor& received, Send s
   Edge earlier_sends;
   if (tape) {
     const std::scoped_lock lock(tape->sends_mutex_);
-    earlier_sends = *tape->all_sends_;
+    earlier_sends = tape->all_sends_;
   }
   torch::autograd::create_gradient_edge(
       received, make_node<ReceiveNode>(tape, send, std::move(earlier_sends)));

@@ -7,31 +7,14 @@
 #include <vector>
 
 #include <tensorcall/autograd/leaf_gradient.h>
-#include <tensorcall/wire/message.h>
-
-namespace torch::autograd {
-struct Edge;
-}
+#include <tensorcall/autograd/receive_node.h>
 
 namespace tensorcall::detail {
-
-/// A tensor that was sent in a context: its sender, and its place on the sender's tape.
-struct Send {
-  Rank origin = 0;
-  uint64_t index = 0;
-  /// Where the sender had it, and so wants its gradient.
-  c10::Device device = c10::kCPU;
-};
 
 /// One worker's part of a context: where each tensor that it sent came from, and its leaves'
 /// gradients. Any thread may call any method.
 class Tape {
  public:
-  Tape();
-  Tape(const Tape&) = delete;
-  Tape& operator=(const Tape&) = delete;
-  ~Tape();
-
   /// Keeps the tensors' gradient edges, which a later change in place does not affect. Returns the
   /// index of the first; the others follow it.
   uint64_t record(const std::vector<at::Tensor>& sent);
@@ -52,7 +35,7 @@ class Tape {
  private:
   struct Entry {
     autograd::LeafGradient value;
-    /// Behind the work on the gradient.
+    /// This follows the work on the gradient.
     Fence fence;
   };
 
@@ -62,10 +45,10 @@ class Tape {
 
   mutable std::mutex sends_mutex_;
   std::vector<torch::autograd::Edge> sends_;
-  /// Leads to every send so far.
-  std::unique_ptr<torch::autograd::Edge> all_sends_;
+  /// This leads to every send so far.
+  torch::autograd::Edge all_sends_;
 
-  // Apart, so that adding large gradients does not hold up calls.
+  // This lock is apart, so that adding large gradients does not hold up calls.
   mutable std::mutex gradients_mutex_;
   std::unordered_map<const c10::TensorImpl*, Entry> gradients_;
 };

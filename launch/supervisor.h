@@ -1,6 +1,6 @@
 #pragma once
 
-#include <tensorcall/launch/launch.h>
+#include <tensorcall/launch/launch_options.h>
 #include <tensorcall/launch/posix.h>
 
 namespace tensorcall::detail {

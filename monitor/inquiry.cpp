@@ -74,7 +74,7 @@ class Conversation {
 
   void ask() {
     resend_at_ = Clock::now() + kResendInterval;
-    send_datagram(socket_, seal_status_envelope(StatusDirection::Question,
+    send_datagram(socket_, make_status_envelope(StatusDirection::Question,
                                                 pack(StatusQuestion{nonce_, report_.size()}),
                                                 is_local_ ? nullptr : &signer_));
   }

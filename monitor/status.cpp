@@ -99,8 +99,8 @@ class Survey {
     }
     if (auto& report = inquiry.report) {
       status.state =
-          report->phase == Monitor::Phase::Stopping ? WorkerState::Stopping : WorkerState::Alive;
-      status.in_shutdown = report->phase == Monitor::Phase::AwaitingOthers;
+          report->phase == WorkerPhase::Stopping ? WorkerState::Stopping : WorkerState::Alive;
+      status.in_shutdown = report->phase == WorkerPhase::AwaitingOthers;
       status.host = report->host;
       status.process = report->process;
       status.stats = std::move(report->stats);

@@ -7,22 +7,29 @@
 
 namespace tensorcall {
 
+using detail::core_of;
+
+detail::Value AgentView::gather(const GatherOptions& options, const detail::Value& mine,
+                                const detail::GatherType& type) const {
+  return core_of(*this).gatherer().all_gather(options, mine, type);
+}
+
 void AgentView::barrier(const GatherOptions& options) const {
   all_gather(std::monostate{}, options);
 }
 
 WorkerInfo AgentView::get_worker_info() const {
-  return core()->members().self();
+  return core_of(*this).members().self();
 }
 
 WorkerInfo AgentView::get_worker_info(const Target& worker) const {
-  return core()->members().info(core()->members().find(worker));
+  return core_of(*this).members().info(core_of(*this).members().find(worker));
 }
 
 std::vector<WorkerInfo> AgentView::get_workers() const {
   std::vector<WorkerInfo> workers;
-  for (const detail::Rank rank : core()->members().visible()) {
-    workers.push_back(core()->members().info(rank));
+  for (const detail::Rank rank : core_of(*this).members().visible()) {
+    workers.push_back(core_of(*this).members().info(rank));
   }
   return workers;
 }
@@ -36,10 +43,10 @@ void AgentView::set_rpc_timeout(Duration timeout) const {
 }
 
 Stats AgentView::stats() const {
-  return core()->stats();
+  return core_of(*this).stats();
 }
 
-const std::shared_ptr<detail::AgentCore>& AgentView::core() const {
+const std::shared_ptr<detail::Runtime>& AgentView::core() const {
   if (!core_) {
     detail::throw_empty_handle("Agent");
   }
@@ -51,7 +58,7 @@ bool AgentView::is_usable() const {
   return core_ && !core_->fork_mark().inherited();
 }
 
-Agent::Agent(std::shared_ptr<detail::AgentCore> core)
+Agent::Agent(std::shared_ptr<detail::Runtime> core)
     : AgentView(std::move(core)), exceptions_at_start_(std::uncaught_exceptions()) {}
 
 Agent::Agent(Agent&& other) noexcept = default;
@@ -70,11 +77,11 @@ Agent::~Agent() {
 }
 
 void Agent::shutdown(Duration timeout) {
-  core()->shutdown(timeout);
+  core_of(*this).shutdown(timeout);
 }
 
 void Agent::shutdown_now() {
-  core()->stop_now();
+  core_of(*this).stop_now();
 }
 
 void Agent::stop_quietly() noexcept {
@@ -84,7 +91,7 @@ void Agent::stop_quietly() noexcept {
   try {
     if (core()->pool().owns_this_thread()) {
       // The stop joins this thread, so another has to do it.
-      std::thread([core = core()] { core->stop_now(); }).detach();
+      std::thread([view = AgentView(core())] { core_of(view).stop_now(); }).detach();
     } else if (std::uncaught_exceptions() > exceptions_at_start_) {
       shutdown_now();
     } else {

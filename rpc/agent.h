@@ -17,7 +17,7 @@ namespace tensorcall {
 /// All that can be done with a worker except stopping it. Any thread may use it.
 class AgentView {
  public:
-  explicit AgentView(std::shared_ptr<detail::AgentCore> core) : core_(std::move(core)) {}
+  explicit AgentView(std::shared_ptr<detail::Runtime> core) : core_(std::move(core)) {}
 
   /// Runs `F(arguments...)` on a worker and waits for its result.
   template <auto F, class... Args>
@@ -66,8 +66,8 @@ class AgentView {
   /// Returns once all members have arrived, with their values in the order of their ranks.
   template <class T>
   std::vector<T> all_gather(const T& value, const GatherOptions& options = {}) const {
-    const detail::Value all = detail::all_gather(*core(), options, detail::make_value<T>(value),
-                                                 detail::gather_type<T>());
+    const detail::Value all =
+        gather(options, detail::make_value<T>(value), detail::gather_type<T>());
     return all.as<std::vector<T>>();
   }
 
@@ -87,20 +87,23 @@ class AgentView {
   Stats stats() const;
 
   /// For the library's own use.
-  const std::shared_ptr<detail::AgentCore>& core() const;
+  const std::shared_ptr<detail::Runtime>& core() const;
 
  protected:
   /// False if it was moved from, or inherited by a forked child.
   bool is_usable() const;
 
  private:
-  std::shared_ptr<detail::AgentCore> core_;
+  detail::Value gather(const GatherOptions& options, const detail::Value& mine,
+                       const detail::GatherType& type) const;
+
+  std::shared_ptr<detail::Runtime> core_;
 };
 
 /// A running worker, which stops when this is destroyed.
 class [[nodiscard]] Agent : public AgentView {
  public:
-  explicit Agent(std::shared_ptr<detail::AgentCore> core);
+  explicit Agent(std::shared_ptr<detail::Runtime> core);
   Agent(Agent&& other) noexcept;
   /// Stops the worker that this held, as the destructor does.
   Agent& operator=(Agent&& other) noexcept;

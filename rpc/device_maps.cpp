@@ -15,7 +15,7 @@ void add_device_map_check(Registry& registry) {
 void check_device_maps(const std::shared_ptr<AgentCore>& agent, Duration timeout) {
   const Membership& members = agent->members();
   std::map<Rank, FuturePtr> answers;
-  for (const auto& [peer, map] : agent->devices().maps()) {
+  for (const auto& [peer, map] : agent->client().devices().maps()) {
     Rank rank = 0;
     try {
       rank = members.find(peer);

@@ -1,6 +1,5 @@
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/settings.h>
-#include <tensorcall/rpc/start.h>
 #include <tensorcall/transport/collectives/collectives.h>
 #include <tensorcall/transport/process_group/gloo.h>
 #include <tensorcall/transport/rendezvous/rendezvous.h>

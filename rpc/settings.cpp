@@ -195,4 +195,15 @@ MonitorConfig prepare_monitoring(const Options& options) {
   return config;
 }
 
+void explain_start_up(const std::string& where, c10::function_ref<void()> step) {
+  try {
+    step();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception&) {
+    throw Error("start-up " + where +
+                " failed: " + Failure::thrown(std::current_exception()).message);
+  }
+}
+
 }  // namespace tensorcall::detail

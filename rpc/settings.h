@@ -1,6 +1,8 @@
 #pragma once
 
 #include <tensorcall/agent/telemetry/monitor.h>
+#include <c10/util/FunctionRef.h>
+
 #include <tensorcall/rpc/options.h>
 #include <tensorcall/transport/connect.h>
 
@@ -21,5 +23,8 @@ GroupConfig resolve_dynamic_group(const Options& options, Backend backend);
 TransportConfig resolve_transport(const Options& options);
 /// All but what the meeting gives. Also sets the level of the log, and makes the folder of a trace.
 MonitorConfig prepare_monitoring(const Options& options);
+
+/// Runs a step of start-up, and turns what c10d or the system throws into an Error that says where.
+void explain_start_up(const std::string& where, c10::function_ref<void()> step);
 
 }  // namespace tensorcall::detail

@@ -1,15 +1,12 @@
 #include <map>
 #include <mutex>
 
-#include <tensorcall/agent/group/dynamic_group.h>
-#include <tensorcall/autograd/contexts.h>
 #include <tensorcall/base/fork.h>
 #include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rpc/device_maps.h>
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/rpc/start.h>
-#include <tensorcall/rref/references.h>
 #include <tensorcall/train/functions.h>
 #include <tensorcall/transport/process_group/introductions.h>
 #include <tensorcall/transport/process_group/process_group_transport.h>
@@ -20,44 +17,44 @@ namespace {
 
 /// Keeps a process from starting one rank of one group twice, which would otherwise wait for peers
 /// that are busy with the first.
-class Seat {
+class RankReservation {
  public:
-  explicit Seat(const GroupConfig& group) : key_(group.store.to_string(), group.rank) {
+  explicit RankReservation(const GroupConfig& group) : key_(group.store.to_string(), group.rank) {
     const std::scoped_lock lock(table().mutex);
-    std::erase_if(table().seats, [](const auto& entry) {
+    std::erase_if(table().ranks, [](const auto& entry) {
       const auto agent = entry.second.agent.lock();
       return !entry.second.starting && (!agent || agent->stopped());
     });
-    if (!table().seats.emplace(key_, Occupant{}).second) {
+    if (!table().ranks.emplace(key_, Occupant{}).second) {
       throw UsageError("this process already runs rank " + std::to_string(group.rank) + " of " +
                        key_.first + "; stop that agent before starting it again");
     }
   }
-  Seat(const Seat&) = delete;
-  Seat& operator=(const Seat&) = delete;
+  RankReservation(const RankReservation&) = delete;
+  RankReservation& operator=(const RankReservation&) = delete;
 
-  ~Seat() {
+  ~RankReservation() {
     const std::scoped_lock lock(table().mutex);
-    table().seats[key_] = {false, agent_};
+    table().ranks[key_] = {false, agent_};
   }
 
-  void fill(const std::shared_ptr<AgentCore>& agent) { agent_ = agent; }
+  void fill(const std::shared_ptr<Runtime>& agent) { agent_ = agent; }
 
  private:
   using Key = std::pair<std::string, Rank>;
   struct Occupant {
     bool starting = true;
-    std::weak_ptr<AgentCore> agent;
+    std::weak_ptr<Runtime> agent;
   };
   struct Table {
     std::mutex mutex;
-    std::map<Key, Occupant> seats;
+    std::map<Key, Occupant> ranks;
   };
 
   static Table& table() { return process_local<Table>(); }
 
   Key key_;
-  std::weak_ptr<AgentCore> agent_;
+  std::weak_ptr<Runtime> agent_;
 };
 
 /// What the options alone decide. It comes before the meeting, since starting a device takes long.
@@ -81,13 +78,8 @@ std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registr
   config.monitor.status_port_holder = std::move(connection.status_port_holder);
   Registry functions = with_training_functions(registry);
   add_device_map_check(functions);
-  auto core = std::make_shared<AgentCore>(std::move(config), std::move(functions),
-                                          std::move(connection.transport));
-  // Sharing a reference cannot be undone, so it is the last thing to be attached to a message.
-  static_assert(References::kService < Contexts::kService);
-  core->install<References>();
-  core->install<Contexts>();
-  return core;
+  return std::make_shared<AgentCore>(std::move(config), std::move(functions),
+                                     std::move(connection.transport));
 }
 
 /// `core` has started.
@@ -125,25 +117,14 @@ Agent join_dynamic_group(const std::string& name, const Registry& registry, cons
     config.monitor.job = directory->job();
     Connection connection = connect(*directory, transport);
     connection.transport = wrap(std::move(connection.transport));
+    config.directory = std::move(directory);
     core = make_core(std::move(config), registry, std::move(connection));
-    core->install<DynamicGroup>(std::move(directory));
     core->start();
   });
   return checked_agent(core, options.startup_timeout);
 }
 
 }  // namespace
-
-void explain_start_up(const std::string& where, c10::function_ref<void()> step) {
-  try {
-    step();
-  } catch (const Error&) {
-    throw;
-  } catch (const std::exception&) {
-    throw Error("start-up " + where +
-                " failed: " + Failure::thrown(std::current_exception()).message);
-  }
-}
 
 Agent start_agent(const std::string& name, const Registry& registry, const Options& options,
                   const TransportWrapper& wrap) {
@@ -157,7 +138,7 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   const TransportConfig transport = resolve_transport(options);
   AgentConfig config = prepare_agent(options, transport.buffers);
   config.monitor.group = group;
-  Seat seat(group);
+  RankReservation reservation(group);
   std::vector<Member> members;
   Connection connection;
   explain_start_up("at " + group.store.to_string(), [&] {
@@ -170,7 +151,7 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   connection.transport = wrap(std::move(connection.transport));
   Agent agent = assemble_agent(members, group.rank, registry, std::move(config),
                                std::move(connection), options.startup_timeout);
-  seat.fill(agent.core());
+  reservation.fill(agent.core());
   return agent;
 }
 

@@ -4,11 +4,8 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/agent/calls/client.h>
-#include <tensorcall/agent/calls/server.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rref/deadlock.h>
-#include <tensorcall/rref/references.h>
+#include <tensorcall/rref/ledger.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -38,10 +35,12 @@ struct Probe {
   std::vector<uint64_t> calls = {};
 };
 
+}  // namespace
+
 /// Takes a probe as far as it gets on one worker.
-class Search {
+class DeadlockDetector::Search {
  public:
-  explicit Search(AgentCore& agent) : agent_(agent) {}
+  explicit Search(const DeadlockDetector& detector) : detector_(detector) {}
 
   void follow(Probe probe, WaitNode::Nodes nodes) {
     std::map<Rank, std::vector<uint64_t>> calls;
@@ -51,8 +50,8 @@ class Search {
           if (const auto* turn = std::get_if<WaitNode::Turn>(&awaited)) {
             turns.push_back(*turn);
           } else if (const auto* reply = std::get_if<WaitNode::Reply>(&awaited);
-                     reply != nullptr && reply->agent == &agent_) {
-            if (const auto callee = agent_.service<Caller>().callee_of(reply->call)) {
+                     reply != nullptr && reply->agent == &detector_.runtime_) {
+            if (const auto callee = detector_.client_.callee_of(reply->call)) {
               calls[*callee].push_back(reply->call);
             }
           }
@@ -67,14 +66,15 @@ class Search {
     }
   }
 
-  WaitingTurn describe(const Turnstile::Blocker& blocker) const {
-    return {agent_.rank(), blocker.token, blocker.name->substr(0, kLongestNameInProbe)};
+  WaitingTurn describe(const TurnScheduler::Blocker& blocker) const {
+    return {detector_.members_.own_rank(), blocker.token,
+            blocker.name->substr(0, kLongestNameInProbe)};
   }
 
  private:
   void pass(const Probe& probe, const WaitNode::Turn& turn) {
-    const auto turnstile = std::static_pointer_cast<Turnstile>(turn.object.lock());
-    const auto blocker = turnstile ? turnstile->blocker_of(turn.place) : std::nullopt;
+    const auto scheduler = std::static_pointer_cast<TurnScheduler>(turn.object.lock());
+    const auto blocker = scheduler ? scheduler->blocker_of(turn.place) : std::nullopt;
     if (!blocker) {
       return;
     }
@@ -82,7 +82,7 @@ class Search {
     if (blocker->name != nullptr) {
       const WaitingTurn next = describe(*blocker);
       if (next.key() == probe.path.front().key()) {
-        turnstile->break_deadlock(turn.place, probe.wait, explain(probe.path));
+        scheduler->break_deadlock(turn.place, probe.wait, explain(probe.path));
         return;
       }
       if (next.key() > probe.path.front().key() || probe.path.size() == kMostTurnsInCycle ||
@@ -100,13 +100,14 @@ class Search {
     for (auto next = calls.begin(); next != calls.end();) {
       const auto end = next + std::min<ptrdiff_t>(calls.end() - next, kMostCallsInProbe);
       probe.calls.assign(std::exchange(next, end), end);
-      agent_.send(callee, {make_header(ServiceId::RRef, RefRequest::DeadlockProbe), pack(probe)});
+      detector_.messenger_.send(
+          callee, {make_header(ServiceId::RRef, RefRequest::DeadlockProbe), pack(probe)});
     }
   }
 
   std::string explain(const std::vector<WaitingTurn>& cycle) const {
     const auto text_of = [&](const WaitingTurn& turn) {
-      return printable(turn.name) + " on " + agent_.members().name(turn.worker);
+      return printable(turn.name) + " on " + detector_.members_.name(turn.worker);
     };
     std::string text =
         "it would deadlock: " + text_of(cycle.front()) + " holds its object and waits";
@@ -116,27 +117,25 @@ class Search {
     return text + " for this call";
   }
 
-  AgentCore& agent_;
+  const DeadlockDetector& detector_;
   std::set<uint64_t> passed_;
 };
 
-}  // namespace
-
-void search_for_deadlock(AgentCore& agent, const Turnstile::Blocker& origin) {
-  Search search(agent);
+void DeadlockDetector::search_from(const TurnScheduler::Blocker& origin) const {
+  Search search(*this);
   search.follow({{search.describe(origin)}, origin.wait, kMostProbeHops}, {origin.awaited});
 }
 
-void on_deadlock_probe(AgentCore& agent, Inbound message) {
+void DeadlockDetector::on_probe(Inbound message) const {
   auto probe = unpack<Probe>(message.in);
   if (probe.path.empty() || probe.path.size() > kMostTurnsInCycle) {
     Reader::fail("a probe has no sender, or too long a path");
   }
   WaitNode::Nodes requests;
   for (const uint64_t call : std::exchange(probe.calls, {})) {
-    requests.push_back(agent.service<OpenRequests>().find(message.from, call));
+    requests.push_back(server_.cancellation_of(message.from, call));
   }
-  Search(agent).follow(std::move(probe), std::move(requests));
+  Search(*this).follow(std::move(probe), std::move(requests));
 }
 
 }  // namespace tensorcall::detail

@@ -1,4 +1,3 @@
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rref/handle.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/wire/pack.h>
@@ -30,7 +29,7 @@ OwnedObject& owned_object(const RefHandlePtr& handle) {
   if (!is_owned_here(handle)) {
     const std::string& owner = owner_of(handle).name;
     throw UsageError("the value lives on " + owner + ", so it cannot be used in place on " +
-                         handle->agent()->members().self().name + "; to_here() fetches a copy",
+                         handle->agent()->name() + "; to_here() fetches a copy",
                      owner);
   }
   return *handle->object();
@@ -47,8 +46,8 @@ TimeoutError local_timeout(const RefTarget& ref, const std::string& awaited) {
                       owner);
 }
 
-Turn wait_for_turn(const RefTarget& ref, Turnstile& turnstile, const CallChain& chain) {
-  auto turn = turnstile.wait_for_turn(chain, deadline_after(timeout_of(ref)));
+Turn wait_for_turn(const RefTarget& ref, ObjectLock& lock, const CallChain& chain) {
+  auto turn = lock.wait_for_turn(chain, deadline_after(timeout_of(ref)));
   if (!turn) {
     throw local_timeout(ref, "to exist and be free");
   }
@@ -57,15 +56,15 @@ Turn wait_for_turn(const RefTarget& ref, Turnstile& turnstile, const CallChain& 
 
 }  // namespace
 
-RefHandlePtr make_local_ref(AgentCore& agent, Value value) {
+RefHandlePtr make_local_ref(Runtime& agent, Value value) {
   if (!value.object) {
     throw UsageError("make_rref was given a null pointer");
   }
-  return agent.service<References>().own(std::move(value));
+  return agent.references().own(std::move(value));
 }
 
 const WorkerInfo& owner_of(const RefHandlePtr& handle) {
-  return checked(handle).agent()->members().info(handle->claim().ref.owner);
+  return checked(handle).agent()->references().owner_of(handle->claim().ref);
 }
 
 bool is_owned_here(const RefHandlePtr& handle) {
@@ -92,15 +91,15 @@ void* local_object(const RefTarget& ref, const std::type_info& type) {
 
 void with_local_object(const RefTarget& ref, const std::type_info& type,
                        c10::function_ref<void(void*)> use) {
-  Turnstile& turnstile = owned_object(ref.handle).turnstile();
-  if (turnstile.is_held_by_this_thread()) {
+  ObjectLock& lock = owned_object(ref.handle).lock();
+  if (lock.is_held_by_this_thread()) {
     use(local_object(ref, type));
     return;
   }
   CallScope scope = scope_for(ref.handle->agent());
-  const Holding holding(wait_for_turn(ref, turnstile, scope.chain));
-  holding.mark(scope);
-  const ScopeGuard guard(std::move(scope));
+  const TurnGuard guard(wait_for_turn(ref, lock, scope.chain));
+  guard.extend(scope);
+  const ScopeGuard in_scope(std::move(scope));
   use(local_object(ref, type));
 }
 
@@ -146,7 +145,7 @@ RefHandlePtr read_ref(Reader& in) {
   return std::move(attachment->handles[number - 1]);
 }
 
-Creation::Creation(const std::shared_ptr<AgentCore>& agent, const Target& target,
+Creation::Creation(const std::shared_ptr<Runtime>& agent, const Target& target,
                    const FunctionInfo& function)
     : call_(agent, target, make_header(ServiceId::RRef, RefRequest::Create), function,
             CallStyle::Async) {
@@ -159,8 +158,8 @@ Creation::Creation(const RefTarget& object, const FunctionInfo& method)
   write_head(*object_->agent(), method);
 }
 
-void Creation::write_head(AgentCore& agent, const FunctionInfo& function) {
-  result_ = agent.service<References>().expect_on(call_.callee());
+void Creation::write_head(Runtime& agent, const FunctionInfo& function) {
+  result_ = agent.references().expect_on(call_.callee());
   Writer& out = arguments();
   out.write(result_->claim().ref);
   // A failure is kept on the owner, and must make sense to whoever meets it there.

@@ -21,7 +21,7 @@ struct RefTarget {
   std::optional<Duration> timeout = {};
 };
 
-RefHandlePtr make_local_ref(AgentCore& agent, Value value);
+RefHandlePtr make_local_ref(Runtime& agent, Value value);
 
 const WorkerInfo& owner_of(const RefHandlePtr& handle);
 bool is_owned_here(const RefHandlePtr& handle);
@@ -52,7 +52,7 @@ RefHandlePtr read_ref(Reader& in);
 class Creation {
  public:
   /// By a function or a constructor.
-  Creation(const std::shared_ptr<AgentCore>& agent, const Target& target,
+  Creation(const std::shared_ptr<Runtime>& agent, const Target& target,
            const FunctionInfo& function);
   /// By a method of an object, on the same owner.
   Creation(const RefTarget& object, const FunctionInfo& method);
@@ -64,7 +64,7 @@ class Creation {
   RefHandlePtr send() &&;
 
  private:
-  void write_head(AgentCore& agent, const FunctionInfo& function);
+  void write_head(Runtime& agent, const FunctionInfo& function);
 
   RefHandlePtr object_;
   Call call_;

@@ -47,7 +47,7 @@ void Ledger::abandon(const Claim& claim) {
   }
 }
 
-Ticket Ledger::share(const Claim& claim, Rank to) {
+SentClaim Ledger::share(const Claim& claim, Rank to) {
   const Claim child{claim.ref, self_, ++shared_};
   if (lost_.contains(to)) {
     return {child, false};
@@ -61,9 +61,9 @@ Ticket Ledger::share(const Claim& claim, Rank to) {
   return {child, false};
 }
 
-void Ledger::adopt(const Ticket& ticket, Rank from) {
-  const Claim& claim = ticket.claim;
-  if (ticket.confirmed) {
+void Ledger::adopt(const SentClaim& sent, Rank from) {
+  const Claim& claim = sent.claim;
+  if (sent.confirmed) {
     held_[claim] = {.confirmed = true};
     return;
   }
@@ -174,7 +174,7 @@ void Ledger::forget(const Claim& claim) {
 
 void Ledger::fail_creation(const RefId& ref) {
   if (admit(ref)) {
-    effects_.stillborn.push_back(ref);
+    effects_.never_created.push_back(ref);
   }
 }
 

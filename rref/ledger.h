@@ -30,10 +30,22 @@ struct Claim {
 };
 
 /// A reference in a message.
-struct Ticket {
+struct SentClaim {
   Claim claim;
   /// The owner knows of the claim already, being the sender.
   bool confirmed = false;
+};
+
+/// The kinds of message that go to a value's owner.
+enum class RefRequest : uint8_t {
+  /// Keep the result of a function or constructor.
+  Create,
+  /// Keep the result of a method.
+  CreateByMethod,
+  CallMethod,
+  Fetch,
+  /// This alone is no request, and gets no reply. See deadlock.h.
+  DeadlockProbe,
 };
 
 struct RefNotice {
@@ -71,7 +83,7 @@ class Ledger {
     /// Claims held here that need not wait for their owner any longer.
     std::vector<Claim> settled;
     /// Values owned here that will never be created.
-    std::vector<RefId> stillborn;
+    std::vector<RefId> never_created;
     std::vector<RefId> freed;
   };
 
@@ -85,8 +97,8 @@ class Ledger {
   void confirm(const Claim& claim);
   /// It has not, in time.
   void abandon(const Claim& claim);
-  Ticket share(const Claim& claim, Rank to);
-  void adopt(const Ticket& ticket, Rank from);
+  SentClaim share(const Claim& claim, Rank to);
+  void adopt(const SentClaim& sent, Rank from);
   void drop(const Claim& claim);
 
   // As an owner.

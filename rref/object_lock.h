@@ -9,42 +9,46 @@
 
 namespace tensorcall::detail {
 
-/// Guards all turnstiles and holders.
-extern std::mutex turnstiles_mutex;
+/// The ways in which a thread, or a continuation, takes its turn at an object.
+class ObjectLock final : public TurnScheduler {
+ public:
+  using TurnScheduler::TurnScheduler;
+
+  /// Queues this thread. Returns nothing if its turn has not come by the deadline. Throws a
+  /// UsageError if it never could.
+  std::optional<Turn> wait_for_turn(const CallChain& chain, Deadline deadline);
+  void continue_in_turn(CallScope scope, std::shared_ptr<WaitNode> outcome,
+                        Task continuation) override;
+  bool is_held_by_this_thread() const;
+};
 
 /// The turns that one thread holds. It opens them to caused work while the thread waits, and takes
 /// them all back at once.
-class Holder final : public WaitObserver {
+class HeldTurns final : public WaitObserver, public TurnScheduler::Waiter {
  public:
   struct Held {
-    Turnstile* turnstile;
-    Turnstile::Frame* frame;
+    TurnScheduler* scheduler;
+    TurnScheduler::Frame* frame;
   };
 
-  /// Null unless this thread holds a turn.
-  static Holder* of_this_thread();
+  /// Returns null unless this thread holds a turn.
+  static HeldTurns* of_this_thread();
 
-  Holder();
-  ~Holder() override;
+  HeldTurns();
+  ~HeldTurns() override;
 
-  /// Takes the turns back if the wait is over and nobody is inside any of them. Needs the lock.
-  void resume_if_possible();
-  /// The tokens of the calls that are inside any of the turns. Needs the lock.
-  std::vector<uint64_t> tokens_inside() const;
+  void resume_if_possible() override;
+  std::vector<uint64_t> tokens_inside() const override;
 
-  /// Only its own thread changes these, and under the lock while it has a turn that may be waiting.
+  /// Only its own thread changes this, and under the lock while it has a turn that may be waiting.
   std::vector<Held> held;
-  /// The future of the latest wait, whether the thread needs it, and a number for that wait.
-  std::weak_ptr<WaitNode> awaited;
-  bool needs_awaited = false;
-  uint64_t wait_number = 0;
-  /// While its thread is in `wait_for_turn`, where the turn will be put. Only that thread uses it.
+  /// `wait_for_turn` gets its turn through this. Only this thread uses it.
   FutureState* awaited_turn = nullptr;
 
  private:
   /// `makers` are the turns in which the awaited futures that no call completes were made.
-  static Turnstile::Needs needs_of(const Turnstile::Frame& frame,
-                                   const std::vector<uint64_t>& makers);
+  static TurnScheduler::Needs needs_of(const TurnScheduler::Frame& frame,
+                                       const std::vector<uint64_t>& makers);
 
   void before_wait(const Wait& wait) override;
   void after_wait() override;
@@ -55,8 +59,26 @@ class Holder final : public WaitObserver {
   std::condition_variable resumed_;
 };
 
-/// Closes a future that waits for a turn. Returns the turn if it has come. One that comes later is
-/// destroyed, which passes it on.
-Turn* take_turn_if_given(FutureState& admitted);
+/// Ties a turn to this thread, so that the thread's waits let caused calls in, and its work on
+/// devices follows that of the turn before. Guards nest like local variables.
+class TurnGuard {
+ public:
+  explicit TurnGuard(Turn turn);
+  TurnGuard(const TurnGuard&) = delete;
+  TurnGuard& operator=(const TurnGuard&) = delete;
+  ~TurnGuard();
+
+  /// Makes the calls of work in that scope part of this turn. So are its continuations, unless it
+  /// is in a method of another object already.
+  void extend(CallScope& scope) const;
+  /// Returns whether the turn came while another turn at the object waits.
+  bool is_inside_another() const { return turn_.frame_->is_inside_another; }
+
+ private:
+  std::unique_lock<std::mutex> lock_unless_outermost() const;
+
+  Turn turn_;
+  std::unique_ptr<HeldTurns> outermost_;  // Set in the thread's first guard only.
+};
 
 }  // namespace tensorcall::detail

@@ -1,7 +1,5 @@
 #include <tensorcall/agent/calls/client.h>
-#include <tensorcall/agent/calls/flow_control.h>
 #include <tensorcall/base/hash.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rref/owned_object.h>
 
 namespace tensorcall::detail {
@@ -17,19 +15,18 @@ const FunctionInfo& fetch_operation() {
   return operation;
 }
 
-OwnedObject::OwnedObject(AgentCore& agent, const RefId& ref)
-    : agent_(agent),
-      turnstile_(
-          std::make_shared<Turnstile>(agent, static_cast<uint32_t>(lane_of(ref)), created_)) {}
+OwnedObject::OwnedObject(const ObjectHost& host, const RefId& ref)
+    : host_(host),
+      lock_(std::make_shared<ObjectLock>(host, static_cast<uint32_t>(lane_of(ref)), created_)) {}
 
 void OwnedObject::finish_creation(Result result, const std::string& operation) {
   if (auto* value = std::get_if<Value>(&result)) {
     created_->set_value(std::move(*value));
   } else {
-    created_->set_error(agent_.registry().exceptions().to_exception(
-        std::get<Failure>(result), operation, agent_.members().self().name));
+    created_->set_error(
+        host_.exceptions.to_exception(std::get<Failure>(result), operation, host_.runtime.name()));
   }
-  turnstile_->open();
+  lock_->open();
 }
 
 const Value& OwnedObject::value_of_type(const std::type_info& type) const {
@@ -47,15 +44,15 @@ Result OwnedObject::value() const {
   return created_->value();
 }
 
-void OwnedObject::take_turn(Entrant entrant, TaskOrigin origin,
-                            std::function<void(const Holding&)> work) {
-  entrant.admit = [agent = agent_.shared_from_this(), origin,
-                   work = std::move(work)](Turn turn) mutable {
+void OwnedObject::take_turn(TurnRequest wanted, TaskOrigin origin,
+                            std::function<void(const TurnGuard&)> work) {
+  wanted.admit = [agent = host_.runtime.shared_from_this(), origin,
+                  work = std::move(work)](Turn turn) mutable {
     agent->pool().submit([turn = std::move(turn),
-                          work = std::move(work)]() mutable { work(Holding(std::move(turn))); },
+                          work = std::move(work)]() mutable { work(TurnGuard(std::move(turn))); },
                          origin);
   };
-  turnstile_->enter(std::move(entrant));
+  lock_->enter(std::move(wanted));
 }
 
 void OwnedObject::queue_visit(const std::shared_ptr<Visit>& visit, bool returns) {
@@ -64,40 +61,39 @@ void OwnedObject::queue_visit(const std::shared_ptr<Visit>& visit, bool returns)
       {.name = &visit->name,
        .line = request.from(),
        .chain = request.scope().chain,
-       .gate = returns ? nullptr : request.gate(),
+       .gate = returns ? nullptr : host_.server.gate(request),
        .returns = returns,
        .waiter = request.scope().cancellation,
        .refuse = [visit](Failure failure) { visit->conclude(std::move(failure)); }},
-      request.origin(visit->kind), [self = shared_from_this(), visit](const Holding& holding) {
+      request.origin(visit->kind), [self = shared_from_this(), visit](const TurnGuard& guard) {
         // The caller's replies may have piled up while this waited for a thread.
-        if (!holding.is_inside_another() &&
-            !self->agent_.service<Windows>().has_room(visit->request->from(), Window::Replies)) {
+        if (!guard.is_inside_another() && !self->host_.server.replies_fit(visit->request->from())) {
           self->queue_visit(visit, /*returns=*/true);
           return;
         }
-        holding.mark(visit->request->scope());
+        guard.extend(visit->request->scope());
         visit->conclude(std::nullopt);
       });
 }
 
-void OwnedObject::run_method(Request& request, std::function<void(Result)> finish) const {
+void OwnedObject::run_method(Request& request, Finish finish) const {
   Result object = value();
   if (const auto* value = std::get_if<Value>(&object)) {
-    request.run(*value, std::move(finish));
+    host_.server.run(request, *value, std::move(finish));
   } else {
     finish(std::move(object));
   }
 }
 
-void OwnedObject::call_method(const RequestPtr& request, std::function<void(Result)> finish) {
-  if (auto unknown = request->find_handler()) {
+void OwnedObject::call_method(const RequestPtr& request, Finish finish) {
+  if (auto unknown = host_.server.find_handler(*request)) {
     finish(std::move(*unknown));
     return;
   }
   if (request->handler().kind == Handler::Kind::ConcurrentMethod) {
     request->scope().cancellation->set_awaited(created_);
     created_->on_done([self = shared_from_this(), request, finish = std::move(finish)]() mutable {
-      submit_call(*request, [self, request, finish = std::move(finish)]() mutable {
+      self->host_.server.submit(*request, [self, request, finish = std::move(finish)]() mutable {
         self->run_method(*request, std::move(finish));
       });
     });
@@ -112,19 +108,19 @@ void OwnedObject::call_method(const RequestPtr& request, std::function<void(Resu
 }
 
 void OwnedObject::fetch(const RequestPtr& request) {
-  request->count_as(fetch_operation());
+  host_.server.count_as(*request, fetch_operation());
   auto conclude = [this, request, wanted = request->arguments().read<std::string>()](
                       std::optional<Failure> refusal) {
     request->count_as_started();
     Result result = refusal ? Result(std::move(*refusal)) : value();
-    if (auto obstacle = request->obstacle()) {
+    if (auto obstacle = host_.server.obstacle(*request)) {
       result = std::move(*obstacle);
     } else if (const auto* value = std::get_if<Value>(&result);
                value != nullptr && value->type->wire_name() != wanted) {
       result = Failure{ErrorKind::Protocol,
                        "the value is " + value->type->wire_name() + ", not " + wanted};
     }
-    request->reply(std::move(result));
+    host_.server.reply(*request, std::move(result));
   };
   queue_visit(std::make_shared<Visit>(
       Visit{request, fetch_operation().name, TaskKind::Library, std::move(conclude)}));
@@ -132,22 +128,22 @@ void OwnedObject::fetch(const RequestPtr& request) {
 
 FuturePtr OwnedObject::copy_async(const std::type_info& type, const CallChain& chain,
                                   Duration timeout) {
-  auto copy = std::make_shared<FutureState>(agent_.shared_from_this());
+  auto copy = std::make_shared<FutureState>(host_.runtime.shared_from_this());
   const auto fail = [copy](const Failure& failure) {
     const NoUserCode timing(*copy->agent());
     copy->set_error(
         failure.to_exception(fetch_operation().name, copy->agent()->members().self().name));
   };
-  const Timers::Id timer = agent_.timers().schedule(
+  const Timers::Id timer = host_.runtime.timers().schedule(
       deadline_after(timeout), [fail, timeout] { fail(timeout_after(timeout)); });
   take_turn({.name = &fetch_operation().name,
-             .line = agent_.rank(),
+             .line = host_.rank,
              .chain = chain,
              .waiter = copy,
              .refuse = fail},
-            {agent_.rank(), TaskKind::Library},
-            [self = shared_from_this(), copy, timer, &type](const Holding&) {
-              self->agent_.timers().cancel(timer);
+            {host_.rank, TaskKind::Library},
+            [self = shared_from_this(), copy, timer, &type](const TurnGuard&) {
+              self->host_.runtime.timers().cancel(timer);
               try {
                 copy->set_value(self->value_of_type(type).copy());
               } catch (...) {

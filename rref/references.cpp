@@ -1,13 +1,9 @@
-#include <tensorcall/agent/calls/callee.h>
-#include <tensorcall/agent/calls/notices.h>
-#include <tensorcall/rpc/agent_core.h>
-#include <tensorcall/rref/deadlock.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
 
-RefHandle::RefHandle(std::shared_ptr<AgentCore> holder, const Claim& held, FuturePtr confirmation,
+RefHandle::RefHandle(std::shared_ptr<Runtime> holder, const Claim& held, FuturePtr confirmation,
                      std::shared_ptr<OwnedObject> local)
     : agent_(std::move(holder)),
       claim_(held),
@@ -20,19 +16,30 @@ RefHandle::~RefHandle() {
     return;
   }
   object_.reset();  // First, so that the table's pointer is the last, and dies on the pool.
-  agent_->service<References>().drop(claim_);
+  agent_->references().drop(claim_);
 }
 
 std::exception_ptr RefHandle::creation_error() const {
   return confirmed_ && confirmed_->done() ? confirmed_->error() : nullptr;
 }
 
-References::References(AgentCore& agent) : agent_(agent), ledger_(agent.rank()) {}
+References::References(Runtime& runtime, const Membership& members, Messenger& messenger,
+                       Server& server, Notices& notices, const DeadlockDetector& deadlocks,
+                       const ExceptionTypes& exceptions)
+    : runtime_(runtime),
+      members_(members),
+      messenger_(messenger),
+      server_(server),
+      notices_(notices),
+      deadlocks_(deadlocks),
+      host_{runtime, server, exceptions, members.own_rank(),
+            std::bind_front(&DeadlockDetector::search_from, &deadlocks)},
+      ledger_(members.own_rank()) {}
 
 template <class Change>
 void References::update(Change change) {
   std::vector<FuturePtr> settled;
-  std::vector<std::shared_ptr<OwnedObject>> stillborn;
+  std::vector<std::shared_ptr<OwnedObject>> never_created;
   std::vector<std::shared_ptr<OwnedObject>> freed;
   std::unique_lock lock(mutex_);
   change();
@@ -42,10 +49,10 @@ void References::update(Change change) {
       settled.push_back(std::move(node.mapped()));
     }
   }
-  for (const RefId& ref : effects.stillborn) {
+  for (const RefId& ref : effects.never_created) {
     auto& object = objects_[ref];
-    object = object ? object : std::make_shared<OwnedObject>(agent_, ref);
-    stillborn.push_back(object);
+    object = object ? object : std::make_shared<OwnedObject>(host_, ref);
+    never_created.push_back(object);
   }
   for (const RefId& ref : effects.freed) {
     if (auto node = objects_.extract(ref)) {
@@ -57,23 +64,23 @@ void References::update(Change change) {
   for (const auto& [to, notice] : effects.notices) {
     const bool only_frees =
         notice.kind == RefNotice::Kind::Release || notice.kind == RefNotice::Kind::Accept;
-    agent_.service<Notices>().post(to, kService, pack(notice),
-                                   only_frees ? Notices::Urgency::Soon : Notices::Urgency::Now);
+    notices_.post(to, ServiceId::RRef, pack(notice),
+                  only_frees ? Notices::Urgency::Soon : Notices::Urgency::Now);
   }
   for (const FuturePtr& confirmation : settled) {
     confirmation->set_value({});
   }
-  for (size_t i = 0; i < stillborn.size(); ++i) {
-    const Rank creator = effects.stillborn[i].creator;
-    const Membership& members = agent_.members();
-    stillborn[i]->finish_creation(
-        members.is_lost(creator)
-            ? members.failure_from_loss(creator)
-            : Failure{ErrorKind::Timeout, "the request of " + members.name(creator) + " timed out"},
+  for (size_t i = 0; i < never_created.size(); ++i) {
+    const Rank creator = effects.never_created[i].creator;
+    never_created[i]->finish_creation(
+        members_.is_lost(creator)
+            ? members_.failure_from_loss(creator)
+            : Failure{ErrorKind::Timeout,
+                      "the request of " + members_.name(creator) + " timed out"},
         kCreation);
   }
   if (!freed.empty()) {
-    agent_.run_on_pool([freed = std::move(freed)] {});
+    run_on_pool(runtime_, [freed = std::move(freed)] {});
   }
 }
 
@@ -81,8 +88,8 @@ std::shared_ptr<OwnedObject> References::object_of(const RefId& ref) {
   if (const auto found = objects_.find(ref); found != objects_.end()) {
     return found->second;
   }
-  auto object = std::make_shared<OwnedObject>(agent_, ref);
-  if (agent_.stopped()) {
+  auto object = std::make_shared<OwnedObject>(host_, ref);
+  if (runtime_.stopped()) {
     object->finish_creation(Failure{ErrorKind::Cancelled, "its owner has stopped"}, kCreation);
   } else if (!ledger_.expect(ref)) {
     object->finish_creation(
@@ -95,14 +102,14 @@ std::shared_ptr<OwnedObject> References::object_of(const RefId& ref) {
 }
 
 std::shared_ptr<OwnedObject> References::find_object(const RefId& ref) {
-  agent_.check_member(ref.creator);
+  messenger_.check_member(ref.creator);
   const std::scoped_lock lock(mutex_);
   return object_of(ref);
 }
 
 RefHandlePtr References::own(Value value) {
-  agent_.check_running();
-  RefHandlePtr handle = expect_on(agent_.rank());
+  runtime_.check_running();
+  RefHandlePtr handle = expect_on(members_.own_rank());
   update([&] { ledger_.admit(handle->claim().ref); });
   handle->object()->finish_creation(std::move(value), kCreation);
   handle->confirmed()->set_value({});
@@ -114,16 +121,14 @@ RefHandlePtr References::expect_on(Rank owner) {
   std::shared_ptr<OwnedObject> object;
   update([&] {
     claim = ledger_.create(owner);
-    object = owner == agent_.rank() ? object_of(claim.ref) : nullptr;
+    object = owner == members_.own_rank() ? object_of(claim.ref) : nullptr;
   });
   auto confirmed = std::make_shared<FutureState>();
   // The state is alive whenever it runs its callbacks.
-  confirmed->on_done([agent = agent_.shared_from_this(), claim, state = confirmed.get()] {
-    auto& self = agent->service<References>();
-    self.update(
-        [&] { state->error() ? self.ledger_.abandon(claim) : self.ledger_.confirm(claim); });
+  confirmed->on_done([agent = runtime_.shared_from_this(), this, claim, state = confirmed.get()] {
+    update([&] { state->error() ? ledger_.abandon(claim) : ledger_.confirm(claim); });
   });
-  return std::make_shared<RefHandle>(agent_.shared_from_this(), claim, confirmed, object);
+  return std::make_shared<RefHandle>(runtime_.shared_from_this(), claim, confirmed, object);
 }
 
 void References::drop(const Claim& claim) {
@@ -133,17 +138,19 @@ void References::drop(const Claim& claim) {
 void References::on_message(Inbound message) {
   const auto kind = static_cast<RefRequest>(message.in.header().kind);
   if (kind == RefRequest::DeadlockProbe) {
-    on_deadlock_probe(agent_, std::move(message));
+    deadlocks_.on_probe(std::move(message));
     return;
   }
-  const auto request = std::make_shared<Request>(agent_, std::move(message));
+  const auto request = server_.open(std::move(message));
   switch (kind) {
     case RefRequest::Create:
     case RefRequest::CreateByMethod:
       return create(request, kind);
     case RefRequest::CallMethod:
       return find_object(request->arguments().read<RefId>())
-          ->call_method(request, [request](Result result) { request->reply(std::move(result)); });
+          ->call_method(request, [this, request](Result result) {
+            server_.reply(*request, std::move(result));
+          });
     case RefRequest::Fetch:
       return find_object(request->arguments().read<RefId>())->fetch(request);
     default:
@@ -154,7 +161,7 @@ void References::on_message(Inbound message) {
 void References::create(const RequestPtr& request, RefRequest kind) {
   Reader& in = request->arguments();
   const auto ref = in.read<RefId>();
-  agent_.check_member(ref.creator);
+  messenger_.check_member(ref.creator);
   auto operation = in.read<std::string>();
   auto signature = in.read<std::string>();
   const auto source = kind == RefRequest::CreateByMethod ? find_object(in.read<RefId>()) : nullptr;
@@ -168,9 +175,9 @@ void References::create(const RequestPtr& request, RefRequest kind) {
   if (!object) {
     return;  // Its creator has given up.
   }
-  request->outlive_caller();  // The timeout was for the delivery, not for the work.
+  server_.outlive_caller(*request);  // The timeout was for the delivery, not for the work.
   object->created()->set_awaited(request->scope().cancellation);
-  request->scope().turn = object->turnstile().construction_token();
+  request->scope().turn = object->lock().construction_token();
   auto finish = [object, operation = std::move(operation),
                  signature = std::move(signature)](Result result) {
     const auto* failure = std::get_if<Failure>(&result);
@@ -180,14 +187,14 @@ void References::create(const RequestPtr& request, RefRequest kind) {
   if (source) {
     source->call_method(request, std::move(finish));
   } else {
-    agent_.service<Callee>().serve(request, std::move(finish));
+    server_.serve(request, std::move(finish));
   }
-  request->acknowledge();
+  server_.acknowledge(*request);
 }
 
 void References::on_notice(Rank from, Reader& in) {
   const auto notice = unpack<RefNotice>(in);
-  agent_.check_member(notice.claim.ref.creator);
+  messenger_.check_member(notice.claim.ref.creator);
   update([&] { ledger_.receive(from, notice); });
 }
 
@@ -197,7 +204,7 @@ Bytes References::attach(Writer& out, Rank to, const CallScope& /*scope*/) {
     return {};
   }
   for (const RefHandlePtr& handle : attachment->handles) {
-    if (handle->agent().get() != &agent_) {
+    if (handle->agent().get() != &runtime_) {
       handle->agent()->check_running();
       throw UsageError("this reference belongs to the agent of " +
                        handle->agent()->members().self().name + ", and only that can send it");
@@ -206,36 +213,36 @@ Bytes References::attach(Writer& out, Rank to, const CallScope& /*scope*/) {
       std::rethrow_exception(error);
     }
   }
-  std::vector<Ticket> tickets;
+  std::vector<SentClaim> claims;
   update([&] {
     for (const RefHandlePtr& handle : attachment->handles) {
-      tickets.push_back(ledger_.share(handle->claim(), to));
+      claims.push_back(ledger_.share(handle->claim(), to));
     }
   });
-  return pack(tickets);
+  return pack(claims);
 }
 
 void References::detach(Reader& section, Inbound& message) {
   auto& handles = message.in.attachments().find_or_add<RefAttachment>().handles;
   std::vector<FuturePtr> confirmations;
-  for (const Ticket& ticket : unpack<std::vector<Ticket>>(section)) {
-    const RefId& ref = ticket.claim.ref;
-    agent_.check_member(ref.owner);
-    agent_.check_member(ref.creator);
-    const bool is_mine = ref.owner == agent_.rank();
+  for (const SentClaim& sent : unpack<std::vector<SentClaim>>(section)) {
+    const RefId& ref = sent.claim.ref;
+    messenger_.check_member(ref.owner);
+    messenger_.check_member(ref.creator);
+    const bool is_mine = ref.owner == members_.own_rank();
     const FuturePtr confirmed =
-        ticket.confirmed || is_mine ? nullptr : std::make_shared<FutureState>();
+        sent.confirmed || is_mine ? nullptr : std::make_shared<FutureState>();
     std::shared_ptr<OwnedObject> object;
     update([&] {
       if (confirmed) {
-        unconfirmed_[ticket.claim] = confirmed;
+        unconfirmed_[sent.claim] = confirmed;
         confirmations.push_back(confirmed);
       }
-      ledger_.adopt(ticket, message.from);
+      ledger_.adopt(sent, message.from);
       object = is_mine ? object_of(ref) : nullptr;
     });
     handles.push_back(
-        std::make_shared<RefHandle>(agent_.shared_from_this(), ticket.claim, confirmed, object));
+        std::make_shared<RefHandle>(runtime_.shared_from_this(), sent.claim, confirmed, object));
   }
   if (!confirmations.empty()) {
     message.gate = when_all(confirmations);
@@ -269,7 +276,7 @@ void References::release() {
 bool References::idle() const {
   // Whoever leaves a dynamic group takes its claims along, so none may still stand in for another.
   const std::scoped_lock lock(mutex_);
-  return !agent_.members().dynamic() || !ledger_.stands_in_for_others();
+  return !members_.dynamic() || !ledger_.stands_in_for_others();
 }
 
 void References::add_stats(Stats& stats) const {

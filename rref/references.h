@@ -5,52 +5,40 @@
 #include <mutex>
 #include <vector>
 
-#include <tensorcall/agent/calls/service.h>
-#include <tensorcall/rref/handle.h>
+#include <tensorcall/agent/calls/notices.h>
+#include <tensorcall/rref/deadlock.h>
 #include <tensorcall/rref/ledger.h>
 #include <tensorcall/rref/owned_object.h>
 
 namespace tensorcall::detail {
 
-/// How errors name it.
-inline constexpr const char* kCreation = "the creation of a referenced value";
-
-enum class RefRequest : uint8_t {
-  /// Keep the result of a function or constructor.
-  Create,
-  /// Keep the result of a method.
-  CreateByMethod,
-  CallMethod,
-  Fetch,
-  /// This alone is no request, and gets no reply. See deadlock.h.
-  DeadlockProbe,
-};
-
 /// What the copies of an RRef share: one claim. Immutable, so any thread may use it.
 class RefHandle {
  public:
-  RefHandle(std::shared_ptr<AgentCore> holder, const Claim& held, FuturePtr confirmation,
+  RefHandle(std::shared_ptr<Runtime> holder, const Claim& held, FuturePtr confirmation,
             std::shared_ptr<OwnedObject> local);
   RefHandle(const RefHandle&) = delete;
   RefHandle& operator=(const RefHandle&) = delete;
   ~RefHandle();
 
-  const std::shared_ptr<AgentCore>& agent() const { return agent_; }
+  const std::shared_ptr<Runtime>& agent() const { return agent_; }
   const Claim& claim() const { return claim_; }
-  /// Done once the owner knows of the claim, or failed if the request to create the value did.
-  /// Null if the owner always has known.
+  /// The future is done once the owner knows of the claim, and fails if the request to create the
+  /// value does. It is null if the owner has always known.
   const FuturePtr& confirmed() const { return confirmed_; }
-  /// Why the value will never exist, if that is known here.
+  /// Returns why the value will never exist, if that is known here.
   std::exception_ptr creation_error() const;
-  /// Null except on the owner.
+  /// Returns null except on the owner.
   const std::shared_ptr<OwnedObject>& object() const { return object_; }
 
  private:
-  const std::shared_ptr<AgentCore> agent_;
+  const std::shared_ptr<Runtime> agent_;
   const Claim claim_;
   const FuturePtr confirmed_;
   std::shared_ptr<OwnedObject> object_;
 };
+
+using RefHandlePtr = std::shared_ptr<const RefHandle>;
 
 /// The references among a message's values. A codec writes only an index into this list.
 struct RefAttachment final : Attachment {
@@ -64,14 +52,14 @@ struct RefAttachment final : Attachment {
 /// completed or destroyed under it.
 class References final : public Service {
  public:
-  static constexpr ServiceId kService = ServiceId::RRef;
+  References(Runtime& runtime, const Membership& members, Messenger& messenger, Server& server,
+             Notices& notices, const DeadlockDetector& deadlocks, const ExceptionTypes& exceptions);
 
-  explicit References(AgentCore& agent);
-
-  /// A reference to a value that exists here.
+  const WorkerInfo& owner_of(const RefId& ref) const { return members_.info(ref.owner); }
+  /// Returns a reference to a value that exists here.
   RefHandlePtr own(Value value);
-  /// A reference to a value that `owner` is about to be asked for. The caller must see to it that
-  /// the handle's `confirmed()` completes.
+  /// Returns a reference to a value that `owner` is about to be asked for. The caller must see to
+  /// it that the handle's `confirmed()` completes.
   RefHandlePtr expect_on(Rank owner);
   void drop(const Claim& claim);
 
@@ -94,7 +82,14 @@ class References final : public Service {
   std::shared_ptr<OwnedObject> find_object(const RefId& ref);
   void create(const RequestPtr& request, RefRequest kind);
 
-  AgentCore& agent_;
+  Runtime& runtime_;
+  const Membership& members_;
+  Messenger& messenger_;
+  Server& server_;
+  Notices& notices_;
+  const DeadlockDetector& deadlocks_;
+  const ObjectHost host_;
+
   mutable std::mutex mutex_;
   Ledger ledger_;
   std::map<RefId, std::shared_ptr<OwnedObject>> objects_;

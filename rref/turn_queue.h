@@ -19,13 +19,13 @@ namespace tensorcall::detail {
 class Turn;
 
 /// Work that wants a turn at an object: a method, a fetch, `with_local` or a continuation.
-struct Entrant {
+struct TurnRequest {
   /// The line of an object's continuations, which no worker has as its rank.
   static constexpr Rank kContinuations = -1;
 
   /// For errors. It lives as long as the agent.
   const std::string* name = nullptr;
-  /// Its caller, whose entrants start in the order that they came.
+  /// Its caller, whose requests start in the order that they came.
   Rank line = kContinuations;
   CallChain chain = {};
   /// If not null, it keeps its place until this is done.
@@ -43,20 +43,20 @@ struct Entrant {
   std::function<void(Failure)> refuse = {};
 };
 
-/// The entrants that wait at one object. Each has a place, which rises in the order of arrival. No
+/// The requests that wait at one object. Each has a place, which rises in the order of arrival. No
 /// look-up scans the queue. One thread at a time may use it.
-class EntrantQueue {
+class TurnQueue {
  public:
   using Place = uint64_t;
 
-  bool empty() const { return entrants_.empty(); }
+  bool empty() const { return requests_.empty(); }
   /// One that returns goes to the front.
-  Place add(Entrant entrant);
+  Place add(TurnRequest request);
   /// Null if it has left.
-  const Entrant* find(Place place) const;
-  Entrant take(Place place);
+  const TurnRequest* find(Place place) const;
+  TurnRequest take(Place place);
 
-  /// The oldest entrant that this turn has caused by a call: the call itself, or a continuation of
+  /// The oldest request that this turn has caused by a call: the call itself, or a continuation of
   /// it.
   std::optional<Place> first_caused_by(uint64_t token) const { return first_of({token, false, 0}); }
   /// The oldest continuation of the method that began with this turn.
@@ -65,21 +65,21 @@ class EntrantQueue {
   }
   std::optional<Place> first_continuation() const;
   /// The head of the next line in rotation for which `may_start` holds.
-  std::optional<Place> next_in_rotation(c10::function_ref<bool(const Entrant&)> may_start);
+  std::optional<Place> next_in_rotation(c10::function_ref<bool(const TurnRequest&)> may_start);
 
  private:
-  /// A token, whether it is of the entrant's own method, and the entrant's place.
+  /// A token, whether it is of the request's own method, and the request's place.
   using Cause = std::tuple<uint64_t, bool, Place>;
 
-  static std::vector<Cause> causes_of(const Entrant& entrant, Place place);
+  static std::vector<Cause> causes_of(const TurnRequest& request, Place place);
   std::optional<Place> first_of(const Cause& from) const;
 
   Place first_place_ = Place{1} << 63U;
   Place last_place_ = first_place_;
-  std::map<Place, Entrant> entrants_;
+  std::map<Place, TurnRequest> requests_;
   std::map<Rank, std::set<Place>> lines_;
   std::set<Cause> causes_;
-  Rank last_line_ = Entrant::kContinuations;
+  Rank last_line_ = TurnRequest::kContinuations;
 };
 
 }  // namespace tensorcall::detail

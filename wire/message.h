@@ -52,12 +52,12 @@ inline constexpr size_t kIntactFlagBytes = sizeof(uint64_t);
 /// The services that exchange messages. Each numbers its own kinds of message.
 enum class ServiceId : uint8_t {
   Transport,
-  Caller,
-  Callee,
+  Client,
+  Server,
   Notices,
   Stop,
   Gather,
-  Windows,
+  Credits,
   Cancellations,
   Group,
   RRef,

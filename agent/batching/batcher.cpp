@@ -10,10 +10,10 @@
 
 #include <tensorcall/agent/batcher.h>
 #include <tensorcall/agent/batching/stacking.h>
+#include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/agent/runtime/this_call.h>
 #include <tensorcall/agent/runtime/waiting.h>
 #include <tensorcall/base/error.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall::detail {
@@ -97,7 +97,7 @@ class BatchQueue::Core : public std::enable_shared_from_this<Core> {
         max_size_(checked_batch_size(options.max_size)) {}
 
   FuturePtr add(Value arguments) {
-    const std::shared_ptr<AgentCore> agent = scope_agent();
+    const std::shared_ptr<Runtime> agent = scope_agent();
     agent->check_running();
     if (source_ == Source::Other) {
       fork_mark_.check("Batcher");
@@ -162,7 +162,7 @@ class BatchQueue::Core : public std::enable_shared_from_this<Core> {
   using Group = std::deque<BatchedCall>;
 
   struct Driver {
-    std::shared_ptr<AgentCore> agent;
+    std::shared_ptr<Runtime> agent;
     std::list<Group> groups = {};
     /// What it waits on, if it waits.
     FuturePtr alarm = nullptr;
@@ -247,8 +247,8 @@ class BatchQueue::Core : public std::enable_shared_from_this<Core> {
     driver.alarm = nullptr;
   }
 
-  static std::exception_ptr cancellation(const AgentCore& agent, bool closed) {
-    const std::string& self = agent.members().self().name;
+  static std::exception_ptr cancellation(const Runtime& agent, bool closed) {
+    const std::string& self = agent.name();
     const std::string cause = closed ? "its Batcher was destroyed" : self + " stopped";
     return std::make_exception_ptr(CancelledError("a call's batch did not run: " + cause, self));
   }

@@ -2,12 +2,12 @@
 #include <utility>
 
 #include <tensorcall/agent/calls/borrowed_memory.h>
-#include <tensorcall/rpc/agent_core.h>
+#include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall::detail {
 
-std::shared_ptr<BorrowedMemory> BorrowedMemory::guard(Writer& out, AgentCore& agent) {
+std::shared_ptr<BorrowedMemory> BorrowedMemory::guard(Writer& out, Runtime& agent) {
   if (out.lent().empty()) {
     return nullptr;
   }

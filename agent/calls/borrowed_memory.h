@@ -19,7 +19,7 @@ namespace tensorcall::detail {
 class BorrowedMemory {
  public:
   /// Adds the flag to the message. Returns null, and adds nothing, if no tensor has been lent.
-  static std::shared_ptr<BorrowedMemory> guard(Writer& out, AgentCore& agent);
+  static std::shared_ptr<BorrowedMemory> guard(Writer& out, Runtime& agent);
   /// On the callee: whether the tensors before this flag arrived as they were at the call.
   static bool is_intact(const Blob& flag);
 
@@ -35,7 +35,7 @@ class BorrowedMemory {
   FuturePtr released_;
   /// These have a user's deleters, so they are kept from dying on a transport's thread.
   std::vector<c10::Storage> unowned_;
-  std::weak_ptr<AgentCore> agent_;
+  std::weak_ptr<Runtime> agent_;
 };
 
 }  // namespace tensorcall::detail

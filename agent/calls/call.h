@@ -1,6 +1,5 @@
 #pragma once
 
-#include <exception>
 #include <memory>
 
 #include <tensorcall/agent/runtime/worker.h>
@@ -8,13 +7,16 @@
 
 namespace tensorcall::detail {
 
+class Client;
+
 /// How the caller waits.
 enum class CallStyle : uint8_t {
-  /// Its tensors need no copy. In a handler, it inherits the deadline and the cancellation, unless
-  /// it has a timeout.
+  /// The caller blocks, so the tensors need no copy. In a handler, a call with no timeout of its
+  /// own inherits the handler's deadline and cancellation.
   Blocking,
   Async,
-  /// Like Async, but it never waits for room: what fills the window may be waiting for it.
+  /// The call is asynchronous and never waits for room, since what fills the window may wait for
+  /// it.
   Barrier
 };
 
@@ -24,49 +26,43 @@ struct Destination {
   std::optional<Duration> timeout;
 };
 
-/// A request while it is being written.
+/// A request while its arguments are being written. It is the handle through which templates reach
+/// the Client, so client.cpp defines its methods.
 class Call {
  public:
-  /// A request to a service, which opens it as a `Request`. `operation` names it in errors and
-  /// must live for ever. Throws a UsageError if the agent has stopped or the target does not exist.
-  Call(const std::shared_ptr<AgentCore>& agent, const Target& target, const Header& header,
+  /// Starts a request to the service that `header` names. `operation` names it in errors and must
+  /// live for ever. Throws a UsageError if the agent has stopped or the target does not exist.
+  Call(const std::shared_ptr<Runtime>& agent, const Target& target, const Header& header,
        const FunctionInfo& operation, CallStyle style);
-  Call(const std::shared_ptr<AgentCore>& agent, Destination to, const Header& header,
+  Call(const std::shared_ptr<Runtime>& agent, Destination to, const Header& header,
        const FunctionInfo& operation, CallStyle style);
 
-  /// A call of a registered function.
-  static Call function(const std::shared_ptr<AgentCore>& agent, const Target& target,
+  /// Starts a call of a registered function.
+  static Call function(const std::shared_ptr<Runtime>& agent, const Target& target,
                        const FunctionInfo& function, CallStyle style);
 
-  Rank callee() const { return to_; }
+  Rank callee() const { return to_.rank; }
   Writer& arguments() { return out_; }
-  /// Writes what `Request::find_handler` reads.
+  /// Writes what `Server::find_handler` reads.
   void name_handler(const FunctionInfo& function);
 
   /// Waits while the callee has too much queued. `held` is kept alive until the call is over.
   FuturePtr send(Decoder decode, std::shared_ptr<const void> held = nullptr) &&;
 
  private:
-  /// Returns why, if the call must not be sent.
-  std::exception_ptr wait_until_sendable(Window window);
+  friend class Client;
 
+  Client& client_;
   CallScope scope_;
   const FunctionInfo& operation_;
-  Rank to_;
-  Duration timeout_;
-  Clock::time_point started_;
-  Deadline deadline_;
-  /// What the callee is told, or zero for no deadline.
-  Duration time_left_ = {};
-  bool waits_for_room_;
-  bool blocks_a_handler_;
-  /// The handler's, if this call is cancelled along with it.
-  Cancellation* inherited_ = nullptr;
+  Destination to_;
+  CallStyle style_;
+  Clock::time_point started_ = Clock::now();
   Writer out_;
 };
 
 template <auto F, class... Args>
-FuturePtr call_function(const std::shared_ptr<AgentCore>& agent, const Target& target,
+FuturePtr call_function(const std::shared_ptr<Runtime>& agent, const Target& target,
                         CallStyle style, Args&&... arguments) {
   Call call = Call::function(agent, target, function_info<F>(), style);
   SignatureFor<F>::write_arguments(call.arguments(), std::forward<Args>(arguments)...);

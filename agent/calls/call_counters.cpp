@@ -56,7 +56,7 @@ void add_oldest_calls(std::vector<OpenCall> calls, const Membership& members, St
   stats.oldest_calls = std::move(kept);
 }
 
-void CallBook::Tally::add(const ClosedCall& call) {
+void CallCounters::Tally::add(const ClosedCall& call) {
   ++counts.calls;
   counts.errors += call.succeeded ? 0 : 1;
   counts.bytes_sent += call.bytes_sent;
@@ -65,7 +65,7 @@ void CallBook::Tally::add(const ClosedCall& call) {
   latency.add(call.latency);
 }
 
-void CallBook::Tally::merge(const Tally& other) {
+void CallCounters::Tally::merge(const Tally& other) {
   counts.calls += other.counts.calls;
   counts.errors += other.counts.errors;
   counts.bytes_sent += other.counts.bytes_sent;
@@ -76,35 +76,35 @@ void CallBook::Tally::merge(const Tally& other) {
   latency.merge(other.latency);
 }
 
-CallStats CallBook::Tally::summary() const {
+CallStats CallCounters::Tally::summary() const {
   CallStats stats = counts;
   stats.latency = latency.summary();
   return stats;
 }
 
-CallBook::Tally& CallBook::tally_of(const FunctionInfo& function) {
+CallCounters::Tally& CallCounters::tally_of(const FunctionInfo& function) {
   FunctionTally& entry = functions_[function.id];
   entry.function = &function;
   return entry.tally;
 }
 
-CallBook::Tally& CallBook::tally_of(Rank peer) {
+CallCounters::Tally& CallCounters::tally_of(Rank peer) {
   return peers_[members_->dynamic() && members_->is_lost(peer) ? kGone : peer];
 }
 
-void CallBook::count(const ClosedCall& call) {
+void CallCounters::count(const ClosedCall& call) {
   tally_of(*call.function).add(call);
   tally_of(call.peer).add(call);
 }
 
-void CallBook::retire(Rank peer) {
+void CallCounters::retire(Rank peer) {
   if (const auto found = peers_.find(peer); found != peers_.end() && members_->dynamic()) {
     const auto node = peers_.extract(found);
     peers_[kGone].merge(node.mapped());
   }
 }
 
-void CallBook::report(std::vector<OpenCall> open, Stats& stats) && {
+void CallCounters::report(std::vector<OpenCall> open, Stats& stats) && {
   for (const OpenCall& call : open) {
     for (Tally* tally : {&tally_of(*call.function), &tally_of(call.peer)}) {
       ++tally->counts.in_flight;

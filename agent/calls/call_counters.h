@@ -34,11 +34,11 @@ void add_oldest_calls(std::vector<OpenCall> calls, const Membership& members, St
 
 /// The sums of the calls on one side of a worker. It has no lock: each lives under the one that its
 /// owner takes for every call anyway. Only the first call of a function or of a peer allocates.
-class CallBook {
+class CallCounters {
  public:
   enum class Side : uint8_t { Made, Handled };
 
-  CallBook(Side side, const Membership& members) : side_(side), members_(&members) {}
+  CallCounters(Side side, const Membership& members) : side_(side), members_(&members) {}
 
   void count(const ClosedCall& call);
   /// Frees what was kept for a lost member of a dynamic group, which could have any number.

@@ -5,7 +5,18 @@
 #include <tensorcall/wire/reader.h>
 #include <tensorcall/wire/writer.h>
 
+// What a Client and a Server say to each other, apart from the user's values.
 namespace tensorcall::detail {
+
+enum class ReplyKind : uint8_t { Value, Failure };
+
+/// Why a caller has given a call up. The early kinds may overtake their request.
+enum class CancelKind : uint8_t { Cancel, Expire, CancelEarly, ExpireEarly };
+
+/// Returns a reading of the steady clock as it travels. Differences between hosts may wrap around.
+inline uint64_t ticks_of(Clock::time_point time) {
+  return static_cast<uint64_t>(std::chrono::nanoseconds(time.time_since_epoch()).count());
+}
 
 /// The first bytes of a request. The caller fills them in last, just before it sends.
 struct RequestTerms {

@@ -1,61 +1,47 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <mutex>
 #include <optional>
 #include <unordered_map>
 
 #include <tensorcall/agent/calls/borrowed_memory.h>
+#include <tensorcall/agent/calls/call.h>
 #include <tensorcall/agent/calls/call_counters.h>
-#include <tensorcall/agent/calls/service.h>
-#include <tensorcall/agent/runtime/timers.h>
-#include <tensorcall/agent/typed/function.h>
-#include <tensorcall/base/error.h>
+#include <tensorcall/agent/calls/call_format.h>
+#include <tensorcall/agent/calls/device_plan.h>
+#include <tensorcall/agent/calls/messenger.h>
+#include <tensorcall/agent/typed/exception_types.h>
 
 namespace tensorcall::detail {
 
 Failure timeout_after(Duration timeout);
 
-enum class ReplyKind : uint8_t { Value, Failure };
-
-/// The calls that this worker waits on. Each ends exactly once: by its reply, its deadline,
-/// its cancellation, the loss of its peer or the stop, whichever takes it out of the table first.
-class Caller final : public Service {
+/// The calling side. It sends each call once the callee has room for it, and keeps it in a table
+/// until it ends. A call ends exactly once: by its reply, its deadline, its cancellation, the loss
+/// of its callee or the agent's stop, whichever takes it out of the table first.
+///
+/// Any thread may call any method. `mutex_` guards the table and the counters.
+class Client final : public Service {
  public:
-  static constexpr ServiceId kService = ServiceId::Caller;
+  Client(Runtime& runtime, const Membership& members, Messenger& messenger,
+         const DevicePlan& devices, const ExceptionTypes& exceptions);
 
-  struct Pending {
-    FuturePtr future;
-    Decoder decode;
-    const FunctionInfo* operation;
-    Rank peer;
-    Duration timeout;
-    Clock::time_point started;
-    std::shared_ptr<const void> held;
-    /// Null unless its tensors go without a copy.
-    std::shared_ptr<BorrowedMemory> borrowed;
-    bool in_inference_mode;
-    Timers::Id timer = {};
-    uint64_t bytes = 0;
-    /// It is large, or in a lane, where it may wait for one that is.
-    bool may_be_overtaken = false;
-  };
+  const DevicePlan& devices() const { return devices_; }
 
-  explicit Caller(AgentCore& agent);
-
-  void start(Pending call, Deadline deadline, Message request);
-  /// For the stats: a call has failed before `start`.
-  void count_refusal(const FunctionInfo& operation, Rank peer, Clock::time_point started);
   /// Returns whether the call was still pending.
   bool cancel(uint64_t id);
-  /// Whom a call waits for, if it is still pending.
+  /// Returns the worker that a call waits for, if it is still pending.
   std::optional<Rank> callee_of(uint64_t id) const;
-  /// The futures of those to one peer, or to all.
+  /// Returns the futures of the pending calls to one peer, or to all.
   std::vector<FuturePtr> pending_calls(std::optional<Rank> peer) const;
-  /// Calls started so far.
+  /// Returns how many calls have ever been started.
   uint64_t started() const { return started_; }
 
+  /// Takes a reply.
   void on_message(Inbound message) override;
+  void on_credit(Rank peer) override;
   void on_peer_lost(Rank peer) override;
   void on_stop() override;
   std::string_view transfer_name(const Message& message) const override {
@@ -65,26 +51,59 @@ class Caller final : public Service {
   void add_stats(Stats& stats) const override;
 
  private:
-  /// `reply` is what ends it, if anything does. It must come from the callee.
-  std::optional<Pending> take(uint64_t id, const Inbound* reply = nullptr);
-  /// Those to one peer, or to all.
-  std::vector<Pending> take_all(std::optional<Rank> peer);
-  /// Under the lock, for each call that ends.
-  void count(uint64_t id, const Pending& call, const Inbound* reply, Clock::time_point now);
-  void expire(uint64_t id);
-  /// Returns whether the call cannot be given up yet, because a transport may still read memory
-  /// that its caller could then free. If so, `retry` is called when it can.
-  bool must_wait_for_transport(uint64_t id, Task retry);
-  void fail(Pending call, const Failure& failure);
-  Failure stop() const;
+  friend class Call;
 
-  AgentCore& agent_;
+  struct Pending {
+    FuturePtr future;
+    Decoder decode;
+    const FunctionInfo* operation;
+    Rank peer;
+    Duration timeout;
+    Clock::time_point started;
+    std::shared_ptr<const void> held;
+    /// This is null unless the call's tensors go without a copy.
+    std::shared_ptr<BorrowedMemory> borrowed = nullptr;
+    bool in_inference_mode = false;
+    Timers::Id timer = {};
+    uint64_t bytes = 0;
+    /// The request is large, or in a lane where it may wait for a large one.
+    bool may_be_overtaken = false;
+  };
+
+  // A call goes through these in order.
+  void begin(Call& call, const Header& header) const;
+  FuturePtr send(Call& call, Decoder decode, std::shared_ptr<const void> held);
+  /// Waits for room in the callee's window. Returns the reason if the call must not be sent.
+  std::optional<Failure> wait_for_room(const Call& call, Window window, Deadline deadline,
+                                       Duration& time_left);
+  void start(Pending call, Deadline deadline, Message request);
+
+  void expire(uint64_t id);
+  /// Ends a call that is cancelled or has timed out, and tells its callee.
+  bool give_up(uint64_t id, bool has_expired);
+  /// Takes a call out of the table. If a `reply` ends it, that must come from its callee.
+  std::optional<Pending> take(uint64_t id, const Inbound* reply = nullptr);
+  /// Fails the calls to one peer, or to all.
+  void fail_all(std::optional<Rank> peer, const Failure& failure);
+  /// Counts and traces a call that has ended. It needs the lock.
+  void count(uint64_t id, const Pending& call, const Inbound* reply, Clock::time_point now);
+  void fail(Pending call, const Failure& failure);
+  Failure failure_from_stop() const;
+
+  Runtime& runtime_;
+  const Membership& members_;
+  Messenger& messenger_;
+  const DevicePlan& devices_;
+  const ExceptionTypes& exceptions_;
+
   std::atomic<uint64_t> started_ = 0;
   /// Unlike the table, this still counts a call while its continuations are being queued.
   std::atomic<size_t> unfinished_ = 0;
   mutable std::mutex mutex_;
   std::unordered_map<uint64_t, Pending> pending_;
-  CallBook book_;
+  CallCounters counters_;
+  std::mutex room_mutex_;
+  std::condition_variable room_changed_;
 };
 
 }  // namespace tensorcall::detail

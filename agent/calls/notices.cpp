@@ -1,7 +1,6 @@
 #include <algorithm>
 
 #include <tensorcall/agent/calls/notices.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -27,7 +26,7 @@ Message notice_message(uint64_t serial, Bytes body) {
 void Notices::post(Rank to, ServiceId service, const Bytes& content, Urgency urgency) {
   const Bytes notice = pack(std::pair(service, content));
   std::unique_lock lock(mutex_);
-  if (agent_.stopped() || agent_.members().is_lost(to)) {
+  if (runtime_.stopped() || members_.is_lost(to)) {
     return;
   }
   Peer& peer = peers_[to];
@@ -35,7 +34,7 @@ void Notices::post(Rank to, ServiceId service, const Bytes& content, Urgency urg
   if (urgency == Urgency::Now || peer.batch.size() >= kFullBatchBytes) {
     flush(to, lock);
   } else if (!std::exchange(peer.flush_scheduled, true)) {
-    agent_.timers().schedule(Clock::now() + kBatchDelay, [this, to] {
+    runtime_.timers().schedule(Clock::now() + kBatchDelay, [this, to] {
       std::unique_lock relock(mutex_);
       peers_[to].flush_scheduled = false;
       flush(to, relock);
@@ -55,14 +54,14 @@ void Notices::flush(Rank to, std::unique_lock<std::mutex>& lock) {
     schedule_resend(to, kFirstResendDelay);
   }
   lock.unlock();
-  agent_.send(to, notice_message(serial, std::move(body)));
+  messenger_.send(to, notice_message(serial, std::move(body)));
 }
 
 void Notices::schedule_resend(Rank to, Duration delay) {
   Peer& peer = peers_[to];
   peer.resend_scheduled = true;
-  agent_.timers().schedule(Clock::now() + delay,
-                           [this, to, up_to = peer.posted, delay] { resend(to, up_to, delay); });
+  runtime_.timers().schedule(Clock::now() + delay,
+                             [this, to, up_to = peer.posted, delay] { resend(to, up_to, delay); });
 }
 
 void Notices::resend(Rank to, uint64_t up_to, Duration delay) {
@@ -84,7 +83,7 @@ void Notices::resend(Rank to, uint64_t up_to, Duration delay) {
     }
   }
   for (Message& message : overdue) {
-    agent_.send(to, std::move(message));
+    messenger_.send(to, std::move(message));
   }
 }
 
@@ -102,7 +101,7 @@ void Notices::on_message(Inbound message) {
     while (in.remaining() != 0) {
       auto [service, content] = in.read<std::pair<ServiceId, Bytes>>();
       Reader notice(Message{{}, std::move(content)});
-      agent_.service(service).on_notice(message.from, notice);
+      routes_.at(service).on_notice(message.from, notice);
     }
   }
 }
@@ -111,8 +110,8 @@ bool Notices::record_arrival(Rank from, uint64_t serial) {
   const std::scoped_lock lock(mutex_);
   Peer& peer = peers_[from];
   if (peer.to_acknowledge.empty()) {
-    agent_.timers().schedule(Clock::now() + kAcknowledgementDelay,
-                             [this, from] { acknowledge(from); });
+    runtime_.timers().schedule(Clock::now() + kAcknowledgementDelay,
+                               [this, from] { acknowledge(from); });
   }
   peer.to_acknowledge.push_back(serial);
   return peer.received.insert(serial);
@@ -122,7 +121,8 @@ void Notices::acknowledge(Rank to) {
   std::unique_lock lock(mutex_);
   const auto serials = std::exchange(peers_[to].to_acknowledge, {});
   lock.unlock();
-  agent_.send(to, {make_header(kService, NoticeKind::Acknowledgement), pack(serials)});
+  messenger_.send(to,
+                  {make_header(ServiceId::Notices, NoticeKind::Acknowledgement), pack(serials)});
 }
 
 void Notices::on_peer_lost(Rank peer) {

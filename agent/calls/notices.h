@@ -4,9 +4,8 @@
 #include <mutex>
 #include <vector>
 
+#include <tensorcall/agent/calls/messenger.h>
 #include <tensorcall/agent/calls/serial_set.h>
-#include <tensorcall/agent/calls/service.h>
-#include <tensorcall/transport/peer_table.h>
 
 namespace tensorcall::detail {
 
@@ -15,8 +14,6 @@ namespace tensorcall::detail {
 /// until the peer acknowledges it or is lost. Any thread may call any method.
 class Notices final : public Service {
  public:
-  static constexpr ServiceId kService = ServiceId::Notices;
-
   enum class Urgency : uint8_t {
     /// Something waits for it.
     Now,
@@ -24,7 +21,8 @@ class Notices final : public Service {
     Soon
   };
 
-  explicit Notices(AgentCore& agent) : agent_(agent) {}
+  Notices(Runtime& runtime, const Membership& members, Messenger& messenger, const Routes& routes)
+      : runtime_(runtime), members_(members), messenger_(messenger), routes_(routes) {}
 
   /// The service of that id on the peer gets `content` in `on_notice`.
   void post(Rank to, ServiceId service, const Bytes& content, Urgency urgency);
@@ -54,7 +52,10 @@ class Notices final : public Service {
   bool record_arrival(Rank from, uint64_t serial);
   void acknowledge(Rank to);
 
-  AgentCore& agent_;
+  Runtime& runtime_;
+  const Membership& members_;
+  Messenger& messenger_;
+  const Routes& routes_;
   mutable std::mutex mutex_;
   PeerTable<Peer> peers_;
 };

@@ -1,15 +1,11 @@
 #include <utility>
 #include <vector>
 
+#include <tensorcall/agent/calls/call_format.h>
 #include <tensorcall/agent/calls/peer_clocks.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
-
-uint64_t ticks_of(Clock::time_point time) {
-  return static_cast<uint64_t>(std::chrono::nanoseconds(time.time_since_epoch()).count());
-}
 
 Clock::duration PeerClocks::lateness(Rank peer, Clock::time_point local, uint64_t remote) {
   return std::chrono::nanoseconds(
@@ -25,10 +21,10 @@ FuturePtr PeerClocks::measure(Rank peer) {
   peers_[peer].answered = answered;
   lock.unlock();
   // Both flags are set before the questions are closed, so this one is closed there or here.
-  if (agent_.stopped() || agent_.members().is_lost(peer)) {
+  if (runtime_.stopped() || members_.is_lost(peer)) {
     close_question(peer);
   } else {
-    agent_.send(peer, {make_header(kService, Kind::Question)});
+    messenger_.send(peer, {make_header(ServiceId::Clocks, Kind::Question)});
   }
   return answered;
 }
@@ -36,7 +32,8 @@ FuturePtr PeerClocks::measure(Rank peer) {
 void PeerClocks::on_message(Inbound message) {
   const Header& header = message.in.header();
   if (static_cast<Kind>(header.kind) == Kind::Question) {
-    agent_.send(message.from, {make_header(kService, Kind::Answer, ticks_of(Clock::now()))});
+    messenger_.send(message.from,
+                    {make_header(ServiceId::Clocks, Kind::Answer, ticks_of(Clock::now()))});
   } else {
     peers_[message.from].offset = ticks_of(Clock::now()) - header.id;
     close_question(message.from);

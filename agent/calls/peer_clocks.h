@@ -3,14 +3,9 @@
 #include <atomic>
 #include <mutex>
 
-#include <tensorcall/agent/calls/service.h>
-#include <tensorcall/agent/runtime/future_state.h>
-#include <tensorcall/transport/peer_table.h>
+#include <tensorcall/agent/calls/messenger.h>
 
 namespace tensorcall::detail {
-
-/// A reading of the steady clock as it travels. Differences between two hosts' may wrap around.
-uint64_t ticks_of(Clock::time_point time);
 
 /// Finds out how long a request was on its way, so that one whose deadline passed meanwhile, as
 /// while this worker was paused, does not start.
@@ -24,13 +19,12 @@ uint64_t ticks_of(Clock::time_point time);
 /// Any thread may call any method. `mutex_` guards the questions.
 class PeerClocks final : public Service {
  public:
-  static constexpr ServiceId kService = ServiceId::Clocks;
+  PeerClocks(const Runtime& runtime, const Membership& members, Messenger& messenger)
+      : runtime_(runtime), members_(members), messenger_(messenger) {}
 
-  explicit PeerClocks(AgentCore& agent) : agent_(agent) {}
-
-  /// How much later `local` is than what `remote` stands for on that peer's clock.
+  /// Returns how much later `local` is than what `remote` stands for on that peer's clock.
   Clock::duration lateness(Rank peer, Clock::time_point local, uint64_t remote);
-  /// Is done once the offset has been measured, or the peer is lost.
+  /// Returns a future that is done once the offset has been measured or the peer is lost.
   FuturePtr measure(Rank peer);
 
   void on_message(Inbound message) override;
@@ -47,7 +41,9 @@ class PeerClocks final : public Service {
 
   void close_question(Rank peer);
 
-  AgentCore& agent_;
+  const Runtime& runtime_;
+  const Membership& members_;
+  Messenger& messenger_;
   std::mutex mutex_;
   PeerTable<Peer> peers_;
 };

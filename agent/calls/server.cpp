@@ -1,109 +1,402 @@
+#include <algorithm>
+
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <tensorcall/agent/calls/borrowed_memory.h>
 #include <tensorcall/agent/calls/server.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
 namespace {
 
-// How long a cancellation waits for a request that it has overtaken.
+// A cancellation waits this long for a request that it has overtaken.
 constexpr std::chrono::minutes kLongestTransfer{5};
+
+/// Describes the exception that is being handled.
+Failure failure_to(const std::string& action) {
+  Failure failure = Failure::raised(std::current_exception());
+  failure.message = "cannot " + action + ": " + failure.message;
+  return failure;
+}
+
+/// Copies a deferred handler's result, because others may wait on the same future.
+Result copy_result(FutureState& future, const ExceptionTypes& exceptions) {
+  const Value* value = nullptr;
+  try {
+    value = &future.value();
+    return value->copy();
+  } catch (...) {
+    return value != nullptr ? failure_to("copy the result")
+                            : exceptions.describe(std::current_exception());
+  }
+}
 
 }  // namespace
 
-OpenRequests::OpenRequests(AgentCore& agent)
-    : agent_(agent), book_(CallBook::Side::Handled, agent.members()) {}
+Request::Request(Server& server, Inbound message)
+    : server_(server),
+      message_(std::move(message)),
+      terms_(read_terms(message_.in)),
+      modes_(read_modes(message_.in)),
+      scope_(read_scope(message_.in)) {}
 
-void OpenRequests::send(Rank callee, uint64_t call, Kind kind) {
-  agent_.send(callee, {make_header(kService, kind, call)});
+Request::~Request() {
+  server_.close(*this);
 }
 
-std::shared_ptr<Cancellation> OpenRequests::enter(RequestRecord& request) {
-  auto cancellation = std::make_shared<Cancellation>();
-  const std::scoped_lock lock(mutex_);
-  const auto entry =
-      requests_.try_emplace({request.caller, request.id}, std::move(cancellation)).first;
-  request.index = open_.size();
-  open_.push_back(&request);
-  return entry->second;
+void Request::set_deadline(Deadline deadline) {
+  scope_.deadline = deadline;
+  scope_.cancellation->set_deadline(deadline);
 }
 
-void OpenRequests::leave(const RequestRecord& request) {
-  const auto now = Clock::now();
-  const auto started = std::min(request.started.load(std::memory_order_relaxed), now);
-  const std::scoped_lock lock(mutex_);
-  requests_.erase({request.caller, request.id});
-  open_.back()->index = request.index;
-  open_[request.index] = open_.back();
-  open_.pop_back();
-  book_.count({request.function.load(std::memory_order_relaxed), request.caller, request.succeeded,
-               request.bytes_sent, request.bytes_received, now - request.arrived,
-               started - request.arrived});
-}
+Server::Server(Runtime& runtime, const Membership& members, Messenger& messenger,
+               PeerClocks& clocks, const DevicePlan& devices, const Registry& registry)
+    : runtime_(runtime),
+      members_(members),
+      messenger_(messenger),
+      clocks_(clocks),
+      devices_(devices),
+      registry_(registry),
+      counters_(CallCounters::Side::Handled, members) {}
 
-void OpenRequests::add_stats(Stats& stats) const {
-  std::vector<OpenCall> open;
-  std::unique_lock lock(mutex_);
-  for (const RequestRecord* request : open_) {
-    const bool is_queued = request->started.load(std::memory_order_relaxed) == kNoDeadline;
-    open.push_back({request->function.load(std::memory_order_acquire), request->caller,
-                    is_queued ? CallState::Queued : CallState::Running, request->arrived});
+void Server::on_message(Inbound message) {
+  if (const Header& header = message.in.header(); header.service == ServiceId::Cancellations) {
+    on_cancellation({message.from, header.id}, static_cast<CancelKind>(header.kind));
+    return;
   }
-  CallBook book = book_;
-  lock.unlock();
-  std::move(book).report(std::move(open), stats);
+  const RequestPtr request = open(std::move(message));
+  serve(request, [request](Result result) { request->server_.reply(*request, std::move(result)); });
 }
 
-std::shared_ptr<Cancellation> OpenRequests::find(Rank caller, uint64_t call) const {
-  const std::scoped_lock lock(mutex_);
-  const auto found = requests_.find({caller, call});
-  return found == requests_.end() ? nullptr : found->second;
+RequestPtr Server::open(Inbound message) {
+  auto fresh = std::make_shared<Cancellation>();
+  auto request = std::make_shared<Request>(*this, std::move(message));
+  CallScope& scope = request->scope_;
+  scope.agent = runtime_.shared_from_this();
+  scope.caller = request->from();
+  trace(TraceKind::RequestBegin, *request, request->message_.bytes);
+  {
+    const std::scoped_lock lock(mutex_);
+    // A cancellation that has overtaken the request is in the table already.
+    scope.cancellation =
+        cancellations_.try_emplace({scope.caller, request->id()}, std::move(fresh)).first->second;
+    request->index_among_open_ = open_.size();
+    open_.push_back(request.get());
+  }
+  request->set_deadline(deadline_after(Duration(request->terms_.timeout), request->arrived_));
+  if (request->terms_.borrows &&
+      !BorrowedMemory::is_intact(request->arguments().take_last_blob())) {
+    scope.cancellation->cancel();
+  }
+  return request;
 }
 
-void OpenRequests::shield(Rank caller, uint64_t call) {
-  const std::scoped_lock lock(mutex_);
-  requests_.erase({caller, call});
+void Server::serve(const RequestPtr& request, Finish finish) {
+  if (auto failure = find_handler(*request)) {
+    finish(std::move(*failure));
+    return;
+  }
+  submit(*request, [request, finish = std::move(finish)]() mutable {
+    request->server_.run(*request, {}, std::move(finish));
+  });
 }
 
-void OpenRequests::on_message(Inbound message) {
-  const std::pair key(message.from, message.in.header().id);
-  const auto kind = static_cast<Kind>(message.in.header().kind);
-  std::unique_lock lock(mutex_);
-  auto found = requests_.find(key);
-  if (found == requests_.end()) {
-    if (kind == Kind::Cancel || kind == Kind::Expire) {
-      return;  // It is over.
+std::optional<Failure> Server::find_handler(Request& request) const {
+  try {
+    const auto id = request.arguments().read<uint64_t>();
+    request.handler_ = &registry_.find(id, request.arguments().read<uint64_t>());
+    count_as(request, request.handler_->info);
+    return std::nullopt;
+  } catch (const ProtocolError& error) {
+    return Failure{ErrorKind::Protocol, error.what()};
+  }
+}
+
+void Server::submit(Request& request, Task task) {
+  const TaskOrigin origin = request.origin(TaskKind::Call);
+  if (const FuturePtr closed = gate(request)) {
+    closed->on_done([agent = request.scope_.agent, task = std::move(task), origin]() mutable {
+      agent->pool().submit(std::move(task), origin);
+    });
+  } else {
+    runtime_.pool().submit(std::move(task), origin);
+  }
+}
+
+FuturePtr Server::gate(Request& request) {
+  const FuturePtr& attachments = request.message_.gate;
+  if (request.scope_.deadline == kNoDeadline || request.from() == members_.own_rank()) {
+    return attachments;
+  }
+  const Clock::duration tolerance = Duration(request.terms_.timeout) / 8;
+  if (const Clock::duration late = lateness(request); -tolerance <= late && late <= tolerance) {
+    return attachments;
+  }
+  request.doubts_deadline_ = true;
+  const FuturePtr measured = clocks_.measure(request.from());
+  return attachments ? when_all({attachments, measured}) : measured;
+}
+
+Clock::duration Server::lateness(const Request& request) const {
+  return clocks_.lateness(request.from(), request.scope_.deadline, request.terms_.deadline);
+}
+
+void Server::run(Request& request, const Value& object, Finish finish) {
+  const auto now = Clock::now();
+  request.count_as_started(now);
+  if (auto failure = obstacle(request, now)) {
+    finish(std::move(*failure));
+    return;
+  }
+  const Handler& handler = request.handler();
+  if (handler.object_type != nullptr && *handler.object_type != object.type->id) {
+    finish(Failure{ErrorKind::Protocol, "it is not a method of " + object.type->wire_name()});
+    return;
+  }
+  Reader& in = request.arguments();
+  in.await_devices();
+  Outcome outcome;
+  try {
+    const ScopeGuard guard(request.scope_);
+    const WaitNode::Working working(request.scope_.cancellation.get());
+    trace(TraceKind::HandlerBegin, request);
+    const auto traced = c10::make_scope_exit([&] {
+      runtime_.fork_mark().exit_if_inherited();
+      trace(TraceKind::HandlerEnd, request);
+    });
+    request.modes_.enter();
+    outcome = handler.run(object.object.get(), in);
+  } catch (...) {
+    Failure failure = registry_.exceptions().describe(std::current_exception());
+    if (!in.finished()) {
+      failure = {ErrorKind::Protocol, "cannot read the arguments: " + failure.message};
     }
-    found = requests_.emplace(key, std::make_shared<Cancellation>()).first;
-    agent_.timers().schedule(Clock::now() + kLongestTransfer,
-                             [this, key] { shield(key.first, key.second); });
+    finish(std::move(failure));
+    return;
+  }
+  if (!outcome.deferred) {
+    request.succeeded_ = true;
+    finish(std::move(outcome.value));
+    return;
+  }
+  const FuturePtr future = outcome.deferred;
+  future->add_waiter(request.scope_);
+  request.scope_.cancellation->set_awaited(future);
+  Task conclude = [this, request = request.shared_from_this(), object, outcome = std::move(outcome),
+                   finish = std::move(finish)] {
+    Result result = copy_result(*outcome.deferred, registry_.exceptions());
+    request->succeeded_ = std::holds_alternative<Value>(result);
+    finish(std::move(result));
+  };
+  future->on_done([agent = request.scope_.agent, conclude = std::move(conclude)]() mutable {
+    agent->run_user_code(std::move(conclude));
+  });
+}
+
+std::optional<Failure> Server::obstacle(Request& request, Clock::time_point now) const {
+  const CallScope& scope = request.scope_;
+  if (std::exchange(request.doubts_deadline_, false)) {
+    request.set_deadline(
+        scope.deadline -
+        std::clamp<Clock::duration>(lateness(request), {}, Duration(request.terms_.timeout)));
+  }
+  if (runtime_.stopped()) {
+    return Failure{ErrorKind::Cancelled, "it stopped before the call could start"};
+  }
+  if (scope.cancellation->happened()) {
+    return Failure{ErrorKind::Cancelled, "it was cancelled before it could start"};
+  }
+  if (scope.cancellation->expired() || now >= scope.deadline) {
+    return Failure{ErrorKind::Timeout, "timed out before it could start"};
+  }
+  try {
+    for (const DevicePair& pair : request.arguments().device_map()) {
+      devices_.use(pair.to);
+    }
+  } catch (const UsageError& error) {
+    return Failure{ErrorKind::Usage, "the device map of " + members_.name(request.from()) +
+                                         " for it is wrong: " + error.what()};
+  }
+  return std::nullopt;
+}
+
+void Server::reply(Request& request, Result result, uint64_t lane) {
+  const Rank caller = request.from();
+  Message message;
+  if (auto* value = std::get_if<Value>(&result)) {
+    try {
+      if (value->type->encode == nullptr) {
+        throw UsageError(value->type->wire_name() + " has no codec");
+      }
+      const DeviceMap way_back = inverse_of(request.arguments().device_map());
+      const c10::AutoGradMode as_in_the_call(request.modes_.grad);
+      Writer out = messenger_.make_writer();
+      out.set_device_map(way_back);
+      if (!request.arguments().host_target().is_cpu()) {
+        out.send_unmapped_to_cpu();  // The handler has brought the arguments from there.
+      }
+      out.message().header = make_header(ServiceId::Client, ReplyKind::Value, request.id());
+      value->type->encode(out, value->object.get());
+      out.check_size();
+      *value = {};  // What only the result held need not be copied.
+      message = messenger_.finish(std::move(out), caller, request.scope_);
+    } catch (...) {
+      result = failure_to("send the result");
+    }
+  }
+  if (auto* failure = std::get_if<Failure>(&result)) {
+    // The caller would have to drop this worker for a message over the limit.
+    failure->shorten(messenger_.limits().max_message_bytes);
+    message = {make_header(ServiceId::Client, ReplyKind::Failure, request.id()), pack(*failure)};
+  } else if (caller != members_.own_rank()) {
+    messenger_.charge(caller, Window::Replies, message);
+  }
+  message.header.lane = lane;
+  request.succeeded_ = std::holds_alternative<Value>(result);
+  request.bytes_sent_ = message.total_bytes();
+  trace(TraceKind::ReplySent, request);
+  messenger_.send(caller, std::move(message));
+}
+
+void Server::acknowledge(const Request& request) {
+  messenger_.send(request.from(), {make_header(ServiceId::Client, ReplyKind::Value, request.id())});
+}
+
+void Server::close(Request& request) {
+  trace(request.succeeded_ ? TraceKind::RequestEnd : TraceKind::RequestFailed, request,
+        request.bytes_sent_);
+  const auto now = Clock::now();
+  const auto started = std::min(request.started_.load(std::memory_order_relaxed), now);
+  {
+    const std::scoped_lock lock(mutex_);
+    cancellations_.erase({request.from(), request.id()});
+    open_.back()->index_among_open_ = request.index_among_open_;
+    open_[request.index_among_open_] = open_.back();
+    open_.pop_back();
+    counters_.count({request.function_.load(std::memory_order_relaxed), request.from(),
+                     request.succeeded_, request.bytes_sent_, request.message_.bytes,
+                     now - request.arrived_, started - request.arrived_});
+  }
+  // A call that ended in time has not been given up, however long a promise remembers it.
+  if (const auto& cancellation = request.scope_.cancellation;
+      cancellation.use_count() > 1 && !cancellation->caller_gave_up()) {
+    request.set_deadline(kNoDeadline);
+  }
+  messenger_.give_back(request.from(), request.message_.charge);
+}
+
+void Server::on_cancellation(const CallId& call, CancelKind kind) {
+  using enum CancelKind;
+  std::unique_lock lock(mutex_);
+  auto found = cancellations_.find(call);
+  if (found == cancellations_.end()) {
+    if (kind == Cancel || kind == Expire) {
+      return;  // The request is over.
+    }
+    found = cancellations_.emplace(call, std::make_shared<Cancellation>()).first;
+    runtime_.timers().schedule(Clock::now() + kLongestTransfer,
+                               [this, call] { forget_cancellation(call); });
   }
   const auto cancellation = found->second;
   lock.unlock();
-  kind == Kind::Expire || kind == Kind::ExpireEarly ? cancellation->expire()
-                                                    : cancellation->cancel();
-}
-
-void OpenRequests::on_stop() {
-  std::unique_lock lock(mutex_);
-  const auto open = requests_;
-  lock.unlock();
-  for (const auto& [key, cancellation] : open) {
+  if (kind == Expire || kind == ExpireEarly) {
+    cancellation->expire();
+  } else {
     cancellation->cancel();
   }
 }
 
-void OpenRequests::on_peer_lost(Rank peer) {
-  std::vector<std::shared_ptr<Cancellation>> theirs;
+void Server::outlive_caller(Request& request) {
+  request.set_deadline(kNoDeadline);
+  forget_cancellation({request.from(), request.id()});
+}
+
+void Server::forget_cancellation(const CallId& call) {
+  const std::scoped_lock lock(mutex_);
+  cancellations_.erase(call);
+}
+
+std::shared_ptr<Cancellation> Server::cancellation_of(Rank caller, uint64_t call) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = cancellations_.find({caller, call});
+  return found == cancellations_.end() ? nullptr : found->second;
+}
+
+void Server::on_peer_lost(Rank peer) {
+  resume_held(peer);
   std::unique_lock lock(mutex_);
-  for (auto next = requests_.lower_bound({peer, 0});
-       next != requests_.end() && next->first.first == peer; ++next) {
-    theirs.push_back(next->second);
-  }
-  book_.retire(peer);
+  const std::map theirs(cancellations_.lower_bound({peer, 0}),
+                        cancellations_.lower_bound({peer + 1, 0}));
+  counters_.retire(peer);
   lock.unlock();
-  for (const auto& cancellation : theirs) {
+  for (const auto& [call, cancellation] : theirs) {
     cancellation->cancel();
   }
+}
+
+void Server::on_stop() {
+  resume_held(std::nullopt);
+  std::unique_lock lock(mutex_);
+  const auto all = cancellations_;
+  lock.unlock();
+  for (const auto& [call, cancellation] : all) {
+    cancellation->cancel();
+  }
+}
+
+bool Server::replies_fit(Rank caller) const {
+  return messenger_.has_room(caller, Window::Replies) || runtime_.stopped() ||
+         members_.is_lost(caller);
+}
+
+bool Server::hold_until_replies_fit(Rank caller, Task resume) {
+  const std::scoped_lock lock(held_mutex_);
+  const bool is_full = !replies_fit(caller);
+  if (is_full) {
+    held_.emplace(caller, std::move(resume));
+  }
+  return is_full;
+}
+
+void Server::resume_held(std::optional<Rank> caller) {
+  std::vector<Task> resumed;
+  std::unique_lock lock(held_mutex_);
+  auto [next, end] = caller ? held_.equal_range(*caller) : std::pair(held_.begin(), held_.end());
+  while (next != end) {
+    if (const auto entry = next++; replies_fit(entry->first)) {
+      resumed.push_back(std::move(held_.extract(entry).mapped()));
+    }
+  }
+  lock.unlock();
+  for (Task& resume : resumed) {
+    resume();
+  }
+}
+
+void Server::count_as(Request& request, const FunctionInfo& operation) const {
+  request.function_.store(&operation, std::memory_order_release);
+  trace(TraceKind::RequestNamed, request);
+}
+
+void Server::trace(TraceKind kind, const Request& request, uint64_t amount) const {
+  if (TraceSink* tracer = runtime_.tracer()) [[unlikely]] {
+    tracer->record(kind, Clock::now(), request.from(), request.id(), amount,
+                   request.function_.load()->name);
+  }
+}
+
+void Server::add_stats(Stats& stats) const {
+  std::vector<OpenCall> open;
+  std::unique_lock lock(mutex_);
+  for (const Request* request : open_) {
+    const bool is_queued = request->started_.load(std::memory_order_relaxed) == kNoDeadline;
+    open.push_back({request->function_.load(std::memory_order_acquire), request->from(),
+                    is_queued ? CallState::Queued : CallState::Running, request->arrived_});
+  }
+  CallCounters counters = counters_;
+  lock.unlock();
+  std::move(counters).report(std::move(open), stats);
 }
 
 }  // namespace tensorcall::detail

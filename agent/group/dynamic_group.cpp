@@ -1,9 +1,7 @@
 #include <algorithm>
 #include <set>
 
-#include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/group/dynamic_group.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -16,7 +14,7 @@ Message group_message(const Header& header, Bytes body) {
   return {.header = header, .body = std::move(body), .may_meet_stranger = true};
 }
 
-/// Why the two cannot both be members. Empty if they can.
+/// Returns why the two cannot both be members, or nothing if they can.
 std::string conflict_between(const WorkerInfo& member, const WorkerInfo& newcomer) {
   if (member.name == newcomer.name) {
     return "a live member is named '" + member.name + "' already";
@@ -30,14 +28,22 @@ std::string conflict_between(const WorkerInfo& member, const WorkerInfo& newcome
 }  // namespace
 
 struct DynamicGroup::Welcome {
-  /// Why the newcomer may not join. Empty if it may.
+  /// This says why the newcomer may not join, and is empty if it may.
   std::string conflict;
   bool has_joined = false;
   std::vector<Rank> live_members;
 };
 
-DynamicGroup::DynamicGroup(AgentCore& agent, std::unique_ptr<Directory> directory)
-    : agent_(agent), store_(std::move(directory)) {
+DynamicGroup::DynamicGroup(Runtime& runtime, Membership& members, Transport& transport,
+                           Messenger& messenger, Client& client, MemberEvents& events,
+                           std::unique_ptr<Directory> directory)
+    : runtime_(runtime),
+      members_(members),
+      transport_(transport),
+      messenger_(messenger),
+      client_(client),
+      events_(events),
+      store_(std::move(directory)) {
   for (const Listing& listing : store_.directory().earlier_members()) {
     learn_of(listing);
   }
@@ -45,9 +51,8 @@ DynamicGroup::DynamicGroup(AgentCore& agent, std::unique_ptr<Directory> director
 
 void DynamicGroup::learn_of(const Listing& listing) {
   check_worker_name(listing.contact.name);
-  agent_.transport().add_peer(listing.id, listing.contact);
-  agent_.members().introduce(listing.id, {listing.contact.name, listing.rank},
-                             listing.contact.endpoint);
+  transport_.add_peer(listing.id, listing.contact);
+  members_.introduce(listing.id, {listing.contact.name, listing.rank}, listing.contact.endpoint);
 }
 
 void DynamicGroup::join() {
@@ -86,8 +91,8 @@ std::map<Rank, FuturePtr> DynamicGroup::announce_leaving() {
 }
 
 std::vector<Rank> DynamicGroup::others() const {
-  std::vector<Rank> ranks = agent_.members().list(Standing::Introduced, Standing::Leaving);
-  std::erase(ranks, agent_.rank());
+  std::vector<Rank> ranks = members_.list(Standing::Introduced, Standing::Leaving);
+  std::erase(ranks, members_.own_rank());
   return ranks;
 }
 
@@ -96,18 +101,19 @@ std::map<Rank, FuturePtr> DynamicGroup::ask(const std::vector<Rank>& ranks, Kind
   std::map<Rank, FuturePtr> answers;
   for (const Rank member : ranks) {
     std::unique_lock lock(mutex_);
-    if (!agent_.stopped() && !agent_.members().is_lost(member)) {
+    if (!runtime_.stopped() && !members_.is_lost(member)) {
       answers[member] = questions_[{member, question}] = std::make_shared<FutureState>();
       lock.unlock();
-      agent_.send(member, group_message(make_header(kService, question), body));
+      messenger_.send(member, group_message(make_header(ServiceId::Group, question), body));
     }
   }
   return answers;
 }
 
 void DynamicGroup::answer(Rank to, Kind question, Bytes body) {
-  const Header header = make_header(kService, Kind::Answer, static_cast<uint64_t>(question));
-  agent_.send(to, group_message(header, std::move(body)));
+  const Header header =
+      make_header(ServiceId::Group, Kind::Answer, static_cast<uint64_t>(question));
+  messenger_.send(to, group_message(header, std::move(body)));
 }
 
 std::vector<FuturePtr> DynamicGroup::take_questions(Rank member, std::optional<Kind> question) {
@@ -128,7 +134,7 @@ std::map<Rank, Bytes> DynamicGroup::wait_for(const std::map<Rank, FuturePtr>& an
   std::map<Rank, Bytes> bodies;
   for (const auto& [member, future] : answers) {
     if (!future->wait_until(store_.directory().deadline())) {
-      const std::string& name = agent_.members().name(member);
+      const std::string& name = members_.name(member);
       throw TimeoutError("joining the group timed out after " +
                              to_text(store_.directory().config().timeout) + ", waiting for " + name,
                          name);
@@ -158,7 +164,7 @@ void DynamicGroup::on_message(Inbound message) {
 }
 
 void DynamicGroup::on_introduction(Rank from, const Listing& listing) {
-  if (listing.id != from || agent_.members().contains(from)) {
+  if (listing.id != from || members_.contains(from)) {
     Reader::fail("a newcomer has the id of another");
   }
   Welcome welcome;
@@ -168,10 +174,10 @@ void DynamicGroup::on_introduction(Rank from, const Listing& listing) {
     store_.add_member(listing);
     welcome.has_joined = joined_ && !leaving_;
     if (!leaving_) {
-      welcome.conflict = conflict_between(agent_.members().self(), agent_.members().info(from));
+      welcome.conflict = conflict_between(members_.self(), members_.info(from));
     }
   }
-  welcome.live_members = agent_.members().list(Standing::Introduced, Standing::Leaving);
+  welcome.live_members = members_.list(Standing::Introduced, Standing::Leaving);
   answer(from, Kind::Introduce, pack(welcome));
 }
 
@@ -188,34 +194,39 @@ void DynamicGroup::on_answer(Rank from, Kind question, Bytes body) {
 }
 
 void DynamicGroup::admit(Rank member) {
-  Membership& members = agent_.members();
-  const WorkerInfo& newcomer = members.info(member);
+  const WorkerInfo& newcomer = members_.info(member);
   const auto clashes = [&](Rank other) {
-    return !conflict_between(members.info(other), newcomer).empty();
+    return !conflict_between(members_.info(other), newcomer).empty();
   };
-  if (members.standing(member) != Standing::Introduced || clashes(agent_.rank())) {
+  if (members_.standing(member) != Standing::Introduced || clashes(members_.own_rank())) {
     return;
   }
   // Of two that clash, the later has found the earlier dead, which this worker has yet to notice.
-  std::vector<Rank> rivals = members.list(Standing::Present, Standing::Present);
+  std::vector<Rank> rivals = members_.list(Standing::Present, Standing::Present);
   std::erase_if(rivals, [&](Rank other) { return !clashes(other); });
   if (std::ranges::any_of(rivals, [&](Rank other) { return other > member; })) {
     return;
   }
   for (const Rank other : rivals) {
-    agent_.transport().drop_peer(other, "another worker has taken its name or rank");
+    transport_.drop_peer(other, "another worker has taken its name or rank");
   }
-  members.admit(member);
-  agent_.monitor().on_join(member);
-  agent_.events().post_join(newcomer);
+  members_.admit(member);
+  events_.report_join(member);
 }
 
 void DynamicGroup::on_leaving(Rank from) {
-  agent_.note_leaving(from);
-  std::vector<FuturePtr> awaited = agent_.service<Caller>().pending_calls(from);
+  const bool was_present = members_.standing(from) == Standing::Present;
+  if (members_.takes_calls(from)) {
+    members_.mark_leaving(from);
+    client_.on_credit(from);  // Calls that wait for room in its window are refused now.
+  }
+  if (was_present) {
+    events_.report_loss(from);
+  }
+  std::vector<FuturePtr> awaited = client_.pending_calls(from);
   awaited.push_back(store_.suspect_vacancy());
   when_all_end(awaited)->on_done(
-      [agent = agent_.shared_from_this(), this, from] { answer(from, Kind::Leaving); });
+      [agent = runtime_.shared_from_this(), this, from] { answer(from, Kind::Leaving); });
 }
 
 void DynamicGroup::on_peer_lost(Rank peer) {

@@ -5,7 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include <tensorcall/agent/calls/service.h>
+#include <tensorcall/agent/calls/client.h>
+#include <tensorcall/agent/group/member_events.h>
 #include <tensorcall/agent/group/store_keeper.h>
 
 namespace tensorcall::detail {
@@ -27,11 +28,10 @@ namespace tensorcall::detail {
 /// One thread joins, and one leaves. `mutex_` guards the state.
 class DynamicGroup final : public Service {
  public:
-  static constexpr ServiceId kService = ServiceId::Group;
+  DynamicGroup(Runtime& runtime, Membership& members, Transport& transport, Messenger& messenger,
+               Client& client, MemberEvents& events, std::unique_ptr<Directory> directory);
 
-  DynamicGroup(AgentCore& agent, std::unique_ptr<Directory> directory);
-
-  /// Once the agent receives. Returns when all live members have admitted this one.
+  /// Returns when all live members have admitted this one. The agent must be receiving already.
   void join();
   /// Each future is done once its member expects nothing more of this one.
   std::map<Rank, FuturePtr> announce_leaving();
@@ -47,7 +47,7 @@ class DynamicGroup final : public Service {
   /// A future has the body of the answer, or no value if the member is lost first.
   std::map<Rank, FuturePtr> ask(const std::vector<Rank>& ranks, Kind question, const Bytes& body);
   void answer(Rank to, Kind question, Bytes body = {});
-  /// With no `question`, all that wait on the member.
+  /// With no `question`, this takes all that wait on the member.
   std::vector<FuturePtr> take_questions(Rank member, std::optional<Kind> question);
   std::map<Rank, Bytes> wait_for(const std::map<Rank, FuturePtr>& answers);
   std::vector<Rank> others() const;
@@ -58,7 +58,12 @@ class DynamicGroup final : public Service {
   void on_leaving(Rank from);
   void admit(Rank member);
 
-  AgentCore& agent_;
+  Runtime& runtime_;
+  Membership& members_;
+  Transport& transport_;
+  Messenger& messenger_;
+  Client& client_;
+  MemberEvents& events_;
 
   std::mutex mutex_;
   bool joined_ = false;

@@ -23,8 +23,6 @@ struct GatherOptions {
 
 namespace detail {
 
-class AgentCore;
-
 /// How to handle the values of one type, and a list of them.
 struct GatherType {
   Decoder decode_one;
@@ -47,10 +45,6 @@ const GatherType& gather_type() {
                                value_type<std::vector<T>>()};
   return type;
 }
-
-/// Returns the members' values as a vector, in the order of their ranks.
-Value all_gather(AgentCore& agent, const GatherOptions& options, const Value& mine,
-                 const GatherType& type);
 
 }  // namespace detail
 }  // namespace tensorcall

@@ -1,8 +1,6 @@
 #include <algorithm>
 
-#include <tensorcall/agent/calls/call.h>
 #include <tensorcall/agent/group/gatherer.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -19,20 +17,15 @@ const FunctionInfo& barrier_operation() {
 
 }  // namespace
 
-Value all_gather(AgentCore& agent, const GatherOptions& options, const Value& mine,
-                 const GatherType& type) {
-  return agent.service<Gatherer>().all_gather(options, mine, type);
-}
-
 Value Gatherer::all_gather(const GatherOptions& options, const Value& given,
                            const GatherType& type) {
-  agent_.check_running();
+  runtime_.check_running();
   deadline_after(options.timeout.value_or(Duration::zero()));  // A bad one must not use up a round.
   const std::vector<Rank> ranks = ranks_of(options);
   // The value stays in its mailbox after a timeout, and is part of the leader's own result.
-  const Value mine = deep_copy(given, type.decode_one, agent_.limits());
+  const Value mine = deep_copy(given, type.decode_one, limits_);
   const Bytes round = join_round(ranks, options.tag);
-  if (agent_.rank() != ranks.front()) {
+  if (members_.own_rank() != ranks.front()) {
     const FuturePtr all = ask({ranks.front(), options.timeout}, round, type.all, type.decode_all);
     post(round, mine, std::span(ranks).first(1));
     return all->value();
@@ -60,15 +53,14 @@ Value Gatherer::all_gather(const GatherOptions& options, const Value& given,
 }
 
 std::vector<Rank> Gatherer::ranks_of(const GatherOptions& options) const {
-  const Membership& members = agent_.members();
-  std::vector<Rank> ranks = options.members.empty() ? members.visible() : std::vector<Rank>();
+  std::vector<Rank> ranks = options.members.empty() ? members_.visible() : std::vector<Rank>();
   for (const Target& member : options.members) {
-    ranks.push_back(members.find(member));
+    ranks.push_back(members_.find(member));
   }
-  std::ranges::sort(ranks, {}, [&](Rank rank) { return members.info(rank).rank; });
+  std::ranges::sort(ranks, {}, [&](Rank rank) { return members_.info(rank).rank; });
   ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
-  if (std::ranges::find(ranks, agent_.rank()) == ranks.end()) {
-    throw UsageError(members.self().name + " is not among the members that it wants to meet");
+  if (std::ranges::find(ranks, members_.own_rank()) == ranks.end()) {
+    throw UsageError(runtime_.name() + " is not among the members that it wants to meet");
   }
   return ranks;
 }
@@ -77,7 +69,7 @@ Bytes Gatherer::join_round(const std::vector<Rank>& ranks, const std::string& ta
   const Bytes series = pack(std::pair(ranks, tag));
   const std::scoped_lock lock(mutex_);
   if (refusing_) {
-    throw UsageError(agent_.members().self().name + " cannot join a barrier after shutdown()");
+    throw UsageError(runtime_.name() + " cannot join a barrier after shutdown()");
   }
   Bytes round = series + pack(rounds_joined_[series]++);
   mailboxes_[round].joined = true;
@@ -86,8 +78,9 @@ Bytes Gatherer::join_round(const std::vector<Rank>& ranks, const std::string& ta
 
 FuturePtr Gatherer::ask(Destination member, const Bytes& round, const ValueType& type,
                         Decoder decode) {
-  Call call(agent_.shared_from_this(), member, {.service = kService, .lane = kGatherLane},
-            barrier_operation(), CallStyle::Barrier);
+  Call call(runtime_.shared_from_this(), member,
+            {.service = ServiceId::Gather, .lane = kGatherLane}, barrier_operation(),
+            CallStyle::Barrier);
   call.arguments().write(round);
   call.arguments().write(type.wire_name());
   return std::move(call).send(decode);
@@ -102,7 +95,7 @@ void Gatherer::post(const Bytes& round, const Result& content, std::span<const R
   const auto waiting = std::move(mailbox.waiting);
   mailbox.content = content;
   for (const Rank reader : readers) {
-    if (!agent_.members().is_lost(reader) &&
+    if (!members_.is_lost(reader) &&
         std::ranges::find(waiting, reader, &Request::from) == waiting.end()) {
       mailbox.readers.insert(reader);
     }
@@ -117,8 +110,8 @@ void Gatherer::post(const Bytes& round, const Result& content, std::span<const R
 }
 
 void Gatherer::on_message(Inbound message) {
-  auto request = std::make_shared<Request>(agent_, std::move(message));
-  request->count_as(barrier_operation());
+  auto request = server_.open(std::move(message));
+  server_.count_as(*request, barrier_operation());
   request->count_as_started();
   const auto round = request->arguments().read<Bytes>();
   std::unique_lock lock(mutex_);
@@ -139,19 +132,20 @@ void Gatherer::on_message(Inbound message) {
 }
 
 void Gatherer::answer(const RequestPtr& request, Result content, Fence fence) {
-  agent_.run_user_code([request, content = std::move(content), fence = std::move(fence)]() mutable {
-    fence.wait();
-    try {
-      const auto wanted = request->arguments().read<std::string>();
-      if (const auto* value = std::get_if<Value>(&content);
-          value != nullptr && value->type->wire_name() != wanted) {
-        throw ProtocolError("it gathers " + value->type->wire_name() + ", not " + wanted);
-      }
-    } catch (const ProtocolError& error) {
-      content = Failure{ErrorKind::Protocol, error.what()};
-    }
-    request->reply(std::move(content), kGatherLane);
-  });
+  runtime_.run_user_code(
+      [this, request, content = std::move(content), fence = std::move(fence)]() mutable {
+        fence.wait();
+        try {
+          const auto wanted = request->arguments().read<std::string>();
+          if (const auto* value = std::get_if<Value>(&content);
+              value != nullptr && value->type->wire_name() != wanted) {
+            throw ProtocolError("it gathers " + value->type->wire_name() + ", not " + wanted);
+          }
+        } catch (const ProtocolError& error) {
+          content = Failure{ErrorKind::Protocol, error.what()};
+        }
+        server_.reply(*request, std::move(content), kGatherLane);
+      });
 }
 
 void Gatherer::on_peer_lost(Rank peer) {
@@ -169,7 +163,7 @@ void Gatherer::on_peer_lost(Rank peer) {
   }
   lock.unlock();
   if (!finished.empty()) {
-    agent_.run_user_code([finished = std::move(finished)] {});
+    runtime_.run_user_code([finished = std::move(finished)] {});
   }
 }
 
@@ -192,7 +186,7 @@ void Gatherer::refuse_new_rounds() {
 }
 
 Failure Gatherer::refusal() const {
-  return {ErrorKind::Cancelled, agent_.members().self().name + " is stopping and never joined it"};
+  return {ErrorKind::Cancelled, runtime_.name() + " is stopping and never joined it"};
 }
 
 void Gatherer::release() {

@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include <tensorcall/agent/calls/call.h>
-#include <tensorcall/agent/calls/request.h>
+#include <tensorcall/agent/calls/server.h>
 #include <tensorcall/agent/group/gather.h>
 
 namespace tensorcall::detail {
@@ -22,10 +22,10 @@ namespace tensorcall::detail {
 /// Any thread may call any method. `mutex_` guards the tables.
 class Gatherer final : public Service {
  public:
-  static constexpr ServiceId kService = ServiceId::Gather;
+  Gatherer(Runtime& runtime, const Membership& members, Server& server, const Limits& limits)
+      : runtime_(runtime), members_(members), server_(server), limits_(limits) {}
 
-  explicit Gatherer(AgentCore& agent) : agent_(agent) {}
-
+  /// Returns the members' values as a vector, in the order of their ranks.
   Value all_gather(const GatherOptions& options, const Value& given, const GatherType& type);
   /// The worker has asked to stop. Rounds that it has not joined fail from now on.
   void refuse_new_rounds();
@@ -40,7 +40,7 @@ class Gatherer final : public Service {
     std::optional<Result> content;
     Fence fence;
     std::vector<RequestPtr> waiting;
-    /// Once there is content: those who have yet to ask for it, and still live.
+    /// These are the live members that have yet to ask for the content.
     std::set<Rank> readers;
   };
 
@@ -52,7 +52,10 @@ class Gatherer final : public Service {
   void answer(const RequestPtr& request, Result content, Fence fence = {});
   Failure refusal() const;
 
-  AgentCore& agent_;
+  Runtime& runtime_;
+  const Membership& members_;
+  Server& server_;
+  const Limits& limits_;
   std::mutex mutex_;
   std::unordered_map<Bytes, uint64_t> rounds_joined_;
   std::unordered_map<Bytes, Mailbox> mailboxes_;

@@ -1,17 +1,14 @@
 #include <thread>
 
-#include <tensorcall/agent/calls/client.h>
-#include <tensorcall/agent/group/dynamic_group.h>
 #include <tensorcall/agent/group/graceful_stop.h>
 #include <tensorcall/agent/runtime/waiting.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
 
 void GracefulStop::run(Deadline deadline) {
   deadline_ = deadline;
-  if (agent_.members().dynamic()) {
+  if (group_ != nullptr) {
     leave();
     return;
   }
@@ -19,20 +16,20 @@ void GracefulStop::run(Deadline deadline) {
     const Lock lock(mutex_);
     return verdict_;
   };
-  auto casualties = verdict();
-  for (Rank leader = 0; !casualties; ++leader, casualties = verdict()) {
-    if (leader == agent_.rank()) {
+  auto lost = verdict();
+  for (Rank leader = 0; !lost; ++leader, lost = verdict()) {
+    if (leader == members_.own_rank()) {
       lead();
     } else {
       follow(leader);
     }
   }
-  if (!casualties->empty()) {
+  if (!lost->empty()) {
     std::string text = "the group did not stop cleanly";
-    for (const Casualty& casualty : *casualties) {
-      text += "; " + casualty.description;
+    for (const LostWorker& worker : *lost) {
+      text += "; " + worker.description;
     }
-    throw PeerLostError(text, agent_.members().name(casualties->front().rank));
+    throw PeerLostError(text, members_.name(lost->front().rank));
   }
 }
 
@@ -43,16 +40,15 @@ bool GracefulStop::is_over() {
 
 void GracefulStop::leave() {
   // These come first, because they may call back.
-  wait_for(*when_all_end(agent_.service<Caller>().pending_calls(std::nullopt)),
-           "its own calls to finish");
-  for (const auto& [member, answer] : agent_.service<DynamicGroup>().announce_leaving()) {
-    wait_for(*answer, "the calls of " + agent_.members().name(member) + " to finish");
+  wait_for(*when_all_end(client_.pending_calls(std::nullopt)), "its own calls to finish");
+  for (const auto& [member, answer] : group_->announce_leaving()) {
+    wait_for(*answer, "the calls of " + members_.name(member) + " to finish");
   }
   wait_until_idle();
 }
 
 void GracefulStop::wait_for(FutureState& future, const std::string& awaited) const {
-  if (!future.wait_until(deadline_) || agent_.stopped()) {
+  if (!future.wait_until(deadline_) || runtime_.stopped()) {
     check_time(awaited);
   }
 }
@@ -65,38 +61,36 @@ void GracefulStop::lead() {
     }
     previous = std::move(latest);
   }
-  std::vector<Casualty> casualties;
-  const Membership& members = agent_.members();
-  for (const Rank rank : members.visible()) {
-    if (members.is_lost(rank)) {
-      casualties.push_back({rank, members.describe_loss(rank)});
+  std::vector<LostWorker> lost;
+  for (const Rank rank : members_.visible()) {
+    if (members_.is_lost(rank)) {
+      lost.push_back({rank, members_.describe_loss(rank)});
     }
   }
   // Closing before all have heard would look to them like the leader's death.
-  ask_all(Kind::Done, pack(casualties));
+  ask_all(Kind::Done, pack(lost));
   const Lock lock(mutex_);
-  verdict_ = std::move(casualties);
+  verdict_ = std::move(lost);
 }
 
 GracefulStop::Epochs GracefulStop::run_wave() {
   Epochs epochs = ask_all(Kind::Probe, {});
-  epochs[agent_.rank()] = wait_until_idle();
+  epochs[members_.own_rank()] = wait_until_idle();
   return epochs;
 }
 
 GracefulStop::Epochs GracefulStop::ask_all(Kind question, const Bytes& body) {
-  const Membership& members = agent_.members();
-  for (const Rank rank : members.visible()) {
-    if (rank != agent_.rank()) {
+  for (const Rank rank : members_.visible()) {
+    if (rank != members_.own_rank()) {
       send(rank, question, body);
     }
   }
   Lock lock(mutex_);
   while (true) {
     std::vector<std::string> silent;
-    for (const Rank rank : members.visible()) {
-      if (rank != agent_.rank() && !answers_.contains(rank) && !members.is_lost(rank)) {
-        silent.push_back(members.name(rank));
+    for (const Rank rank : members_.visible()) {
+      if (rank != members_.own_rank() && !answers_.contains(rank) && !members_.is_lost(rank)) {
+        silent.push_back(members_.name(rank));
       }
     }
     if (silent.empty()) {
@@ -111,19 +105,19 @@ GracefulStop::Epochs GracefulStop::ask_all(Kind question, const Bytes& body) {
 void GracefulStop::follow(Rank leader) {
   send(leader, Kind::Hello);  // Only a connection would show the leader's death.
   Lock lock(mutex_);
-  while (!verdict_ && !agent_.members().is_lost(leader)) {
+  while (!verdict_ && !members_.is_lost(leader)) {
     if (probed_by_.erase(leader) != 0) {
       lock.unlock();
       send(leader, Kind::Report, pack(wait_until_idle()));
       lock.lock();
     } else {
-      check_time(agent_.members().name(leader) + " to find every worker finished");
+      check_time(members_.name(leader) + " to find every worker finished");
       sleep_on(changed_, lock, deadline_);
     }
   }
   // The leader closes once all have heard. To close sooner would look like a death to the rest.
   const Deadline enough = std::min(deadline_, Clock::now() + std::chrono::seconds(1));
-  while (!agent_.members().is_lost(leader) && !agent_.stopped() && Clock::now() < enough) {
+  while (!members_.is_lost(leader) && !runtime_.stopped() && Clock::now() < enough) {
     sleep_on(changed_, lock, enough);
   }
 }
@@ -132,7 +126,7 @@ uint64_t GracefulStop::wait_until_idle() {
   // Polling here spares every call the cost of announcing its end.
   using namespace std::chrono_literals;
   for (Duration pause = 100us;; pause = std::min<Duration>(2 * pause, 20ms)) {
-    if (const auto epoch = agent_.idle_epoch()) {
+    if (const auto epoch = idle_epoch_()) {
       return *epoch;
     }
     check_time("its own calls and handlers to finish");
@@ -153,7 +147,7 @@ void GracefulStop::on_message(Inbound message) {
       answers_[message.from] = unpack<uint64_t>(message.in);
       break;
     case Kind::Done:
-      verdict_ = unpack<std::vector<Casualty>>(message.in);
+      verdict_ = unpack<std::vector<LostWorker>>(message.in);
       send(message.from, Kind::Goodbye);
       break;
     case Kind::Goodbye:
@@ -164,12 +158,12 @@ void GracefulStop::on_message(Inbound message) {
 }
 
 void GracefulStop::send(Rank to, Kind kind, Bytes body) {
-  agent_.send(to, {make_header(kService, kind), std::move(body)});
+  messenger_.send(to, {make_header(ServiceId::Stop, kind), std::move(body)});
 }
 
 void GracefulStop::check_time(const std::string& awaited) const {
-  const std::string& self = agent_.members().self().name;
-  if (agent_.stopped()) {
+  const std::string& self = runtime_.name();
+  if (runtime_.stopped()) {
     throw CancelledError(self + " was stopped while its shutdown waited for " + awaited, self);
   }
   if (Clock::now() >= deadline_) {

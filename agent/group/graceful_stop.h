@@ -1,12 +1,13 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <set>
 
-#include <tensorcall/agent/calls/service.h>
+#include <tensorcall/agent/group/dynamic_group.h>
 
 namespace tensorcall::detail {
 
@@ -22,14 +23,23 @@ namespace tensorcall::detail {
 /// One thread calls `run`. Messages only fill in the state under `mutex_` and wake it.
 class GracefulStop final : public Service {
  public:
-  static constexpr ServiceId kService = ServiceId::Stop;
+  /// While the agent is idle, this returns a number that changes whenever it starts any work.
+  using IdleEpoch = std::function<std::optional<uint64_t>()>;
 
-  explicit GracefulStop(AgentCore& agent) : agent_(agent) {}
+  /// `group` is null in a fixed group.
+  GracefulStop(const Runtime& runtime, const Membership& members, Messenger& messenger,
+               const Client& client, DynamicGroup* group, IdleEpoch idle_epoch)
+      : runtime_(runtime),
+        members_(members),
+        messenger_(messenger),
+        client_(client),
+        group_(group),
+        idle_epoch_(std::move(idle_epoch)) {}
 
   /// Throws a TimeoutError, or in a fixed group a PeerLostError after the survivors have come to
   /// rest.
   void run(Deadline deadline);
-  /// Whether the group has agreed to stop, so that a peer's end is no loss.
+  /// Returns whether the group has agreed to stop, so that a peer's end is no loss.
   bool is_over();
 
   void on_message(Inbound message) override;
@@ -41,7 +51,7 @@ class GracefulStop final : public Service {
   using Epochs = std::map<Rank, uint64_t>;
   using Lock = std::unique_lock<std::mutex>;
 
-  struct Casualty {
+  struct LostWorker {
     Rank rank;
     std::string description;
   };
@@ -59,14 +69,19 @@ class GracefulStop final : public Service {
   void check_time(const std::string& awaited) const;
   void wake();
 
-  AgentCore& agent_;
+  const Runtime& runtime_;
+  const Membership& members_;
+  Messenger& messenger_;
+  const Client& client_;
+  DynamicGroup* const group_;
+  const IdleEpoch idle_epoch_;
   Deadline deadline_ = kNoDeadline;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   Epochs answers_;
   std::set<Rank> probed_by_;
-  std::optional<std::vector<Casualty>> verdict_;
+  std::optional<std::vector<LostWorker>> verdict_;
 };
 
 }  // namespace tensorcall::detail

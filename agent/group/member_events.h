@@ -4,36 +4,38 @@
 #include <functional>
 #include <mutex>
 
-#include <tensorcall/agent/runtime/worker.h>
+#include <tensorcall/agent/calls/membership.h>
+#include <tensorcall/agent/runtime/runtime.h>
 
 namespace tensorcall::detail {
-
-class AgentCore;
 
 struct MemberCallbacks {
   std::function<void(const WorkerInfo&)> on_join;
   std::function<void(const PeerLoss&)> on_loss;
 };
 
-/// Runs the user's callbacks for joins and losses on the pool, in order and one at a time.
-/// Any thread may call any method.
+/// Reports joins and losses: in the log, in the trace, and to the user's callbacks, which run on
+/// the pool in order and one at a time. Any thread may call any method.
 class MemberEvents {
  public:
-  MemberEvents(AgentCore& agent, MemberCallbacks callbacks)
-      : agent_(agent), callbacks_(std::move(callbacks)) {}
+  MemberEvents(Runtime& runtime, const Membership& members, MemberCallbacks callbacks)
+      : runtime_(runtime), members_(members), callbacks_(std::move(callbacks)) {}
 
-  /// Events wait for this, since a worker that is still joining must make no calls.
+  /// The callbacks wait for this, since a worker that is still joining must make no calls.
   void start();
-  void post_join(const WorkerInfo& worker);
-  void post_loss(const PeerLoss& loss);
-  /// Once the agent's threads are gone: lets go of what the callbacks hold.
+  void report_join(Rank peer);
+  /// The membership must have the cause already.
+  void report_loss(Rank peer);
+  /// Lets go of what the callbacks hold, once the agent's threads are gone.
   void release() { callbacks_ = {}; }
 
  private:
+  void record(TraceKind kind, Rank peer, const std::string& text) const;
   void post(std::function<void()> event);
   void run();
 
-  AgentCore& agent_;
+  Runtime& runtime_;
+  const Membership& members_;
   MemberCallbacks callbacks_;
   std::mutex mutex_;
   std::deque<std::function<void()>> queue_;

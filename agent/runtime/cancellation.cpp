@@ -1,24 +1,25 @@
 #include <tensorcall/agent/runtime/cancellation.h>
+#include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/agent/runtime/this_call.h>
 #include <tensorcall/base/error.h>
-#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall {
 namespace detail {
 
-void Cancellation::cancel() {
+bool Cancellation::cancel() {
   std::unique_lock lock(mutex_);
-  happened_ = true;
+  const bool had_happened = happened_.exchange(true);
   const auto nested = std::exchange(nested_, {});
   lock.unlock();
   for (const auto& weak : nested) {
-    if (const FuturePtr call = weak.lock()) {
+    if (const auto call = weak.lock()) {
       call->cancel();
     }
   }
+  return !had_happened;
 }
 
-void Cancellation::pass_on_to(const FuturePtr& call) {
+void Cancellation::pass_on_to(const std::shared_ptr<WaitNode>& call) {
   if (const std::scoped_lock lock(mutex_); !happened_) {
     std::erase_if(nested_, [](const auto& weak) { return weak.expired(); });
     nested_.push_back(call);

@@ -2,19 +2,17 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
-#include <vector>
 
-#include <tensorcall/agent/runtime/future_state.h>
+#include <tensorcall/agent/runtime/wait_node.h>
 
 namespace tensorcall::detail {
 
 /// Whether the caller of a request has given up on it. It is also the request's node in the
 /// wait-for graph. Any thread may call any method.
-class Cancellation : public WaitNode {
+class Cancellation final : public WaitNode {
  public:
   bool happened() const { return happened_; }
-  void cancel();
+  bool cancel() override;
   /// The caller's deadline has passed, which is sooner than the callee's if the request was held
   /// up.
   bool expired() const { return expired_; }
@@ -24,13 +22,13 @@ class Cancellation : public WaitNode {
   bool caller_gave_up() const { return happened_ || expired_ || Clock::now() >= deadline_.load(); }
 
   /// Has a call that the request's handler made cancelled along with it.
-  void pass_on_to(const FuturePtr& call);
+  void pass_on_to(const std::shared_ptr<WaitNode>& call);
 
  private:
   std::atomic<bool> happened_ = false;
   std::atomic<bool> expired_ = false;
   std::atomic<Deadline> deadline_ = kNoDeadline;
-  std::vector<std::weak_ptr<FutureState>> nested_;
+  Nodes nested_;
 };
 
 }  // namespace tensorcall::detail

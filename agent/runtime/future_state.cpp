@@ -4,26 +4,25 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/runtime/cancellation.h>
 #include <tensorcall/agent/runtime/future_state.h>
+#include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/agent/runtime/waiting.h>
 #include <tensorcall/base/error.h>
-#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 
-FutureState::FutureState(std::shared_ptr<AgentCore> agent) : agent_(std::move(agent)) {}
+FutureState::FutureState(std::shared_ptr<Runtime> agent) : agent_(std::move(agent)) {}
 
 FutureState::~FutureState() {
   if (fork_mark_.inherited()) {
     // Destroying these would wait for the parent's waiters, and end the parent's requests.
     std::construct_at(&completed_);
     std::construct_at(&callbacks_);
-  } else if (AgentCore* agent = NoUserCode::agent();
+  } else if (Runtime* agent = NoUserCode::agent();
              agent != nullptr && (value_.object || error_ || !callbacks_.empty())) {
-    agent->run_on_pool(
-        [value = std::move(value_), error = std::move(error_), tasks = std::move(callbacks_)] {});
+    run_on_pool(*agent, [value = std::move(value_), error = std::move(error_),
+                         tasks = std::move(callbacks_)] {});
   }
 }
 
@@ -88,7 +87,7 @@ bool FutureState::set_error(std::exception_ptr error) {
 }
 
 bool FutureState::cancel() {
-  return call_ != 0 && agent_->service<Caller>().cancel(call_);
+  return call_ != 0 && agent_->cancel_call(call_);
 }
 
 bool FutureState::wait_until(Deadline deadline, bool is_needed) {
@@ -184,7 +183,7 @@ void FutureState::continue_with(Continuation continuation) {
       object->continue_in_turn(std::move(scope), std::move(outcome), std::move(run));
       return;
     }
-    const std::shared_ptr<AgentCore> agent = scope.agent;
+    const std::shared_ptr<Runtime> agent = scope.agent;
     const TaskOrigin origin{scope.caller, TaskKind::Awaited};
     Task scoped = [scope = std::move(scope), run = std::move(run)]() mutable {
       const ScopeGuard guard(std::move(scope));
@@ -247,8 +246,8 @@ void forward(const FuturePtr& source, const FuturePtr& target) {
   };
   // Where it can, this stays on the completing thread, and so within the turn that made the value.
   source->on_done([pass_on = std::move(pass_on)]() mutable {
-    AgentCore* const receiving = NoUserCode::agent();
-    receiving != nullptr ? receiving->run_on_pool(std::move(pass_on)) : pass_on();
+    Runtime* const receiving = NoUserCode::agent();
+    receiving != nullptr ? run_on_pool(*receiving, std::move(pass_on)) : pass_on();
   });
 }
 

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include <tensorcall/agent/runtime/scope.h>
-#include <tensorcall/agent/runtime/task.h>
 #include <tensorcall/agent/runtime/thread_state.h>
 #include <tensorcall/agent/runtime/value.h>
 #include <tensorcall/agent/runtime/wait_node.h>
@@ -39,11 +38,11 @@ struct Continuation {
 };
 
 /// What the copies of a Future share. Any thread may call any method.
-class FutureState : public WaitNode {
+class FutureState final : public WaitNode {
  public:
   /// With an agent, waiters help it receive, and continuations have a pool to run on.
-  explicit FutureState(std::shared_ptr<AgentCore> agent = nullptr);
-  ~FutureState();
+  explicit FutureState(std::shared_ptr<Runtime> agent = nullptr);
+  ~FutureState() override;
 
   // Each returns false, and changes nothing, if the state is already done.
   bool set_value(Value value);
@@ -52,10 +51,10 @@ class FutureState : public WaitNode {
 
   /// Makes it the future of a call of its agent. Only before another thread can see it.
   void set_call(uint64_t call);
-  /// Returns whether it was a call's, and that has now ended as cancelled.
-  bool cancel();
+  /// Only the future of a call can be cancelled.
+  bool cancel() override;
 
-  const std::shared_ptr<AgentCore>& agent() const { return agent_; }
+  const std::shared_ptr<Runtime>& agent() const { return agent_; }
   const ForkMark& fork_mark() const { return fork_mark_; }
 
   /// Notes that the call which `scope` serves waits for this, if it is a promise's future.
@@ -85,7 +84,7 @@ class FutureState : public WaitNode {
   bool complete(Store store);
   void decode();
 
-  const std::shared_ptr<AgentCore> agent_;
+  const std::shared_ptr<Runtime> agent_;
   const ForkMark fork_mark_;
   uint64_t call_ = 0;
   std::atomic<bool> done_ = false;

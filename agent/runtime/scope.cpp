@@ -2,7 +2,6 @@
 
 #include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/agent/runtime/scope.h>
-#include <tensorcall/rpc/agent_core.h>
 
 namespace tensorcall::detail {
 
@@ -18,7 +17,7 @@ CallScope exchange_scope(CallScope scope) {
   return std::exchange(current_scope(), std::move(scope));
 }
 
-CallScope scope_for(std::shared_ptr<AgentCore> agent) {
+CallScope scope_for(std::shared_ptr<Runtime> agent) {
   const CallScope& current = current_scope();
   if (current.agent == agent) {
     return current;
@@ -28,9 +27,16 @@ CallScope scope_for(std::shared_ptr<AgentCore> agent) {
   return scope;
 }
 
-std::shared_ptr<AgentCore> scope_agent() {
+std::shared_ptr<Runtime> scope_agent() {
   const auto& agent = current_scope().agent;
-  return agent ? agent : oldest_live_agent();
+  return agent ? agent : Runtime::oldest();
+}
+
+void run_on_pool(Runtime& agent, Task task) {
+  agent.pool().submit([task = std::move(task), agent = agent.shared_from_this()]() mutable {
+    const ScopeGuard guard(scope_for(std::move(agent)));
+    task();
+  });
 }
 
 }  // namespace tensorcall::detail

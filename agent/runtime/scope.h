@@ -4,12 +4,13 @@
 #include <memory>
 #include <vector>
 
+#include <tensorcall/agent/runtime/task.h>
 #include <tensorcall/base/time.h>
 
 namespace tensorcall::detail {
 
-class AgentCore;
 class Cancellation;
+class Runtime;
 class Turns;
 
 /// Tokens of the method calls that caused this work, oldest first.
@@ -18,7 +19,7 @@ inline constexpr size_t kMaxCallChain = 256;
 
 /// What follows a piece of work into handlers, through continuations and across `co_await`.
 struct CallScope {
-  std::shared_ptr<AgentCore> agent;
+  std::shared_ptr<Runtime> agent;
   /// The autograd context, or 0. The agent only carries it.
   uint64_t context = 0;
   Deadline deadline = kNoDeadline;
@@ -54,9 +55,13 @@ class ScopeGuard {
 };
 
 /// This thread's scope, as it applies to work on `agent`. Contexts and chains belong to one agent.
-CallScope scope_for(std::shared_ptr<AgentCore> agent);
+CallScope scope_for(std::shared_ptr<Runtime> agent);
 
 /// The scope's agent, or else the oldest live one. Throws a UsageError if there is neither.
-std::shared_ptr<AgentCore> scope_agent();
+std::shared_ptr<Runtime> scope_agent();
+
+/// Runs a task on the agent's pool, where it may block and make calls. So may the destructors of
+/// what it holds.
+void run_on_pool(Runtime& agent, Task task);
 
 }  // namespace tensorcall::detail

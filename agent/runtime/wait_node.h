@@ -10,7 +10,6 @@
 #include <c10/util/FunctionRef.h>
 
 #include <tensorcall/agent/runtime/scope.h>
-#include <tensorcall/agent/runtime/task.h>
 
 namespace tensorcall::detail {
 
@@ -24,7 +23,7 @@ class WaitNode : public std::enable_shared_from_this<WaitNode> {
   using Nodes = std::vector<std::weak_ptr<WaitNode>>;
   /// It needs the reply to a call.
   struct Reply {
-    const AgentCore* agent;
+    const Runtime* agent;
     uint64_t call;
   };
   /// It is queued at an object.
@@ -46,6 +45,10 @@ class WaitNode : public std::enable_shared_from_this<WaitNode> {
    private:
     WaitNode* outer_;
   };
+
+  virtual ~WaitNode() = default;
+  /// Gives the work up. Returns false if it has ended already, or cannot be given up.
+  virtual bool cancel() = 0;
 
   void set_awaited(Awaited awaited);
   Awaited awaited() const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -8,11 +9,12 @@
 #include <string>
 
 #include <tensorcall/agent/calls/call_counters.h>
+#include <tensorcall/agent/runtime/trace_sink.h>
+#include <tensorcall/agent/telemetry/status_protocol.h>
 #include <tensorcall/transport/rendezvous/group_config.h>
 
 namespace tensorcall::detail {
 
-class AgentCore;
 class StatusServer;
 class Tracer;
 
@@ -36,8 +38,6 @@ struct MonitorConfig {
 /// The agent calls `start` and the three that stop, one at a time. Any thread may call the rest.
 class Monitor {
  public:
-  enum class Phase : uint8_t { Serving, AwaitingOthers, Stopping };
-
   /// Shows work that is not a call in the stats and the trace, while this lives.
   class Span {
    public:
@@ -53,31 +53,29 @@ class Monitor {
     std::list<OpenCall>::iterator entry_;
   };
 
-  Monitor(AgentCore& agent, MonitorConfig config);
+  /// `stats` gives those of the whole agent.
+  Monitor(const Membership& members, MonitorConfig config, std::function<Stats()> stats);
   ~Monitor();
 
-  /// Null unless a trace is being recorded.
-  Tracer* tracer() const { return tracer_.get(); }
-  Phase phase() const { return phase_; }
+  /// Returns null unless a trace is being recorded.
+  TraceSink* tracer() const;
   void add_stats(Stats& stats) const;
 
   /// `mark` is `AgentConfig::mark`.
   void start(const Descriptor& mark);
-  void on_join(Rank peer);
-  /// After the membership has the cause.
-  void on_loss(Rank peer);
   void on_shutdown();
   /// Lets go of the group's meeting place. A stop that hangs can still be seen.
   void begin_stop();
   void end_stop();
-  /// For a process that exits without a stop.
+  /// A process that exits without a stop calls this.
   void freeze();
 
  private:
-  AgentCore& agent_;
+  const Membership& members_;
   MonitorConfig config_;
+  const std::function<Stats()> stats_;
   std::unique_ptr<Tracer> tracer_;
-  std::atomic<Phase> phase_ = Phase::Serving;
+  std::atomic<WorkerPhase> phase_ = WorkerPhase::Serving;
   std::atomic<uint64_t> spans_ = 0;
   mutable std::mutex mutex_;  // Guards the next.
   std::list<OpenCall> open_spans_;

@@ -15,7 +15,7 @@ bool StatusEnvelope::is_signed_by(const Signer& signer) const {
   return signer.verify(statement_of(*this), signature);
 }
 
-Bytes seal_status_envelope(StatusDirection direction, Bytes content, const Signer* signer) {
+Bytes make_status_envelope(StatusDirection direction, Bytes content, const Signer* signer) {
   StatusEnvelope envelope{kStatusVersion, direction, std::move(content)};
   if (signer != nullptr) {
     envelope.signature = signer->sign(statement_of(envelope));

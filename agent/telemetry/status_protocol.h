@@ -5,8 +5,9 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/agent/telemetry/monitor.h>
+#include <tensorcall/agent/runtime/stats.h>
 #include <tensorcall/base/auth.h>
+#include <tensorcall/base/socket.h>
 #include <tensorcall/wire/pack.h>
 
 // How a worker is asked for its status. The asker names a snapshot by a fresh nonce, and fetches it
@@ -50,7 +51,7 @@ struct StatusEnvelope {
   bool is_signed_by(const Signer& signer) const;
 };
 
-Bytes seal_status_envelope(StatusDirection direction, Bytes content, const Signer* signer);
+Bytes make_status_envelope(StatusDirection direction, Bytes content, const Signer* signer);
 /// Throws a ProtocolError for any other datagram.
 StatusEnvelope open_status_envelope(const Bytes& datagram, StatusDirection direction);
 
@@ -65,6 +66,8 @@ struct StatusMember {
   bool has_left = false;
 };
 
+enum class WorkerPhase : uint8_t { Serving, AwaitingOthers, Stopping };
+
 struct StatusReport {
   std::string job;
   /// Where the group met. Empty if the user brought a process group.
@@ -73,7 +76,7 @@ struct StatusReport {
   Rank id = 0;
   std::string host = {};
   int64_t process = 0;
-  Monitor::Phase phase = Monitor::Phase::Serving;
+  WorkerPhase phase = WorkerPhase::Serving;
   Stats stats = {};
   std::vector<StatusMember> members = {};
 };

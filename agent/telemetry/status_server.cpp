@@ -5,7 +5,6 @@
 
 #include <tensorcall/agent/telemetry/local_workers.h>
 #include <tensorcall/agent/telemetry/status_server.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/transport/rendezvous/meeting_place.h>
 
 namespace tensorcall::detail {
@@ -16,24 +15,24 @@ constexpr size_t kMostSnapshots = 4;
 // Of a dynamic group, the latest to have joined.
 constexpr size_t kMostGoneMembers = 16;
 
-std::string place_of(const MonitorConfig& config) {
-  return config.group ? config.group->store.to_string() : "";
-}
-
 }  // namespace
 
-StatusServer::StatusServer(AgentCore& agent, const MonitorConfig& config, Descriptor own_socket,
-                           const Descriptor& mark)
-    : agent_(agent), config_(config), signer_(config.group ? config.group->token : "") {
-  sockets_.push_back(
-      bind_local_socket(local_status_name(config.job, place_of(config), agent.rank())));
+StatusServer::StatusServer(const Membership& members, std::string job,
+                           const std::optional<GroupConfig>& group, Descriptor own_socket,
+                           const Descriptor& mark, Describe describe)
+    : members_(members),
+      job_(std::move(job)),
+      place_(group ? group->store.to_string() : ""),
+      describe_(std::move(describe)),
+      signer_(group ? group->token : "") {
+  sockets_.push_back(bind_local_socket(local_status_name(job_, place_, members.own_rank())));
   if (own_socket) {
     own_endpoint_ = local_endpoint(own_socket);
     sockets_.push_back(std::move(own_socket));
   }
   own_sockets_ = sockets_.size();
-  if (config.group) {
-    attend_meeting_place(*config.group, mark);
+  if (group) {
+    attend_meeting_place(*group, mark);
   }
   thread_ = std::thread([this] { serve(); });
 }
@@ -43,7 +42,7 @@ StatusServer::~StatusServer() {
 }
 
 void StatusServer::attend_meeting_place(const GroupConfig& group, const Descriptor& mark) {
-  if (!group.dynamic && agent_.rank() != 0 && !group.store.is_file()) {
+  if (!group.dynamic && members_.own_rank() != 0 && !group.store.is_file()) {
     return;
   }
   GroupConfig impatient = group;
@@ -51,7 +50,7 @@ void StatusServer::attend_meeting_place(const GroupConfig& group, const Descript
   MeetingPlace place(std::move(impatient));
   if (group.store.is_file()) {
     place.visit();
-    place.append(kStatusKey, pack(StatusListing{config_.job, own_endpoint_}));
+    place.append(kStatusKey, pack(StatusListing{job_, own_endpoint_}));
     return;
   }
   if (mark) {
@@ -141,7 +140,7 @@ void StatusServer::answer(const Descriptor& socket, const Datagram& datagram) {
   // A stranger gets no signature to test guesses against.
   const bool is_refused = answer.nonce.empty();
   reply_to(socket, datagram,
-           seal_status_envelope(StatusDirection::Answer, pack(answer),
+           make_status_envelope(StatusDirection::Answer, pack(answer),
                                 is_refused || datagram.is_local ? nullptr : &signer_));
 }
 
@@ -162,19 +161,20 @@ const Bytes* StatusServer::find_snapshot(const StatusQuestion& question) {
 
 StatusReport StatusServer::make_report() const {
   using Standing = Membership::Standing;
-  const Membership& members = agent_.members();
-  StatusReport report{config_.job, place_of(config_), members.dynamic(),        agent_.rank(),
-                      host_name(), process_id(),      agent_.monitor().phase(), agent_.stats()};
-  std::vector<Rank> ranks = members.list(Standing::Present, Standing::Lost);
+  StatusReport report{job_,        place_,      members_.dynamic(), members_.own_rank(),
+                      host_name(), process_id()};
+  describe_(report);
+  std::vector<Rank> ranks = members_.list(Standing::Present, Standing::Lost);
   std::ranges::sort(ranks, std::greater());
   size_t gone = 0;
   for (const Rank rank : ranks) {
-    const bool is_gone = !members.takes_calls(rank);
-    const WorkerInfo& worker = members.info(rank);
-    if (worker.rank >= 0 && (!is_gone || !members.dynamic() || ++gone <= kMostGoneMembers)) {
+    const bool is_gone = !members_.takes_calls(rank);
+    const WorkerInfo& worker = members_.info(rank);
+    if (worker.rank >= 0 && (!is_gone || !members_.dynamic() || ++gone <= kMostGoneMembers)) {
       report.members.push_back(
-          {rank, worker, rank == agent_.rank() ? own_endpoint_ : members.status_endpoint(rank),
-           is_gone ? members.describe_loss(rank) : "", is_gone && members.has_left(rank)});
+          {rank, worker,
+           rank == members_.own_rank() ? own_endpoint_ : members_.status_endpoint(rank),
+           is_gone ? members_.describe_loss(rank) : "", is_gone && members_.has_left(rank)});
     }
   }
   return report;

@@ -1,12 +1,16 @@
 #pragma once
 
 #include <deque>
+#include <functional>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include <tensorcall/agent/calls/membership.h>
 #include <tensorcall/agent/telemetry/status_protocol.h>
 #include <tensorcall/base/datagram.h>
+#include <tensorcall/transport/rendezvous/group_config.h>
 
 namespace tensorcall::detail {
 
@@ -16,9 +20,12 @@ namespace tensorcall::detail {
 /// The state is that thread's, which the methods stop before they touch it.
 class StatusServer {
  public:
-  /// `own_socket` and `mark` may be empty. `config` must outlive this.
-  StatusServer(AgentCore& agent, const MonitorConfig& config, Descriptor own_socket,
-               const Descriptor& mark);
+  /// This fills in a report's phase and stats.
+  using Describe = std::function<void(StatusReport&)>;
+
+  /// `own_socket` and `mark` may be empty.
+  StatusServer(const Membership& members, std::string job, const std::optional<GroupConfig>& group,
+               Descriptor own_socket, const Descriptor& mark, Describe describe);
   StatusServer(const StatusServer&) = delete;
   StatusServer& operator=(const StatusServer&) = delete;
   ~StatusServer();
@@ -39,8 +46,10 @@ class StatusServer {
   const Bytes* find_snapshot(const StatusQuestion& question);
   StatusReport make_report() const;
 
-  AgentCore& agent_;
-  const MonitorConfig& config_;
+  const Membership& members_;
+  const std::string job_;
+  const std::string place_;
+  const Describe describe_;
   const Signer signer_;
   Endpoint own_endpoint_;
   /// The worker's own come first.

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
-#include <string_view>
 
+#include <tensorcall/agent/runtime/trace_sink.h>
 #include <tensorcall/agent/runtime/worker.h>
-#include <tensorcall/wire/message.h>
 
 // A worker's trace file is `kTraceMagic`, a TraceHeader and any number of TraceEvents, all in the
 // wire's encoding. It is only appended to, so one that was cut off is good up to its last event.
@@ -25,29 +23,6 @@ struct TraceHeader {
   /// One moment, in nanoseconds of the steady clock and of the wall clock.
   int64_t steady_time = 0;
   int64_t wall_time = 0;
-};
-
-/// What an event's `amount` is stands beside its kind.
-enum class TraceKind : uint8_t {
-  CallBegin,      // Bytes sent.
-  CallEnd,        // Bytes received.
-  CallFailed,     // Likewise.
-  RequestBegin,   // Bytes received.
-  RequestEnd,     // Bytes sent.
-  RequestFailed,  // Likewise.
-  RequestNamed,
-  HandlerBegin,
-  HandlerEnd,
-  ReplySent,
-  TransferSent,      // Bytes.
-  TransferReceived,  // Bytes.
-  SpanBegin,         // The context.
-  SpanEnd,
-  Join,
-  Loss,
-  Gap,   // Events that were dropped here.
-  Tick,  // Shows how long an idle or stuck worker lived.
-  Stop,
 };
 
 struct TraceEvent {

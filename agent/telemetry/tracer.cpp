@@ -101,7 +101,7 @@ bool Tracer::close() {
   if (!thread_.joinable()) {
     return !written_.valid();
   }
-  record(TraceKind::Stop, Clock::now(), 0, 0);
+  record(TraceKind::Stop, Clock::now(), 0, 0, 0, {});
   {
     const std::scoped_lock lock(mutex_);
     closed_ = true;

@@ -20,15 +20,15 @@ void prepare_trace_folder(const std::string& folder);
 /// call.
 ///
 /// Any thread may record, under any lock. `mutex_` guards all but the file, which is the thread's.
-class Tracer {
+class Tracer final : public TraceSink {
  public:
   Tracer(const std::string& folder, const std::string& job, const Membership& members);
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
-  ~Tracer();
+  ~Tracer() override;
 
-  void record(TraceKind kind, Clock::time_point time, Rank peer, uint64_t id, uint64_t amount = 0,
-              std::string_view name = {});
+  void record(TraceKind kind, Clock::time_point time, Rank peer, uint64_t id, uint64_t amount,
+              std::string_view name) override;
   /// Writes what is left. Later events are dropped. It gives up on a disk that does not answer, and
   /// then returns false: the thread still needs this object, which must never be destroyed.
   bool close();

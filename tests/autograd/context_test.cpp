@@ -126,7 +126,7 @@ TEST_CASE("A release that overtakes a call does not let it open the context agai
   LocalCluster workers(2, [&](Setup& worker) {
     serve_autograd(worker);
     worker.wrap = tamper([hold = released.get_future()](int, const Message& message) {
-      return message.header.service == ServiceId::Callee ? Fate{.hold = hold} : Fate{};
+      return message.header.service == ServiceId::Server ? Fate{.hold = hold} : Fate{};
     });
   });
   Future<Tensor> late;
@@ -135,7 +135,8 @@ TEST_CASE("A release that overtakes a call does not let it open the context agai
     late = rpc_async<&weigh>(1, leaf({5, 7}));
   }
   // The release has been acknowledged once nothing but the call is outstanding.
-  REQUIRE(eventually([&] { return workers[0].core()->service(ServiceId::Notices).idle(); }));
+  REQUIRE(eventually(
+      [&] { return detail::core_of(workers[0]).routes().at(ServiceId::Notices).idle(); }));
   released.set_value();
   CHECK(same(late.get(), values({10, 21})));
   CHECK(workers[1].stats().autograd_contexts == 0);
@@ -210,7 +211,7 @@ TEST_CASE("The bytes that close many open contexts grow with their number, and n
         return Fate{};
       });
     });
-    auto& contexts = workers[0].core()->service<detail::Contexts>();
+    auto& contexts = workers[0].core()->contexts();
     std::vector<ContextId> ids(count);
     for (ContextId& id : ids) {
       id = contexts.open();

@@ -13,8 +13,8 @@
 namespace tensorcall::test::closing {
 namespace {
 
+using detail::ContextTracker;
 using detail::Rank;
-using detail::Roster;
 
 constexpr Rank kRanks = 4;
 
@@ -24,12 +24,12 @@ TEST_CASE("In any order of calls and notices, a context closes everywhere, once,
     Rank from;
     Rank to;
     /// A call in a context, or a notice.
-    std::variant<uint64_t, Roster::Notice> content;
+    std::variant<uint64_t, ContextTracker::Notice> content;
   };
   for (unsigned seed = 0; seed < 200; ++seed) {
     CAPTURE(seed);
     std::mt19937 random(seed);
-    std::vector<Roster> rosters;
+    std::vector<ContextTracker> rosters;
     rosters.reserve(kRanks);
     for (Rank rank = 0; rank < kRanks; ++rank) {
       rosters.emplace_back(rank);
@@ -57,7 +57,7 @@ TEST_CASE("In any order of calls and notices, a context closes everywhere, once,
       } else if (!in_flight.empty()) {
         const auto [from, to, content] = take_any(in_flight, random);
         if (const auto* context = std::get_if<uint64_t>(&content); context == nullptr) {
-          rosters[to].receive(from, std::get<Roster::Notice>(content));
+          rosters[to].receive(from, std::get<ContextTracker::Notice>(content));
         } else if (rosters[to].note_received(*context, from)) {
           reopened = reopened || closed.contains({to, *context});
           open.emplace(to, *context);
@@ -66,7 +66,7 @@ TEST_CASE("In any order of calls and notices, a context closes everywhere, once,
         }
       }
       for (Rank from = 0; from < kRanks; ++from) {
-        const Roster::Effects effects = rosters[from].take_effects();
+        const ContextTracker::Effects effects = rosters[from].take_effects();
         for (const auto& [to, notice] : effects.notices) {
           in_flight.push_back({from, to, notice});
         }
@@ -80,7 +80,7 @@ TEST_CASE("In any order of calls and notices, a context closes everywhere, once,
     REQUIRE(open.empty());
     REQUIRE_FALSE(reopened);
     REQUIRE_FALSE(closed_early);
-    for (const Roster& roster : rosters) {
+    for (const ContextTracker& roster : rosters) {
       REQUIRE(roster.closed_ranges() < kRanks);  // That is one for each other worker.
     }
   }
@@ -121,7 +121,7 @@ struct MassClosing {
     return context;
   }
 
-  std::array<Roster, 3> rosters{Roster(0), Roster(1), Roster(2)};
+  std::array<ContextTracker, 3> rosters{ContextTracker(0), ContextTracker(1), ContextTracker(2)};
   size_t bytes = 0;
   size_t closed = 0;
 };

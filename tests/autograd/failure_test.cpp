@@ -186,9 +186,9 @@ TEST_CASE("A worker that alone has lost a context's opener fails, and does not c
           "[GRAD-15][FAULT-7]") {
   LocalCluster workers(3, serve_autograd);
   // As a partition between the two leaves it. No message has reached worker2 yet.
-  detail::AgentCore& cut_off = *workers[2].core();
+  detail::AgentCore& cut_off = detail::core_of(workers[2]);
   cut_off.members().mark_lost(0, "it is silent");
-  cut_off.service<detail::Contexts>().on_peer_lost(0);
+  cut_off.contexts().on_peer_lost(0);
   {
     const Context context(workers[0]);
     CHECK_FAILS(rpc_sync<&relay>(1, leaf({1, 1}), std::vector{2}), RemoteError,

@@ -163,12 +163,15 @@ TEST_CASE("A call whose deadline passed while its callee was paused never starts
 TEST_CASE("A callee that is wrong about its caller's clock measures it, and times no call out",
           "[deadlines]") {
   using rpc::detail::Clock;
+  using rpc::detail::core_of;
   using rpc::detail::PeerClocks;
+  using rpc::detail::ServiceId;
   LocalCluster workers(2, serve);
   // A false answer makes worker1 think that the clock of worker0 is decades ahead of its own.
-  workers[0].core()->send(1,
-                          {{.service = PeerClocks::kService, .kind = 1, .id = uint64_t{1} << 60U}});
-  auto& clocks = workers[1].core()->service<PeerClocks>();
+  core_of(workers[0])
+      .messenger()
+      .send(1, {{.service = ServiceId::Clocks, .kind = 1, .id = uint64_t{1} << 60U}});
+  auto& clocks = dynamic_cast<PeerClocks&>(core_of(workers[1]).routes().at(ServiceId::Clocks));
   const auto offset = [&] { return clocks.lateness(0, Clock::time_point(), 0); };
   REQUIRE(eventually([&] { return offset() != 0s; }));
 

@@ -112,7 +112,7 @@ TEST_CASE("A callee stops making replies that its caller does not take", "[FAULT
   LocalCluster workers(2, [&](Setup& worker) {
     serve(worker);
     worker.wrap = tamper([hold = release.get_future()](int, const Message& message) {
-      return message.header.service == ServiceId::Caller ? Fate{.hold = hold} : Fate{};
+      return message.header.service == ServiceId::Client ? Fate{.hold = hold} : Fate{};
     });
   });
   replies_made = 0;

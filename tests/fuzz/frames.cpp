@@ -97,7 +97,7 @@ Refusal run_frames(std::string_view bytes) {
 }
 
 std::vector<std::string> frames_seeds() {
-  const detail::Header header{.service = detail::ServiceId::Callee, .trailer_size = 3, .id = 7};
+  const detail::Header header{.service = detail::ServiceId::Server, .trailer_size = 3, .id = 7};
   Bytes stream;
   for (const Message& message :
        {Message{header, "values, then abc"}, Message{}, Message{{}, "x"}}) {

@@ -223,11 +223,11 @@ TEST_CASE("Stray datagrams get no answer, and a stranger less than it sent", "[s
       connect_datagram_socket({"127.0.0.1", static_cast<uint16_t>(port.number())});
   const Signer stranger("another");
   const Bytes question =
-      seal_status_envelope(StatusDirection::Question, pack(StatusQuestion{"nonce"}), &stranger);
+      make_status_envelope(StatusDirection::Question, pack(StatusQuestion{"nonce"}), &stranger);
   Bytes damaged = question;
   std::fill(damaged.begin() + 22, damaged.end(), '\xff');
   const Signer member(kToken);
-  const Bytes long_winded = seal_status_envelope(
+  const Bytes long_winded = make_status_envelope(
       StatusDirection::Question, pack(StatusQuestion{std::string(1000, 'n')}), &member);
   for (const Bytes& bytes : {long_winded, Bytes(), Bytes("GET / HTTP/1.0\r\n\r\n"),
                              Bytes(9000, 'x'), damaged, question.substr(0, 200), question}) {

@@ -1,7 +1,7 @@
 #include <sys/mman.h>
 
 #include <tensorcall/agent/batcher.h>
-#include <tensorcall/rpc/agent_core.h>
+#include <tensorcall/agent/runtime/runtime.h>
 
 #include "support/probes.h"
 

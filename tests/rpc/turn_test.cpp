@@ -1,4 +1,4 @@
-#include <tensorcall/rpc/agent_core.h>
+#include <tensorcall/agent/runtime/runtime.h>
 
 #include "support/probes.h"
 
@@ -147,12 +147,12 @@ std::atomic<int> destroyed_elsewhere = 0;
 
 /// Knows which agent's pool must destroy it.
 struct Witness {
-  explicit Witness(rpc::detail::AgentCore& owner) : agent(owner) {}
+  explicit Witness(rpc::detail::Runtime& owner) : agent(owner) {}
   Witness(const Witness&) = delete;
   Witness& operator=(const Witness&) = delete;
   ~Witness() { ++(agent.pool().owns_this_thread() ? destroyed_on_pool : destroyed_elsewhere); }
 
-  rpc::detail::AgentCore& agent;
+  rpc::detail::Runtime& agent;
 };
 
 void serve(Setup& worker) {
@@ -321,7 +321,7 @@ TEST_CASE("Methods that call each other's objects and wait for something else ar
 TEST_CASE("A value whose last holder is a thread that receives is destroyed on the pool",
           "[turns]") {
   LocalCluster workers(1);
-  rpc::detail::AgentCore& agent = *workers[0].core();
+  rpc::detail::Runtime& agent = *workers[0].core();
   destroyed_on_pool = destroyed_elsewhere = 0;
   auto future = std::make_shared<rpc::detail::FutureState>();
   future->set_value(rpc::detail::make_value<Witness>(agent));

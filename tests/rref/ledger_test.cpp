@@ -85,7 +85,7 @@ class Simulation {
   };
   struct Life {
     int copies = 0;    // Held or in transit.
-    int outcomes = 0;  // Times it was admitted or declared stillborn.
+    int outcomes = 0;  // Times it was admitted or declared never_created.
     int frees = 0;
   };
 
@@ -121,7 +121,7 @@ class Simulation {
   void share() {
     const auto [from, claim] = holdings_[pick(holdings_.size())];
     const Rank to = any_rank();
-    const Ticket ticket = ledgers_[from].share(claim, to);
+    const SentClaim ticket = ledgers_[from].share(claim, to);
     ++lives_[claim.ref].copies;
     send(from, to, [this, ticket, sender = from, to] {
       ledgers_[to].adopt(ticket, sender);
@@ -155,7 +155,7 @@ class Simulation {
       send(rank, sent.first,
            [this, rank, sent] { ledgers_[sent.first].receive(rank, sent.second); });
     }
-    for (const RefId& ref : effects.stillborn) {
+    for (const RefId& ref : effects.never_created) {
       REQUIRE(++lives_[ref].outcomes == 1);
     }
     for (const RefId& ref : effects.freed) {
@@ -211,13 +211,13 @@ TEST_CASE("a request that arrives after it was abandoned does not bring the valu
   const Claim claim = Ledger(0).create(1);
   owner.receive(0, {RefNotice::Kind::Abandon, claim});
   owner.receive(0, {RefNotice::Kind::Release, claim});
-  CHECK(owner.take_effects().stillborn == std::vector{claim.ref});
+  CHECK(owner.take_effects().never_created == std::vector{claim.ref});
   CHECK_FALSE(owner.admit(claim.ref));
   CHECK(owner.owned() == 0);
 }
 
 TEST_CASE("a ticket is no longer than a receiver allows for a reference's one byte", "[SEC-5]") {
-  const Ticket ticket{Ledger(kMaxRanks - 1).create(kMaxRanks - 1), true};
+  const SentClaim ticket{Ledger(kMaxRanks - 1).create(kMaxRanks - 1), true};
   CHECK(pack(ticket).size() < kAttachmentBytesPerByte);
 }
 

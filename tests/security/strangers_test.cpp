@@ -156,7 +156,7 @@ TEST_CASE("Another job or version is told why it is refused, and its call is not
       make_dynamic(worker);
     } else if (worker.rank == 0) {
       worker.wrap = tamper([&](int /*to*/, const Message& message) {
-        if (message.header.service == ServiceId::Callee && recorded.empty()) {
+        if (message.header.service == ServiceId::Server && recorded.empty()) {
           recorded.push_back(message);
         }
         return Fate{};
@@ -165,7 +165,7 @@ TEST_CASE("Another job or version is told why it is refused, and its call is not
   });
   calls_run = 0;
   workers[0].rpc_sync<&count_call>("worker1");
-  const Message call = dynamic ? Message{{.service = ServiceId::Callee}} : recorded.at(0);
+  const Message call = dynamic ? Message{{.service = ServiceId::Server}} : recorded.at(0);
 
   const detail::Credentials other_job{"another job", 0, 2, detail::Signer("right")};
   const Message hello = detail::Handshake(other_job, 1).hello();

@@ -5,7 +5,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 
-#include <tensorcall/rpc/agent_core.h>
+#include <tensorcall/agent/runtime/runtime.h>
 
 #include "support/patience.h"
 #include "support/threads.h"

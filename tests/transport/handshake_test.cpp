@@ -60,7 +60,7 @@ TEST_CASE("a handshake names what is wrong", "[SEC-3]") {
                       ContainsSubstring("wrong ranks"));
   }
   SECTION("a call that comes first") {
-    CHECK_THROWS_WITH(acceptor.receive({{.service = ServiceId::Callee}}),
+    CHECK_THROWS_WITH(acceptor.receive({{.service = ServiceId::Server}}),
                       ContainsSubstring("did not open with a handshake"));
   }
   CHECK_FALSE(acceptor.done());

@@ -6,7 +6,6 @@
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/autograd/contexts.h>
 #include <tensorcall/autograd/reentry.h>
-#include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/train/ddp/replica.h>
 
 namespace tensorcall::detail {
@@ -60,7 +59,7 @@ at::Tensor with_graph_of(const at::Tensor& own, const at::Tensor& average) {
 std::vector<GradientHome> homes_in_reach() {
   std::vector<GradientHome> homes(1);
   if (const auto context = autograd::current_context()) {
-    homes.push_back({scope_agent()->service<Contexts>().tape_of(*context)});
+    homes.push_back({scope_agent()->contexts().tape_of(*context)});
   }
   return homes;
 }
@@ -155,7 +154,7 @@ bool Replica::in_pass() {
 }
 
 void Replica::on_node(std::optional<size_t> parameter) {
-  const Reentry* const reentry = Reentry::current();
+  const Reentry* const reentry = Reentry::running();
   Countdown* const countdown = reentry != nullptr ? &reentry->countdown() : nullptr;
   const GradientHome home{countdown != nullptr ? countdown->tape() : nullptr};
   const std::scoped_lock lock(mutex_);

@@ -4,7 +4,7 @@
 
 #include <torch/nn/module.h>
 
-#include <tensorcall/rpc/agent_core.h>
+#include <tensorcall/agent/calls/client.h>
 #include <tensorcall/train/modules/module_device.h>
 
 namespace tensorcall::detail {
@@ -68,7 +68,7 @@ Value place_module(Value holder, torch::nn::Module& module, c10::Device device) 
     return holder;
   }
   device = with_index(device);
-  scope_agent()->devices().use(device);
+  scope_agent()->client().devices().use(device);
   module.to(device);
   void* const object = holder.object.get();
   const auto placed = std::make_shared<PlacedModule>(std::move(holder.object), module, device);

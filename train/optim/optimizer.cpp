@@ -80,7 +80,7 @@ struct DistributedOptimizer::State {
     return rate;
   }
 
-  std::shared_ptr<detail::AgentCore> agent;
+  std::shared_ptr<detail::Runtime> agent;
   std::string optimizer_name;
   size_t parameter_count = 0;
   std::vector<Owner> owners;

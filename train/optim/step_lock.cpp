@@ -14,24 +14,24 @@ namespace detail {
 /// A readers-writer lock that holds no thread. Any thread may use it.
 class StepLine {
  public:
-  struct Entrant {
+  struct Waiter {
     bool alone;
     bool admitted = false;
     Promise<void> admission = {};
   };
-  using Place = std::list<Entrant>::iterator;
+  using Place = std::list<Waiter>::iterator;
 
   Place join(bool alone) {
     std::unique_lock lock(mutex_);
-    const auto place = entrants_.insert(entrants_.end(), Entrant{alone});
+    const auto place = waiters_.insert(waiters_.end(), Waiter{alone});
     admit(std::move(lock));
     return place;
   }
 
   void leave(Place place) {
-    std::list<Entrant> gone;  // A promise that is dropped runs callbacks, so it outlives the lock.
+    std::list<Waiter> gone;  // A promise that is dropped runs callbacks, so it outlives the lock.
     std::unique_lock lock(mutex_);
-    gone.splice(gone.end(), entrants_, place);
+    gone.splice(gone.end(), waiters_, place);
     admit(std::move(lock));
   }
 
@@ -39,14 +39,14 @@ class StepLine {
   /// Lets in the step at the front, or else the passes before the first step.
   void admit(std::unique_lock<std::mutex> lock) {
     std::vector<Promise<void>> admissions;
-    for (Entrant& entrant : entrants_) {
-      if (entrant.alone && &entrant != &entrants_.front()) {
+    for (Waiter& waiter : waiters_) {
+      if (waiter.alone && &waiter != &waiters_.front()) {
         break;
       }
-      if (!std::exchange(entrant.admitted, true)) {
-        admissions.push_back(entrant.admission);
+      if (!std::exchange(waiter.admitted, true)) {
+        admissions.push_back(waiter.admission);
       }
-      if (entrant.alone) {
+      if (waiter.alone) {
         break;
       }
     }
@@ -57,7 +57,7 @@ class StepLine {
   }
 
   std::mutex mutex_;
-  std::list<Entrant> entrants_;
+  std::list<Waiter> waiters_;
 };
 
 /// A place in the line. Only its trainer refers to it, so it is given up if that one dies.
