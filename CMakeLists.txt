@@ -25,6 +25,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION
     "libstdc++'s ranges. ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}.")
 endif()
 
+include(TensorcallLayout)
 include(TensorcallVendor)
 include(TensorcallDependencies)
 include(TensorcallTargets)
@@ -54,21 +55,29 @@ target_link_libraries(tensorcall
   PRIVATE OpenSSL::Crypto $<TARGET_NAME_IF_EXISTS:tensorcall::torch_cuda>)
 tensorcall_enable_warnings(tensorcall)
 
-# From the lowest layer up. Each adds its sources to the one library.
-set(TENSORCALL_LAYERS base wire transport agent rref autograd train rpc monitor launch)
+# Each layer adds its sources to the one library.
 foreach(layer IN LISTS TENSORCALL_LAYERS)
   add_subdirectory(${layer})
 endforeach()
 
-# Each folder is compiled as one file, since parsing libtorch's headers is most of the work.
+# Each layer is compiled as one file, since parsing libtorch's headers is most of the work. What calls
+# TensorPipe stays apart, so that the tests can link a library without it.
 set_target_properties(tensorcall PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 get_target_property(sources tensorcall SOURCES)
 list(FILTER sources EXCLUDE REGEX "/launch/[^/]*$")  # It includes none of them.
 foreach(source IN LISTS sources)
-  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(RELATIVE_PATH source)
+  string(REGEX MATCH "^(transport/tensorpipe|[a-z]+)" folder "${source}")
   cmake_path(GET folder FILENAME group)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
 endforeach()
+
+if(LINUX)
+  set(exports "${PROJECT_BINARY_DIR}/exports.map")
+  add_custom_command(TARGET tensorcall PRE_LINK VERBATIM
+    COMMAND "${CMAKE_COMMAND}" "-DOUT=${exports}" -P "${PROJECT_SOURCE_DIR}/cmake/write_exports.cmake")
+  target_link_options(tensorcall PRIVATE "LINKER:--version-script=${exports}")
+endif()
 
 # Headers sit beside their sources. Links give them the prefix that they have once installed.
 set(header_root "${PROJECT_BINARY_DIR}/include")

@@ -1,4 +1,4 @@
-# Installs the library, its headers, the tools and the files that find_package(tensorcall) reads.
+# Installs the library, its public headers, the tools and the files that find_package(tensorcall) reads.
 
 include(CMakePackageConfigHelpers)
 
@@ -15,10 +15,13 @@ set_target_properties(tensorcall PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 set_property(TARGET tensorcall APPEND PROPERTY INSTALL_RPATH ${torch_rpath})
 
 install(TARGETS tensorcall EXPORT tensorcall INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
-install(FILES tensorcall.h "${header_root}/tensorcall/version.h"
-  DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/tensorcall")
-install(DIRECTORY ${TENSORCALL_LAYERS} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/tensorcall"
-  FILES_MATCHING PATTERN "*.h")
+install(FILES "${header_root}/tensorcall/version.h" DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/tensorcall")
+tensorcall_public_headers(public_headers)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${public_headers})
+foreach(header IN LISTS public_headers)
+  cmake_path(GET header PARENT_PATH folder)
+  install(FILES ${header} DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}/tensorcall/${folder}")
+endforeach()
 install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATADIR}/licenses/tensorcall")
 
 install(EXPORT tensorcall NAMESPACE tensorcall:: FILE tensorcall-targets.cmake
