@@ -132,7 +132,7 @@ FuturePtr OwnedObject::copy_async(const std::type_info& type, const CallChain& c
   const auto fail = [copy](const Failure& failure) {
     const NoUserCode timing(*copy->agent());
     copy->set_error(
-        failure.to_exception(fetch_operation().name, copy->agent()->members().self().name));
+        failure.to_exception(fetch_operation().name, copy->agent()->name()));
   };
   const Timers::Id timer = host_.runtime.timers().schedule(
       deadline_after(timeout), [fail, timeout] { fail(timeout_after(timeout)); });

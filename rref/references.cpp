@@ -207,7 +207,7 @@ Bytes References::attach(Writer& out, Rank to, const CallScope& /*scope*/) {
     if (handle->agent().get() != &runtime_) {
       handle->agent()->check_running();
       throw UsageError("this reference belongs to the agent of " +
-                       handle->agent()->members().self().name + ", and only that can send it");
+                       handle->agent()->name() + ", and only that can send it");
     }
     if (const auto error = handle->creation_error()) {
       std::rethrow_exception(error);
