@@ -10,4 +10,4 @@ add_test(NAME agent_tests.compile_errors
     "-DINCLUDES=$<TARGET_PROPERTY:agent_tests,INCLUDE_DIRECTORIES>"
     "-DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/misuse.cpp"
     -P "${CMAKE_CURRENT_SOURCE_DIR}/expect_errors.cmake")
-set_tests_properties(agent_tests.compile_errors PROPERTIES LABELS "FUT-5;CALL-10" TIMEOUT 120)
+set_tests_properties(agent_tests.compile_errors PROPERTIES LABELS "futures;errors" TIMEOUT 120)

@@ -182,7 +182,7 @@ TEST_CASE("Tensors in structs and containers are stacked and split", "[batch]") 
   }
 }
 
-TEST_CASE("Each autograd context has its own batches and gradients", "[batch][GRAD-11]") {
+TEST_CASE("Each autograd context has its own batches and gradients", "[batch][contexts]") {
   group();
   // Each context sends its second call only once both first calls are on their way.
   std::atomic<int> started = 0;
@@ -225,7 +225,7 @@ TEST_CASE("A body that throws or loses the batch dimension fails only that batch
 }
 
 TEST_CASE("A call that times out or is cancelled while it waits is left out of its batch",
-          "[batch][FUT-10]") {
+          "[batch][cancellation]") {
   group();
   const Gate gate = Gate::make();
   const auto first = rpc::rpc_async<&count_rows>(1, filled(1), gate.id);
@@ -244,7 +244,8 @@ TEST_CASE("A call that times out or is cancelled while it waits is left out of i
   CHECK(rpc::rpc_sync<&take_rows_seen>(1) == 2);
 }
 
-TEST_CASE("A deferred method returns or awaits a batcher's future", "[batch][FUT-7][FUT-9]") {
+TEST_CASE("A deferred method returns or awaits a batcher's future",
+          "[batch][deferred][coroutines]") {
   group();
   const auto model = rpc::remote<Model>(SELF_OR_PEER);
   const auto total = model.rpc_async<&Model::total>(filled(3));
@@ -281,7 +282,7 @@ TEST_CASE("Calls that come while a batch runs form the next ones", "[batch]") {
   CHECK(sizes == std::vector<float>{1, 4, 4, 4, 4, 2, 2});
 }
 
-TEST_CASE("A row does not change with the buffer that the body returned", "[batch][CALL-17]") {
+TEST_CASE("A row does not change with the buffer that the body returned", "[batch][snapshots]") {
   group();
   const at::Tensor buffer = at::zeros({1, 2});
   const TensorBatcher batcher({.max_size = 1},
@@ -314,7 +315,7 @@ TEST_CASE("Destroying a batcher fails its waiting calls and outlasts its body", 
   CHECK_FAILS(calls[2].get(), rpc::CancelledError, "Batcher was destroyed");
 }
 
-TEST_CASE("An immediate stop fails the calls that wait for a batch", "[batch][STOP-3]") {
+TEST_CASE("An immediate stop fails the calls that wait for a batch", "[batch][stopping]") {
   LocalCluster workers(1, serve);
   const TensorBatcher batcher({.max_delay = kNever}, times_size);
   const auto direct = batcher(filled(1));
@@ -327,7 +328,7 @@ TEST_CASE("An immediate stop fails the calls that wait for a batch", "[batch][ST
   CHECK_FAILS(batcher(filled(1)), rpc::UsageError, "no agent is running");
 }
 
-TEST_CASE("A graceful stop lets a waiting batch run", "[batch][STOP-1]") {
+TEST_CASE("A graceful stop lets a waiting batch run", "[batch][stopping]") {
   LocalCluster workers(1);
   const TensorBatcher batcher({.max_delay = 50ms}, times_size);
   const auto waiting = batcher(filled(1));

@@ -101,7 +101,7 @@ void group() {
   shared_cluster(3, serve);
 }
 
-TEST_CASE("A deferred handler frees its thread", "[FUT-7]") {
+TEST_CASE("A deferred handler frees its thread", "[deferred]") {
   group();
   const Gate gate = Gate::make();
   std::vector<Number> calls;
@@ -117,7 +117,8 @@ TEST_CASE("A deferred handler frees its thread", "[FUT-7]") {
   CHECK(rpc::wait_all(calls) == expected);
 }
 
-TEST_CASE("The caller of a deferred handler gets its eventual value or error", "[FUT-7][CALL-3]") {
+TEST_CASE("The caller of a deferred handler gets its eventual value or error",
+          "[deferred][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -129,7 +130,7 @@ TEST_CASE("The caller of a deferred handler gets its eventual value or error", "
   CHECK_FAILS(call<&return_nothing>(form, to), rpc::RemoteError, "Future is empty");
 }
 
-TEST_CASE("A server that defers its replies gives all trainers each round's result", "[FUT-8]") {
+TEST_CASE("A server that defers its replies gives all trainers each round's result", "[deferred]") {
   constexpr int kRounds = 20;
   group();
   const auto server = rpc::remote<BatchServer>(1, 3);
@@ -145,7 +146,7 @@ TEST_CASE("A server that defers its replies gives all trainers each round's resu
 }
 
 TEST_CASE("A coroutine handler holds no thread while it waits, and keeps its arguments",
-          "[FUT-9]") {
+          "[coroutines]") {
   group();
   const Gate gate = Gate::make();
   const auto greeting = [](int i) {
@@ -164,7 +165,7 @@ TEST_CASE("A coroutine handler holds no thread while it waits, and keeps its arg
 }
 
 TEST_CASE("A coroutine handler's value or error reaches the caller in any form",
-          "[FUT-9][CALL-3]") {
+          "[coroutines][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -174,7 +175,7 @@ TEST_CASE("A coroutine handler's value or error reaches the caller in any form",
 }
 
 TEST_CASE("A coroutine that is called directly returns to its caller at the first wait",
-          "[FUT-9]") {
+          "[coroutines]") {
   group();
   const Gate gate = Gate::make();
   const std::string greeting = "hello";

@@ -40,7 +40,7 @@ void group() {
 }
 
 TEST_CASE("A future gives the same value or error at each wait, and is done either way",
-          "[FUT-1]") {
+          "[futures]") {
   group();
   const Gate gate = Gate::make();
   const Number good = rpc::rpc_async<&value_after>(1, gate, 7);
@@ -63,7 +63,7 @@ TEST_CASE("A future gives the same value or error at each wait, and is done eith
 }
 
 TEST_CASE("Each of many continuations runs once, on success or failure, with its own future",
-          "[FUT-2]") {
+          "[futures]") {
   group();
   const bool fails = GENERATE(false, true);
   const Gate gate = Gate::make();
@@ -92,7 +92,7 @@ TEST_CASE("Each of many continuations runs once, on success or failure, with its
   CHECK(runs == 200);
 }
 
-TEST_CASE("A chain of continuations can be longer than a stack would be", "[FUT-2]") {
+TEST_CASE("A chain of continuations can be longer than a stack would be", "[futures]") {
   constexpr int64_t kLength = 20'000;
   group();
   const rpc::Promise<int64_t> promise;
@@ -107,7 +107,7 @@ TEST_CASE("A chain of continuations can be longer than a stack would be", "[FUT-
   CHECK(end.get() == kLength);
 }
 
-TEST_CASE("A continuation that throws fails only its own future", "[FUT-3]") {
+TEST_CASE("A continuation that throws fails only its own future", "[futures]") {
   group();
   const Number source = rpc::rpc_async<&sum>(1, 1, 2);
   const Number failed = source.then([](const Number&) { return fail_with("mine alone"); });
@@ -119,7 +119,7 @@ TEST_CASE("A continuation that throws fails only its own future", "[FUT-3]") {
   CHECK(sibling.get() == 4);
 }
 
-TEST_CASE("Handlers and continuations may use the whole API, even with one thread", "[FUT-4]") {
+TEST_CASE("Handlers and continuations may use the whole API, even with one thread", "[futures]") {
   group();
   const int to = SELF_OR_PEER;
   CHECK(rpc::rpc_sync<&use_everything>(1, to) == 10 * to + 6);
@@ -140,7 +140,7 @@ TEST_CASE("Dropping a future does not cancel its call", "[futures]") {
   CHECK(rpc::rpc_sync<&value_after>(1, gate, 1) == 1);
 }
 
-TEST_CASE("A wait on a set gives the values in order, whatever order they come in", "[FUT-6]") {
+TEST_CASE("A wait on a set gives the values in order, whatever order they come in", "[futures]") {
   group();
   std::vector<Gate> gates;
   std::vector<Number> calls;
@@ -157,7 +157,7 @@ TEST_CASE("A wait on a set gives the values in order, whatever order they come i
   CHECK(rpc::wait_all(std::vector<Number>{}).empty());
 }
 
-TEST_CASE("A wait on a set ends at the first failure, without waiting for the rest", "[FUT-6]") {
+TEST_CASE("A wait on a set ends at the first failure, without waiting for the rest", "[futures]") {
   group();
   const rpc::Promise<int64_t> never;
   CHECK_FAILS(rpc::wait_all(std::vector{never.get_future(), rpc::rpc_async<&fail_with>(1, "first"),
@@ -165,7 +165,7 @@ TEST_CASE("A wait on a set ends at the first failure, without waiting for the re
               rpc::RemoteError, "first");
 }
 
-TEST_CASE("A promise cannot be completed twice", "[FUT-5]") {
+TEST_CASE("A promise cannot be completed twice", "[futures]") {
   const auto error = std::make_exception_ptr(std::runtime_error("failed"));
   const rpc::Promise<int> kept;
   kept.set_value(1);

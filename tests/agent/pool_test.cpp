@@ -16,7 +16,7 @@ std::vector<rpc::Future<void>> repeat(int count, const std::function<rpc::Future
   return calls;
 }
 
-TEST_CASE("As many handlers run at once as were asked for, and 16 by default", "[CALL-12]") {
+TEST_CASE("As many handlers run at once as were asked for, and 16 by default", "[thread_pool]") {
   const int threads = GENERATE(1, 3, 16);
   LocalCluster workers(2, [&](Setup& worker) {
     add_probes(worker);
@@ -36,7 +36,7 @@ TEST_CASE("As many handlers run at once as were asked for, and 16 by default", "
   CHECK(arrivals(gate) == threads + 5);
 }
 
-TEST_CASE("The counts of references and contexts can be read", "[CALL-12]") {
+TEST_CASE("The counts of references and contexts can be read", "[thread_pool]") {
   LocalCluster workers(2, add_probes);
   std::vector references{workers[0].remote<&sum>(1, 1, 1), workers[0].remote<&sum>(1, 2, 2),
                          workers[0].make_rref(int64_t{1})};
@@ -50,7 +50,7 @@ TEST_CASE("The counts of references and contexts can be read", "[CALL-12]") {
   CHECK(all_references_end());
 }
 
-TEST_CASE("More handlers can block on nested calls than the pool has threads", "[CALL-13]") {
+TEST_CASE("More handlers can block on nested calls than the pool has threads", "[thread_pool]") {
   const ProcessCluster cluster(2, [](Setup& worker) {
     add_probes(worker);
     worker.registry.add<&descend>();
@@ -62,7 +62,7 @@ TEST_CASE("More handlers can block on nested calls than the pool has threads", "
   CHECK(rpc::wait_all(calls) == std::vector<int64_t>(40, 5));
 }
 
-TEST_CASE("Beyond max_threads, calls stay queued until a thread is free", "[CALL-13]") {
+TEST_CASE("Beyond max_threads, calls stay queued until a thread is free", "[thread_pool]") {
   LocalCluster workers(2, [](Setup& worker) {
     add_probes(worker);
     worker.options.num_worker_threads = 1;
@@ -77,7 +77,7 @@ TEST_CASE("Beyond max_threads, calls stay queued until a thread is free", "[CALL
   CHECK(arrivals(gate) == 10);
 }
 
-TEST_CASE("Spare threads end even while a trickle of calls goes on", "[CALL-11]") {
+TEST_CASE("Spare threads end even while a trickle of calls goes on", "[leaks]") {
   LocalCluster workers(1, [](Setup& worker) {
     add_probes(worker);
     worker.options.num_worker_threads = 2;

@@ -101,7 +101,7 @@ TEST_CASE("Grad mode follows a call into its handler and beyond", "[scope]") {
 }
 
 TEST_CASE("The scope follows a continuation and a co_await, whoever completes the future",
-          "[scope][FUT-9]") {
+          "[scope][coroutines]") {
   LocalCluster workers(3, serve);
   const Gate gate = Gate::make();
   std::vector<rpc::Future<Seen>> calls;
@@ -119,7 +119,8 @@ TEST_CASE("The scope follows a continuation and a co_await, whoever completes th
   CHECK(rpc::wait_all(calls) == expected);
 }
 
-TEST_CASE("A guard that is open across a co_await stays with its coroutine", "[scope][FUT-9]") {
+TEST_CASE("A guard that is open across a co_await stays with its coroutine",
+          "[scope][coroutines]") {
   const Gate gate = Gate::make();
   const auto modes = await_without_gradients(gate);
   CHECK(at::GradMode::is_enabled());

@@ -6,8 +6,7 @@ namespace tensorcall::test {
 
 using autograd::gradient;
 
-TEST_CASE("A call in any form gives one process's gradients, in the context alone",
-          "[GRAD-2][GRAD-3][GRAD-4]") {
+TEST_CASE("A call in any form gives one process's gradients, in the context alone", "[backward]") {
   four_workers();
   const Form form = ANY_FORM;
   const int worker = GENERATE(0, 1);
@@ -21,7 +20,7 @@ TEST_CASE("A call in any form gives one process's gradients, in the context alon
   CHECK_FALSE(rpc_sync<&weight_has_grad_field>(worker));
 }
 
-TEST_CASE("Large tensors and their gradients cross, and keep the leaf's layout", "[GRAD-2]") {
+TEST_CASE("Large tensors and their gradients cross, and keep the leaf's layout", "[backward]") {
   four_workers();
   torch::manual_seed(1);
   const Tensor a = torch::randn({300, 200}, torch::kFloat64).t().requires_grad_();
@@ -37,7 +36,7 @@ TEST_CASE("Large tensors and their gradients cross, and keep the leaf's layout",
   CHECK(gradient(context.id(), b).allclose(expected[1], 1e-4));
 }
 
-TEST_CASE("A context lists its gradients, and no two share memory", "[GRAD-3][GRAD-4]") {
+TEST_CASE("A context lists its gradients, and no two share memory", "[backward]") {
   four_workers();
   const Tensor a = leaf({1, 2});
   const Tensor b = leaf({3, 4});
@@ -54,7 +53,7 @@ TEST_CASE("A context lists its gradients, and no two share memory", "[GRAD-3][GR
   CHECK_FALSE(gradient(context.id(), leaf({1})).defined());
 }
 
-TEST_CASE("The context follows nested calls to any depth", "[GRAD-5][GRAD-3]") {
+TEST_CASE("The context follows nested calls to any depth", "[contexts][backward]") {
   four_workers();
   const Tensor x = leaf({1, 1});
   const Context context;
@@ -67,7 +66,7 @@ TEST_CASE("The context follows nested calls to any depth", "[GRAD-5][GRAD-3]") {
   }
 }
 
-TEST_CASE("The context follows continuations and coroutines", "[GRAD-5]") {
+TEST_CASE("The context follows continuations and coroutines", "[contexts]") {
   four_workers();
   const bool coroutine = GENERATE(false, true);
   const Form form = GENERATE(Form::Sync, Form::Remote);
@@ -82,7 +81,7 @@ TEST_CASE("The context follows continuations and coroutines", "[GRAD-5]") {
   CHECK(same(weight_gradient_on(2, context), values({8, 18})));
 }
 
-TEST_CASE("A handler can start a pass in its caller's context", "[GRAD-5]") {
+TEST_CASE("A handler can start a pass in its caller's context", "[contexts]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -91,7 +90,7 @@ TEST_CASE("A handler can start a pass in its caller's context", "[GRAD-5]") {
   CHECK(same(weight_gradient_on(1, context), x));
 }
 
-TEST_CASE("Each tensor keeps its own requires-grad flag", "[GRAD-6]") {
+TEST_CASE("Each tensor keeps its own requires-grad flag", "[backward]") {
   four_workers();
   const Tensor x = leaf({1, 2});
   const Tensor fixed = values({5, 7});
@@ -109,7 +108,7 @@ TEST_CASE("Each tensor keeps its own requires-grad flag", "[GRAD-6]") {
   CHECK(rpc_sync<&count_gradients>(1, context.id()) == 0);
 }
 
-TEST_CASE("A callee's leaf gets a gradient when only the result needs one", "[GRAD-7]") {
+TEST_CASE("A callee's leaf gets a gradient when only the result needs one", "[backward]") {
   four_workers();
   const Form form = ANY_FORM;
   const Context context;
@@ -118,7 +117,7 @@ TEST_CASE("A callee's leaf gets a gradient when only the result needs one", "[GR
   CHECK(autograd::gradients(context.id()).empty());
 }
 
-TEST_CASE("A referenced tensor's gradient lands on its owner", "[GRAD-8]") {
+TEST_CASE("A referenced tensor's gradient lands on its owner", "[backward]") {
   four_workers();
   const int owner = GENERATE(0, 1);
   const RRef<Tensor> x = rpc_sync<&make_leaf>(owner, std::vector{5.0, 7.0});
@@ -140,7 +139,7 @@ TEST_CASE("A referenced tensor's gradient lands on its owner", "[GRAD-8]") {
   CHECK(same(rpc_sync<&referenced_gradient>(owner, context.id(), x), values({2, 3})));
 }
 
-TEST_CASE("Several roots add up, with calls or without", "[GRAD-9]") {
+TEST_CASE("Several roots add up, with calls or without", "[backward]") {
   four_workers();
   const bool with_calls = GENERATE(false, true);
   const Tensor x = leaf({5, 7});
@@ -151,7 +150,7 @@ TEST_CASE("Several roots add up, with calls or without", "[GRAD-9]") {
   CHECK(same(gradient(context.id(), x), values({70, 56})));
 }
 
-TEST_CASE("Passes over a retained graph add up", "[GRAD-10]") {
+TEST_CASE("Passes over a retained graph add up", "[backward]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -167,7 +166,7 @@ TEST_CASE("Passes over a retained graph add up", "[GRAD-10]") {
   CHECK_FAILS(context.backward({loss}), RemoteError, "worker1", "a second time");
 }
 
-TEST_CASE("Contexts that run at once over shared leaves keep their gradients apart", "[GRAD-11]") {
+TEST_CASE("Contexts that run at once over shared leaves keep their gradients apart", "[contexts]") {
   four_workers();
   const Tensor shared = leaf({1, 1});
   const auto train = [&](int scale) {
@@ -189,7 +188,7 @@ TEST_CASE("Contexts that run at once over shared leaves keep their gradients apa
   }
 }
 
-TEST_CASE("Passes that run at once in one context add up", "[GRAD-10][GRAD-11]") {
+TEST_CASE("Passes that run at once in one context add up", "[backward][contexts]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -205,7 +204,7 @@ TEST_CASE("Passes that run at once in one context add up", "[GRAD-10][GRAD-11]")
   CHECK(same(weight_gradient_on(1, context), 40 * values({10, 21})));
 }
 
-TEST_CASE("Backward runs from a reference to a scalar", "[GRAD-17]") {
+TEST_CASE("Backward runs from a reference to a scalar", "[backward]") {
   four_workers();
   const int owner = GENERATE(0, 1);
   const Tensor a = leaf({5});
@@ -223,7 +222,7 @@ TEST_CASE("Backward runs from a reference to a scalar", "[GRAD-17]") {
               "no graph");
 }
 
-TEST_CASE("Backward from a reference with no context is local to its owner", "[GRAD-17]") {
+TEST_CASE("Backward from a reference with no context is local to its owner", "[backward]") {
   four_workers();
   const Tensor a = leaf({5});
   const RRef<Tensor> loss = make_rref(a * a);
@@ -234,7 +233,7 @@ TEST_CASE("Backward from a reference with no context is local to its owner", "[G
   CHECK_FAILS(autograd::backward(make_rref(weigh(a))), UsageError, "scalar");
 }
 
-TEST_CASE("Results that never feed the loss hold nothing up", "[GRAD-18]") {
+TEST_CASE("Results that never feed the loss hold nothing up", "[backward]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -253,7 +252,7 @@ TEST_CASE("Results that never feed the loss hold nothing up", "[GRAD-18]") {
   CHECK(same(gradient(context.id(), x), values({20, 28}) + 2 * x.exp()));
 }
 
-TEST_CASE("In a residual chain each hook runs once, on its full gradient", "[GRAD-19]") {
+TEST_CASE("In a residual chain each hook runs once, on its full gradient", "[backward]") {
   four_workers();
   constexpr int kBlocks = 100;
   const int remote_runs_before = rpc_sync<&hook_runs>(1);
@@ -277,7 +276,7 @@ TEST_CASE("In a residual chain each hook runs once, on its full gradient", "[GRA
   CHECK(rpc_sync<&hook_runs>(1) - remote_runs_before == kBlocks);
 }
 
-TEST_CASE("Tensors inside structs and containers get their gradients once", "[GRAD-19]") {
+TEST_CASE("Tensors inside structs and containers get their gradients once", "[backward]") {
   four_workers();
   const Tensor a = leaf({1});
   const Tensor b = leaf({1});
@@ -292,7 +291,7 @@ TEST_CASE("Tensors inside structs and containers get their gradients once", "[GR
   CHECK(same(gradient(context.id(), b), values({20})));
 }
 
-TEST_CASE("A call made with gradients off records nothing on either side", "[GRAD-20]") {
+TEST_CASE("A call made with gradients off records nothing on either side", "[backward]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -315,7 +314,7 @@ TEST_CASE("A call made with gradients off records nothing on either side", "[GRA
 }
 
 TEST_CASE("What is recorded depends on the call, not on the thread that reads the reply",
-          "[GRAD-20]") {
+          "[backward]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;

@@ -68,7 +68,8 @@ Tensor nest(const Tensor& x, const Tensor& w, int depth) {
              : checkpoint(x, [=](const Tensor& y) { return nest((y * w).sin(), w, depth - 1); });
 }
 
-TEST_CASE("A checkpointed layer's gradient goes to the context, and not to grad()", "[GRAD-12]") {
+TEST_CASE("A checkpointed layer's gradient goes to the context, and not to grad()",
+          "[custom_backward]") {
   four_workers();
   check_like_one_process([](const Tensor& x, const Tensor& w) { return nest(x, w, 1); });
   // The weight is also used outside, and by a second checkpoint.
@@ -78,14 +79,15 @@ TEST_CASE("A checkpointed layer's gradient goes to the context, and not to grad(
   check_like_one_process([](const Tensor& x, const Tensor& w) { return nest(x, w + 1, 1); });
 }
 
-TEST_CASE("Checkpoints nest, also deeper than libtorch nests passes on one thread", "[GRAD-12]") {
+TEST_CASE("Checkpoints nest, also deeper than libtorch nests passes on one thread",
+          "[custom_backward]") {
   four_workers();
   const int depth = GENERATE(2, 3, 70);
   check_like_one_process([&](const Tensor& x, const Tensor& w) { return nest(x, w, depth); });
 }
 
 TEST_CASE("A checkpoint leaves nothing of its own in the context, and keeps an earlier grad()",
-          "[GRAD-12]") {
+          "[custom_backward]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Tensor w = leaf({2, 3});
@@ -105,7 +107,7 @@ TEST_CASE("A checkpoint leaves nothing of its own in the context, and keeps an e
   CHECK(autograd::gradients(context.id()).size() == 2);
 }
 
-TEST_CASE("A checkpoint on another worker fills the context there", "[GRAD-12]") {
+TEST_CASE("A checkpoint on another worker fills the context there", "[custom_backward]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -115,7 +117,8 @@ TEST_CASE("A checkpoint on another worker fills the context there", "[GRAD-12]")
   CHECK_FALSE(rpc_sync<&weight_has_grad_field>(1));
 }
 
-TEST_CASE("A checkpointed segment can make calls, and capture what a call gave", "[GRAD-12]") {
+TEST_CASE("A checkpointed segment can make calls, and capture what a call gave",
+          "[custom_backward]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -129,7 +132,8 @@ TEST_CASE("A checkpointed segment can make calls, and capture what a call gave",
   CHECK(same(weight_gradient_on(2, context), values({40, 126})));
 }
 
-TEST_CASE("A function can read grad() of the leaves that stand for its input", "[GRAD-12]") {
+TEST_CASE("A function can read grad() of the leaves that stand for its input",
+          "[custom_backward]") {
   four_workers();
   SECTION("that it made in its forward step") {
     check_like_one_process([](const Tensor& x, const Tensor& w) {
@@ -160,7 +164,7 @@ TEST_CASE("A function can read grad() of the leaves that stand for its input", "
   }
 }
 
-TEST_CASE("A function's backward() can choose its inputs, or create a graph", "[GRAD-12]") {
+TEST_CASE("A function's backward() can choose its inputs, or create a graph", "[custom_backward]") {
   four_workers();
   const bool chooses = GENERATE(true, false);
   const Tensor other = leaf({1, 1});
@@ -181,7 +185,7 @@ TEST_CASE("A function's backward() can choose its inputs, or create a graph", "[
   });
 }
 
-TEST_CASE("A hook's backward() fills the context too", "[GRAD-12]") {
+TEST_CASE("A hook's backward() fills the context too", "[custom_backward]") {
   four_workers();
   check_like_one_process([](const Tensor& x, const Tensor& w) {
     Tensor y = x * 2;
@@ -195,7 +199,8 @@ TEST_CASE("A hook's backward() fills the context too", "[GRAD-12]") {
   });
 }
 
-TEST_CASE("Contexts that checkpoint one weight at once each get their own gradient", "[GRAD-12]") {
+TEST_CASE("Contexts that checkpoint one weight at once each get their own gradient",
+          "[custom_backward]") {
   four_workers();
   const bool in_forward_step = GENERATE(false, true);
   const Tensor w = leaf({2, 3});
@@ -214,7 +219,7 @@ TEST_CASE("Contexts that checkpoint one weight at once each get their own gradie
 }
 
 TEST_CASE("Outside the pass, backward() fills grad(), even in the middle of a checkpoint",
-          "[GRAD-12]") {
+          "[custom_backward]") {
   four_workers();
   const Tensor w = leaf({2, 3});
   Scripted::step = [w](const Tensor& input, const Tensor& g) {
@@ -230,7 +235,8 @@ TEST_CASE("Outside the pass, backward() fills grad(), even in the middle of a ch
   CHECK(same(w.grad(), values({11, 11})));
 }
 
-TEST_CASE("An error in a checkpoint's backward step fails the pass with its text", "[GRAD-12]") {
+TEST_CASE("An error in a checkpoint's backward step fails the pass with its text",
+          "[custom_backward]") {
   four_workers();
   const Context context;
   CHECK_FAILS(context.backward({checkpoint(leaf({5, 7}),

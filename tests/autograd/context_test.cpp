@@ -30,7 +30,7 @@ Future<Tensor> gradient_in_own_context(Tensor x) {
 
 }  // namespace
 
-TEST_CASE("Context ids are unique across the group", "[GRAD-1]") {
+TEST_CASE("Context ids are unique across the group", "[contexts]") {
   four_workers();
   std::set<ContextId> ids;
   for (int i = 0; i < 100; ++i) {
@@ -39,7 +39,7 @@ TEST_CASE("Context ids are unique across the group", "[GRAD-1]") {
   CHECK(ids.size() == 100);
 }
 
-TEST_CASE("A thread has one context at a time", "[GRAD-1]") {
+TEST_CASE("A thread has one context at a time", "[contexts]") {
   four_workers();
   CHECK_FALSE(autograd::current_context());
   {
@@ -53,7 +53,7 @@ TEST_CASE("A thread has one context at a time", "[GRAD-1]") {
   CHECK_FALSE(rpc_sync<&observe>(1, leaf({1})).context);
 }
 
-TEST_CASE("A context may close on another thread", "[GRAD-1]") {
+TEST_CASE("A context may close on another thread", "[contexts]") {
   four_workers();
   const Context mine;
   const auto open_two = [] {
@@ -68,7 +68,7 @@ TEST_CASE("A context may close on another thread", "[GRAD-1]") {
   CHECK(autograd::current_context() == mine.id());
 }
 
-TEST_CASE("Coroutines each keep a context of their own", "[GRAD-1][GRAD-11]") {
+TEST_CASE("Coroutines each keep a context of their own", "[contexts]") {
   four_workers();
   const Tensor x = leaf({1, 1});
   std::vector<Future<Tensor>> runs(20);
@@ -79,7 +79,7 @@ TEST_CASE("Coroutines each keep a context of their own", "[GRAD-1][GRAD-11]") {
   }
 }
 
-TEST_CASE("Any call makes its context known to the callee", "[GRAD-3]") {
+TEST_CASE("Any call makes its context known to the callee", "[backward]") {
   four_workers();
   const Context context;
   const torch::NoGradGuard no_grad;
@@ -87,7 +87,7 @@ TEST_CASE("Any call makes its context known to the callee", "[GRAD-3]") {
   CHECK_FALSE(rpc_sync<&weight_gradient>(3, context.id()).defined());
 }
 
-TEST_CASE("A context closes here at once, and soon wherever it reached", "[GRAD-16]") {
+TEST_CASE("A context closes here at once, and soon wherever it reached", "[contexts]") {
   four_workers();
   const bool fails = GENERATE(false, true);
   ContextId id = 0;
@@ -108,7 +108,7 @@ TEST_CASE("A context closes here at once, and soon wherever it reached", "[GRAD-
   }
 }
 
-TEST_CASE("Closing a context frees its graph and its gradients", "[GRAD-16]") {
+TEST_CASE("Closing a context frees its graph and its gradients", "[contexts]") {
   four_workers();
   const Tensor x = leaf({1, 1});
   Tensor kept;
@@ -121,7 +121,7 @@ TEST_CASE("Closing a context frees its graph and its gradients", "[GRAD-16]") {
   CHECK(eventually([&] { return x.use_count() == 1 && kept.use_count() == 1; }));
 }
 
-TEST_CASE("A release that overtakes a call does not let it open the context again", "[GRAD-16]") {
+TEST_CASE("A release that overtakes a call does not let it open the context again", "[contexts]") {
   const Promise<void> released;
   LocalCluster workers(2, [&](Setup& worker) {
     serve_autograd(worker);
@@ -141,7 +141,7 @@ TEST_CASE("A release that overtakes a call does not let it open the context agai
   CHECK(workers[1].stats().autograd_contexts == 0);
 }
 
-TEST_CASE("Work that outlives its context finishes, and leaves nothing behind", "[GRAD-16]") {
+TEST_CASE("Work that outlives its context finishes, and leaves nothing behind", "[contexts]") {
   LocalCluster workers(3, serve_autograd);
   const Gate gate = Gate::make();
   Future<Tensor> late;
@@ -159,7 +159,7 @@ TEST_CASE("Work that outlives its context finishes, and leaves nothing behind", 
 }
 
 TEST_CASE("Dropped, repeated and delayed releases neither leak a context nor close one early",
-          "[FAULT-5][GRAD-16]") {
+          "[lost_messages][contexts]") {
   std::atomic<int> dropped = 0;
   LocalCluster workers(3, [&](Setup& worker) {
     serve_autograd(worker);
@@ -197,7 +197,7 @@ TEST_CASE("Dropped, repeated and delayed releases neither leak a context nor clo
 }
 
 TEST_CASE("The bytes that close many open contexts grow with their number, and no faster",
-          "[GRAD-16]") {
+          "[contexts]") {
   const auto bytes_to_close = [](size_t count) {
     std::atomic<size_t> bytes = 0;
     LocalCluster workers(2, [&](Setup& worker) {
@@ -227,7 +227,7 @@ TEST_CASE("The bytes that close many open contexts grow with their number, and n
   CHECK(bytes_to_close(1000) <= 11 * bytes_to_close(100));
 }
 
-TEST_CASE("The contexts of a worker that dies are reclaimed", "[FAULT-8][GRAD-16]") {
+TEST_CASE("The contexts of a worker that dies are reclaimed", "[peer_loss][contexts]") {
   ProcessCluster cluster(3, serve_autograd);
   rpc_sync<&abandon_a_context>(1);
   REQUIRE(count_contexts() == 1);
@@ -236,7 +236,7 @@ TEST_CASE("The contexts of a worker that dies are reclaimed", "[FAULT-8][GRAD-16
   CHECK(eventually([] { return count_contexts() == 0 && rpc_sync<&count_contexts>(2) == 0; }));
 }
 
-TEST_CASE("A context closes beyond a worker that died", "[FAULT-8][GRAD-16]") {
+TEST_CASE("A context closes beyond a worker that died", "[peer_loss][contexts]") {
   ProcessCluster cluster(3, serve_autograd);
   {
     const Context context;
@@ -246,7 +246,7 @@ TEST_CASE("A context closes beyond a worker that died", "[FAULT-8][GRAD-16]") {
   CHECK(eventually([] { return rpc_sync<&count_contexts>(2) == 0; }));
 }
 
-TEST_CASE("A context may outlive its agent", "[GRAD-16]") {
+TEST_CASE("A context may outlive its agent", "[contexts]") {
   LocalCluster workers(1, serve_autograd);
   {
     const Context context(workers[0]);

@@ -22,7 +22,7 @@ void check_a_later_pass_works(const Context& context, int worker) {
 
 }  // namespace
 
-TEST_CASE("Bad roots and unknown contexts are errors", "[GRAD-13]") {
+TEST_CASE("Bad roots and unknown contexts are errors", "[backward_errors]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -43,7 +43,8 @@ TEST_CASE("Bad roots and unknown contexts are errors", "[GRAD-13]") {
   CHECK(same(gradient(context.id(), x), values({2, 3})));
 }
 
-TEST_CASE("A backward step that throws fails its own pass, with its text and worker", "[GRAD-14]") {
+TEST_CASE("A backward step that throws fails its own pass, with its text and worker",
+          "[backward_errors]") {
   four_workers();
   const int culprit = GENERATE(0, 1, 2);
   const Tensor x = leaf({1, 1});
@@ -62,7 +63,7 @@ TEST_CASE("A backward step that throws fails its own pass, with its text and wor
 }
 
 TEST_CASE("A weight that changed before the backward pass is an error that explains the race",
-          "[GRAD-14][OPT-7]") {
+          "[backward_errors][step_lock]") {
   four_workers();
   const Context context;
   const Tensor loss = rpc_sync<&weigh>(1, leaf({1, 1})).sum();
@@ -71,7 +72,8 @@ TEST_CASE("A weight that changed before the backward pass is an error that expla
               "another's optimizer step");
 }
 
-TEST_CASE("Anomaly detection finds the node that made a NaN", "[GRAD-12][GRAD-14]") {
+TEST_CASE("Anomaly detection finds the node that made a NaN",
+          "[custom_backward][backward_errors]") {
   four_workers();
   const Context context;
   const Tensor loss = rpc_sync<&weigh>(1, leaf({-1, 1}).sqrt()).sum();
@@ -80,7 +82,7 @@ TEST_CASE("Anomaly detection finds the node that made a NaN", "[GRAD-12][GRAD-14
   torch::autograd::AnomalyMode::set_enabled(false);
 }
 
-TEST_CASE("A pass that overruns times out alone", "[GRAD-14][FAULT-3]") {
+TEST_CASE("A pass that overruns times out alone", "[backward_errors][timeouts]") {
   four_workers();
   const Context context;
   const Gate gate = Gate::make();
@@ -142,7 +144,7 @@ TEST_CASE("A tensor that crosses outside any context is a leaf", "[limits]") {
   CHECK_FALSE(gradient(context.id(), x).defined());
 }
 
-TEST_CASE("A pass through a worker that has died fails", "[GRAD-15]") {
+TEST_CASE("A pass through a worker that has died fails", "[backward_errors]") {
   ProcessCluster cluster(4, serve_autograd);
   const Context context;
   const Tensor direct = rpc_sync<&weigh>(2, leaf({1, 1}));
@@ -160,7 +162,7 @@ TEST_CASE("A pass through a worker that has died fails", "[GRAD-15]") {
   open_gate(gate);
 }
 
-TEST_CASE("A pass fails when its context closes or its agent stops", "[GRAD-16]") {
+TEST_CASE("A pass fails when its context closes or its agent stops", "[contexts]") {
   LocalCluster workers(3, serve_autograd);
   auto context = std::make_unique<Context>(workers[2]);
   const Gate gate = Gate::make();
@@ -183,7 +185,7 @@ TEST_CASE("A pass fails when its context closes or its agent stops", "[GRAD-16]"
 }
 
 TEST_CASE("A worker that alone has lost a context's opener fails, and does not cut the graph",
-          "[GRAD-15][FAULT-7]") {
+          "[backward_errors][heartbeats]") {
   LocalCluster workers(3, serve_autograd);
   // As a partition between the two leaves it. No message has reached worker2 yet.
   detail::AgentCore& cut_off = *workers[2].core();
@@ -197,7 +199,7 @@ TEST_CASE("A worker that alone has lost a context's opener fails, and does not c
   workers.on_each([](Agent& agent) { agent.shutdown_now(); });
 }
 
-TEST_CASE("A gradient that is too large to send fails the pass", "[GRAD-14]") {
+TEST_CASE("A gradient that is too large to send fails the pass", "[backward_errors]") {
   LocalCluster workers(2, [](Setup& worker) {
     serve_autograd(worker);
     worker.options.limits.max_message_bytes = 1 << 20;
@@ -209,7 +211,7 @@ TEST_CASE("A gradient that is too large to send fails the pass", "[GRAD-14]") {
   CHECK_FAILS(context.backward({loss}), UsageError, "max_message_bytes");
 }
 
-TEST_CASE("A pass needs no more than one handler thread on each worker", "[GRAD-19]") {
+TEST_CASE("A pass needs no more than one handler thread on each worker", "[backward]") {
   LocalCluster workers(2, [](Setup& worker) {
     serve_autograd(worker);
     worker.options.num_worker_threads = 1;

@@ -41,7 +41,7 @@ struct Recompute : torch::autograd::Function<Recompute> {
 
 }  // namespace
 
-TEST_CASE("Hooks and custom functions behave as in local autograd", "[GRAD-12]") {
+TEST_CASE("Hooks and custom functions behave as in local autograd", "[custom_backward]") {
   four_workers();
   const auto forward = [](const Tensor& x, const std::function<Tensor(Tensor)>& call) {
     x.register_hook([](const Tensor& g) { return g + 1; });
@@ -65,7 +65,7 @@ TEST_CASE("Hooks and custom functions behave as in local autograd", "[GRAD-12]")
   CHECK(same(received.grad(), local_received.grad()));
 }
 
-TEST_CASE("A gradient that wraps somebody's memory is not added to in place", "[GRAD-12]") {
+TEST_CASE("A gradient that wraps somebody's memory is not added to in place", "[custom_backward]") {
   std::array<float, 2> memory{1, 2};
   const Tensor total =
       detail::add_gradients(torch::from_blob(memory.data(), {2}), torch::ones({2}));
@@ -73,7 +73,7 @@ TEST_CASE("A gradient that wraps somebody's memory is not added to in place", "[
   CHECK(memory == std::array<float, 2>{1, 2});
 }
 
-TEST_CASE("A callback that a hook queues runs before the pass returns", "[GRAD-12]") {
+TEST_CASE("A callback that a hook queues runs before the pass returns", "[custom_backward]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -86,7 +86,8 @@ TEST_CASE("A callback that a hook queues runs before the pass returns", "[GRAD-1
   CHECK(same(seen, values({2, 3})));
 }
 
-TEST_CASE("A queued callback waits for its worker's last node, across calls too", "[GRAD-12]") {
+TEST_CASE("A queued callback waits for its worker's last node, across calls too",
+          "[custom_backward]") {
   LocalCluster workers(2, [](Setup& worker) {
     serve_autograd(worker);
     // The first worker runs out of nodes while it waits for the second one's gradient.
@@ -106,7 +107,7 @@ TEST_CASE("A queued callback waits for its worker's last node, across calls too"
   CHECK(same(seen, values({2, 3})));
 }
 
-TEST_CASE("A custom function can run a pass of its own", "[GRAD-12]") {
+TEST_CASE("A custom function can run a pass of its own", "[custom_backward]") {
   four_workers();
   const Tensor x = leaf({5, 7});
   const Context context;
@@ -115,7 +116,7 @@ TEST_CASE("A custom function can run a pass of its own", "[GRAD-12]") {
   CHECK(same(weight_gradient_on(1, context), values({15, 21})));
 }
 
-TEST_CASE("Sparse gradients stay sparse, and add to dense ones", "[GRAD-12]") {
+TEST_CASE("Sparse gradients stay sparse, and add to dense ones", "[custom_backward]") {
   four_workers();
   const Tensor table = torch::ones({4, 2}, torch::kFloat64).requires_grad_();
   const RRef<Tensor> ref = make_rref(table);
@@ -131,7 +132,7 @@ TEST_CASE("Sparse gradients stay sparse, and add to dense ones", "[GRAD-12]") {
   CHECK(same(gradient(context.id(), table), 2 * counts + weight()));
 }
 
-TEST_CASE("A sparse leaf gets its gradient through a call", "[GRAD-12]") {
+TEST_CASE("A sparse leaf gets its gradient through a call", "[custom_backward]") {
   four_workers();
   const Tensor x = values({0, 4, 0, 5}).to_sparse().requires_grad_();
   const Context context;
@@ -140,7 +141,8 @@ TEST_CASE("A sparse leaf gets its gradient through a call", "[GRAD-12]") {
   CHECK(same(gradient(context.id(), x).to_dense(), values({0, 3, 0, 3})));
 }
 
-TEST_CASE("A CSR leaf gets through a call the gradient that it gets locally", "[CALL-6][GRAD-12]") {
+TEST_CASE("A CSR leaf gets through a call the gradient that it gets locally",
+          "[sparse][custom_backward]") {
   four_workers();
   const Tensor x = values({0, 4, 0, 5}).view({2, 2}).to_sparse_csr().requires_grad_();
   const Context context;

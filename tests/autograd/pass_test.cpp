@@ -98,7 +98,7 @@ std::vector<Tensor> a_leaf_for_each_rank() {
 
 }  // namespace
 
-TEST_CASE("A pass gives the same gradients in any order of its messages", "[GRAD-2][GRAD-3]") {
+TEST_CASE("A pass gives the same gradients in any order of its messages", "[backward]") {
   for (unsigned seed = 0; seed < 500; ++seed) {
     CAPTURE(seed);
     const std::vector<Tensor> leaves = a_leaf_for_each_rank();
@@ -123,7 +123,8 @@ TEST_CASE("A pass gives the same gradients in any order of its messages", "[GRAD
   }
 }
 
-TEST_CASE("A failure at any moment ends the pass on every worker that it reached", "[GRAD-14]") {
+TEST_CASE("A failure at any moment ends the pass on every worker that it reached",
+          "[backward_errors]") {
   int failures = 0;
   for (unsigned seed = 0; seed < 500; ++seed) {
     CAPTURE(seed);
@@ -150,7 +151,7 @@ TEST_CASE("A failure at any moment ends the pass on every worker that it reached
   CHECK(failures > 250);
 }
 
-TEST_CASE("The messages of a residual chain grow in proportion to its calls", "[GRAD-19]") {
+TEST_CASE("The messages of a residual chain grow in proportion to its calls", "[backward]") {
   const int calls = GENERATE(20, 200);
   PassSimulation simulation(1);
   Tensor y = leaf({1});
@@ -163,7 +164,7 @@ TEST_CASE("The messages of a residual chain grow in proportion to its calls", "[
   CHECK(simulation.delivered == 2 * calls + 5);
 }
 
-TEST_CASE("Messages that do not fit the graph fail the pass", "[GRAD-14]") {
+TEST_CASE("Messages that do not fit the graph fail the pass", "[backward_errors]") {
   PassSimulation simulation(1);
   simulation.send(1, 0, leaf({1, 2}) * 2);
   const torch::NoGradGuard no_grad;
@@ -184,7 +185,7 @@ TEST_CASE("Messages that do not fit the graph fail the pass", "[GRAD-14]") {
   CHECK_THAT(pass.failure()->failure.message, Catch::Matchers::ContainsSubstring(cause));
 }
 
-TEST_CASE("A tape of very many sends is freed without overflowing the stack", "[GRAD-16]") {
+TEST_CASE("A tape of very many sends is freed without overflowing the stack", "[contexts]") {
   const Tensor x = leaf({1});
   auto tape = std::make_unique<Tape>();
   for (int i = 0; i < 200'000; ++i) {

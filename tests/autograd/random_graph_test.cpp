@@ -180,7 +180,7 @@ void serve_random_graphs(Registry& registry) {
 }
 
 TEST_CASE("Random graphs over four workers give one process's gradients",
-          "[GRAD-2][GRAD-5][GRAD-8][GRAD-12][GRAD-18][GRAD-19]") {
+          "[backward][contexts][custom_backward]") {
   four_workers();
   int remote_gradients = 0;
   for (uint64_t seed = 1; seed <= kGraphs; ++seed) {

@@ -19,7 +19,7 @@ using detail::Roster;
 constexpr Rank kRanks = 4;
 
 TEST_CASE("In any order of calls and notices, a context closes everywhere, once, and not early",
-          "[GRAD-16][FAULT-5]") {
+          "[contexts][lost_messages]") {
   struct InFlight {
     Rank from;
     Rank to;
@@ -127,7 +127,7 @@ struct MassClosing {
 };
 
 TEST_CASE("Closing ten times the contexts takes about ten times the bytes, in any order",
-          "[GRAD-16]") {
+          "[contexts]") {
   const Order order =
       GENERATE(Order::OldestFirst, Order::NewestFirst, Order::EverySecondFirst, Order::Random);
   const MassClosing few(1'000, order);

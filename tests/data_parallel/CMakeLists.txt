@@ -16,5 +16,5 @@ if(TARGET tensorcall_mpi AND MPIEXEC_EXECUTABLE)
   set_tests_properties(data_parallel.mpi_timeout PROPERTIES
     PASS_REGULAR_EXPRESSION "All tests passed \\(4 assertions" FAIL_REGULAR_EXPRESSION "FAILED")
   set_tests_properties(data_parallel.mpi data_parallel.mpi_timeout PROPERTIES
-    ENVIRONMENT "${TENSORCALL_MPI_TEST_ENVIRONMENT}" LABELS "mpi;DDP-5;DDP-7" TIMEOUT 120)
+    ENVIRONMENT "${TENSORCALL_MPI_TEST_ENVIRONMENT}" LABELS "mpi;data_parallel;replica_errors" TIMEOUT 120)
 endif()

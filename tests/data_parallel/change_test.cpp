@@ -31,7 +31,8 @@ void expect_averaged(Tunable& model) {
   }
 }
 
-TEST_CASE("A tensor that is added to a wrapped model, on any rank, is an error on all", "[DDP-7]") {
+TEST_CASE("A tensor that is added to a wrapped model, on any rank, is an error on all",
+          "[replica_errors]") {
   using Change = std::pair<void (*)(Tunable&), std::string>;
   const Change change =
       GENERATE(Change(replace_head, "parameter 'head.weight'"),
@@ -52,7 +53,7 @@ TEST_CASE("A tensor that is added to a wrapped model, on any rank, is an error o
   }));
 }
 
-TEST_CASE("A replaced layer is averaged once the model is wrapped again", "[DDP-5]") {
+TEST_CASE("A replaced layer is averaged once the model is wrapped again", "[data_parallel]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const auto model = make_tunable(rank);
     DistributedDataParallel ddp(model, group);
@@ -63,7 +64,7 @@ TEST_CASE("A replaced layer is averaged once the model is wrapped again", "[DDP-
   }));
 }
 
-TEST_CASE("A layer with no tensors can be replaced in a wrapped model", "[DDP-5]") {
+TEST_CASE("A layer with no tensors can be replaced in a wrapped model", "[data_parallel]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(make_tunable(rank), group);
     ddp->dropout = ddp->replace_module("dropout", torch::nn::Dropout(0.0));
@@ -72,7 +73,8 @@ TEST_CASE("A layer with no tensors can be replaced in a wrapped model", "[DDP-5]
   }));
 }
 
-TEST_CASE("A tensor that is converted on one rank during a step is an error on all", "[DDP-7]") {
+TEST_CASE("A tensor that is converted on one rank during a step is an error on all",
+          "[replica_errors]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(make_tunable(rank), group);
     if (rank == 1) {
@@ -83,7 +85,8 @@ TEST_CASE("A tensor that is converted on one rank during a step is an error on a
   }));
 }
 
-TEST_CASE("A thawed layer is averaged, even if the wrapper's forward is never called", "[DDP-5]") {
+TEST_CASE("A thawed layer is averaged, even if the wrapper's forward is never called",
+          "[data_parallel]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const auto model = make_tunable(rank);
     const auto train_only = [&](const torch::nn::Linear& layer) {

@@ -57,7 +57,7 @@ Tensors gradients_in(const autograd::Context& context, Tensors leaves) {
 
 TEST_CASE(
     "A context holds the average for replicated layers, and its own for plain and remote ones",
-    "[DDP-1][DDP-2][DDP-3]") {
+    "[data_parallel]") {
   const DataParallelOptions options = GENERATE(DataParallelOptions(), kTinyBuckets);
   CHECK_NOTHROW(on_trainers([&](int rank, Agent& agent, const Group& group) {
     const DistributedDataParallel ddp(with_seed(std::make_shared<Sandwich>(), rank), group,
@@ -88,7 +88,8 @@ TEST_CASE(
   }));
 }
 
-TEST_CASE("Replicas behind calls average the gradients of their callers' contexts", "[DDP-2]") {
+TEST_CASE("Replicas behind calls average the gradients of their callers' contexts",
+          "[data_parallel]") {
   CHECK_NOTHROW(on_trainers([](int rank, Agent& agent, const Group& group) {
     const DistributedDataParallel ddp(make_network(rank), group, kTinyBuckets);
     hosted_replicas.at(rank) = &ddp;
@@ -111,7 +112,7 @@ TEST_CASE("Replicas behind calls average the gradients of their callers' context
 }
 
 TEST_CASE("Uneven trainers get in a context the gradients that ordinary backward gives",
-          "[DDP-4][DDP-6]") {
+          "[uneven_inputs][data_parallel]") {
   CHECK_NOTHROW(on_trainers([](int rank, Agent& agent, const Group& group) {
     const auto make = [&] {
       return DistributedDataParallel(with_seed(std::make_shared<Lookup>(), rank), group);
@@ -157,7 +158,7 @@ struct AllRecomputed : torch::nn::Module {
   torch::nn::Linear second = register_module("second", torch::nn::Linear(4, 4));
 };
 
-TEST_CASE("A context holds the average for checkpointed layers", "[DDP-2][DDP-6]") {
+TEST_CASE("A context holds the average for checkpointed layers", "[data_parallel]") {
   const DataParallelOptions options = GENERATE(DataParallelOptions(), kTinyBuckets);
   const bool bypasses_wrapper = GENERATE(false, true);
   CHECK_NOTHROW(on_trainers([&](int rank, Agent& agent, const Group& group) {
@@ -174,7 +175,8 @@ TEST_CASE("A context holds the average for checkpointed layers", "[DDP-2][DDP-6]
   }));
 }
 
-TEST_CASE("In a context, join() lets a DistributedOptimizer keep its momentum in step", "[DDP-4]") {
+TEST_CASE("In a context, join() lets a DistributedOptimizer keep its momentum in step",
+          "[uneven_inputs]") {
   CHECK_NOTHROW(on_trainers([](int rank, Agent& agent, const Group& group) {
     const DistributedDataParallel ddp(make_network(rank), group);
     torch::nn::Sequential alone = make_network(0);
@@ -207,7 +209,7 @@ TEST_CASE("In a context, join() lets a DistributedOptimizer keep its momentum in
   }));
 }
 
-TEST_CASE("A replica that has gone fails a context's backward with its cause", "[DDP-7]") {
+TEST_CASE("A replica that has gone fails a context's backward with its cause", "[replica_errors]") {
   LocalCluster worker(1);
   const FreePort port;
   auto leaver = std::async(std::launch::async, [&] {

@@ -70,7 +70,7 @@ struct Scaler : torch::nn::Module {
   at::Tensor count = register_buffer("count", torch::zeros({1}));
 };
 
-TEST_CASE("A step on a device waits for its stream only once", "[DDP-5]") {
+TEST_CASE("A step on a device waits for its stream only once", "[data_parallel]") {
   late::install();
   const auto options =
       at::TensorOptions(c10::Device(c10::kPrivateUse1, 0)).dtype(GENERATE(at::kFloat, at::kDouble));
@@ -92,7 +92,7 @@ TEST_CASE("A step on a device waits for its stream only once", "[DDP-5]") {
 }
 
 TEST_CASE("A context gets the average for a layer that is checkpointed on a side stream",
-          "[DDP-2][CUDA-7]") {
+          "[data_parallel][device_training]") {
   late::install();
   const c10::Device device(c10::kPrivateUse1, 0);
   LocalCluster worker(1);

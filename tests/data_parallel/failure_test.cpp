@@ -9,7 +9,7 @@
 namespace tensorcall::test {
 namespace {
 
-TEST_CASE("Replicas that differ are an error on all, which says how", "[DDP-7]") {
+TEST_CASE("Replicas that differ are an error on all, which says how", "[replica_errors]") {
   using torch::nn::Linear;
   using torch::nn::Sequential;
   const auto check = [](const Sequential& odd, const DataParallelOptions& options,
@@ -74,7 +74,7 @@ int die_in_backward(const Process::Arguments& arguments) {
   }
 }
 
-TEST_CASE("A replica's death is an error on all the others, which names it", "[DDP-7]") {
+TEST_CASE("A replica's death is an error on all the others, which names it", "[replica_errors]") {
   const FreePort port;
   Process doomed(die_in_backward, {port.init_method()});
   // No survivor leaves before all have heard, not even those that never talk to the dead one.
@@ -97,7 +97,8 @@ TEST_CASE("A replica's death is an error on all the others, which names it", "[D
   CHECK(doomed.wait() == 128 + SIGKILL);
 }
 
-TEST_CASE("A replica that stays away is a timeout, and the gradients are kept", "[DDP-7]") {
+TEST_CASE("A replica that stays away is a timeout, and the gradients are kept",
+          "[replica_errors]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(make_network(rank), group);
     if (rank == 0) {
@@ -111,7 +112,7 @@ TEST_CASE("A replica that stays away is a timeout, and the gradients are kept", 
   }));
 }
 
-TEST_CASE("A replica whose pass throws half-way can go on with another batch", "[DDP-7]") {
+TEST_CASE("A replica whose pass throws half-way can go on with another batch", "[replica_errors]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(make_network(rank), group, kTinyBuckets);
     loss_of(ddp(batch_of(rank))).backward();

@@ -5,7 +5,7 @@
 namespace tensorcall::test {
 namespace {
 
-TEST_CASE("Replicas with uneven batch counts all finish with the same model", "[DDP-4]") {
+TEST_CASE("Replicas with uneven batch counts all finish with the same model", "[uneven_inputs]") {
   const bool over_training_ranks = GENERATE(false, true);
   const bool keeps_stepping = GENERATE(false, true);
   const std::vector<int> counts{2, 5, 0};
@@ -41,7 +41,7 @@ TEST_CASE("Replicas with uneven batch counts all finish with the same model", "[
   }));
 }
 
-TEST_CASE("Buffers come from a replica that is still training", "[DDP-4]") {
+TEST_CASE("Buffers come from a replica that is still training", "[uneven_inputs]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(torch::nn::BatchNorm1d(4), group);
     for (int step = 0; step < 1 + 2 * rank; ++step) {
@@ -56,7 +56,8 @@ TEST_CASE("Buffers come from a replica that is still training", "[DDP-4]") {
   }));
 }
 
-TEST_CASE("An optimizer's state that fell behind in join() is an error on all ranks", "[DDP-4]") {
+TEST_CASE("An optimizer's state that fell behind in join() is an error on all ranks",
+          "[uneven_inputs]") {
   const bool is_adam = GENERATE(false, true);
   const bool has_idle_step = GENERATE(false, true);
   const int second_epoch = GENERATE(1, 3);
@@ -80,7 +81,7 @@ TEST_CASE("An optimizer's state that fell behind in join() is an error on all ra
   }));
 }
 
-TEST_CASE("Replicas that differ only by rounding after a join() go on", "[DDP-4]") {
+TEST_CASE("Replicas that differ only by rounding after a join() go on", "[uneven_inputs]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(make_network(rank), group);
     if (rank == 0) {
@@ -98,7 +99,8 @@ TEST_CASE("Replicas that differ only by rounding after a join() go on", "[DDP-4]
   }));
 }
 
-TEST_CASE("A rank that waited in join() brings no gradient into the next epoch", "[DDP-4]") {
+TEST_CASE("A rank that waited in join() brings no gradient into the next epoch",
+          "[uneven_inputs]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(make_network(rank), group);
     if (rank == 0) {
@@ -111,7 +113,8 @@ TEST_CASE("A rank that waited in join() brings no gradient into the next epoch",
   }));
 }
 
-TEST_CASE("What a rank has accumulated before join() counts in the next average", "[DDP-4]") {
+TEST_CASE("What a rank has accumulated before join() counts in the next average",
+          "[uneven_inputs]") {
   const bool over_training_ranks = GENERATE(false, true);
   CHECK_NOTHROW(on_ranks(2, [&](int rank, const Group& group) {
     const DistributedDataParallel ddp(make_network(rank), group,

@@ -49,14 +49,16 @@ TEST_CASE("MPI's collectives take tensors of any dtype and strides", "[.mpi]") {
               "mpirun");
 }
 
-TEST_CASE("Replicas on MPI match one process, with dense and sparse gradients", "[.mpi][DDP-5]") {
+TEST_CASE("Replicas on MPI match one process, with dense and sparse gradients",
+          "[.mpi][data_parallel]") {
   const Group group = mpi_group();
   CHECK_NOTHROW(expect_training_like_one_process(group, kTinyBuckets));
   CHECK_NOTHROW(expect_sparse_average(mpi_group()));
 }
 
 // This leaves MPI unusable, so it has a job of its own.
-TEST_CASE("A replica that stays away from an MPI group is a timeout", "[.mpi_timeout][DDP-7]") {
+TEST_CASE("A replica that stays away from an MPI group is a timeout",
+          "[.mpi_timeout][replica_errors]") {
   const Group group = mpi_group();
   const DistributedDataParallel ddp(make_network(0), group);
   group->setTimeout(200ms);

@@ -56,7 +56,7 @@ int train_as_rank(const Process::Arguments& arguments) {
   return 0;
 }
 
-TEST_CASE("After 50 steps, replicas match one process on the joined batch", "[DDP-5]") {
+TEST_CASE("After 50 steps, replicas match one process on the joined batch", "[data_parallel]") {
   const int size = GENERATE(1, 2, 4);
   const FreePort port;
   std::deque<Process> ranks;
@@ -69,7 +69,8 @@ TEST_CASE("After 50 steps, replicas match one process on the joined batch", "[DD
   }
 }
 
-TEST_CASE("Buffers are rank 0's at the start and after each pass, unless that is off", "[DDP-5]") {
+TEST_CASE("Buffers are rank 0's at the start and after each pass, unless that is off",
+          "[data_parallel]") {
   const bool broadcast = GENERATE(true, false);
   const auto make = [](int seed) {
     auto norm = with_seed(torch::nn::BatchNorm1d(4), seed);
@@ -95,7 +96,8 @@ TEST_CASE("Buffers are rank 0's at the start and after each pass, unless that is
   }));
 }
 
-TEST_CASE("Parameters of any dtype and layout are averaged, also tied or thawed ones", "[DDP-5]") {
+TEST_CASE("Parameters of any dtype and layout are averaged, also tied or thawed ones",
+          "[data_parallel]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(with_seed(std::make_shared<Assorted>(), rank), group);
     const auto alone = with_seed(std::make_shared<Assorted>(), 0);
@@ -113,7 +115,7 @@ TEST_CASE("Parameters of any dtype and layout are averaged, also tied or thawed 
   }));
 }
 
-TEST_CASE("A gradient that is kept does not change in later passes", "[DDP-5]") {
+TEST_CASE("A gradient that is kept does not change in later passes", "[data_parallel]") {
   const bool set_to_none = GENERATE(true, false);
   CHECK_NOTHROW(on_ranks(2, [&](int rank, const Group& group) {
     const DistributedDataParallel ddp(make_network(rank), group);
@@ -144,12 +146,12 @@ TEST_CASE("Buckets are summed while the backward pass is still running") {
   }));
 }
 
-TEST_CASE("Sparse gradients are averaged and stay sparse", "[DDP-2]") {
+TEST_CASE("Sparse gradients are averaged and stay sparse", "[data_parallel]") {
   CHECK_NOTHROW(on_ranks(3, [](int, const Group& group) { expect_sparse_average(group); }));
 }
 
 TEST_CASE("A table's gradient may be sparse on one rank, and dense or absent on another",
-          "[DDP-6]") {
+          "[data_parallel]") {
   const auto loss = [](Lookup& model, int rank, int step) {
     if (rank == 0) {
       return loss_of(model.forward(rows_of(step)));
@@ -169,7 +171,7 @@ TEST_CASE("A table's gradient may be sparse on one rank, and dense or absent on 
   }));
 }
 
-TEST_CASE("Each rank may use other parameters in each step, or none", "[DDP-6]") {
+TEST_CASE("Each rank may use other parameters in each step, or none", "[data_parallel]") {
   const DataParallelOptions options = GENERATE(DataParallelOptions(), kTinyBuckets);
   // By step and rank. No one ever uses layer 3.
   const std::vector<std::vector<std::vector<int>>> paths{
@@ -202,7 +204,7 @@ struct Bypass : torch::nn::Module {
   at::Tensor weight = register_parameter("weight", torch::ones({1}));
 };
 
-TEST_CASE("A pass counts that reaches only an output inside a struct", "[DDP-6]") {
+TEST_CASE("A pass counts that reaches only an output inside a struct", "[data_parallel]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(std::make_shared<Bypass>(), group);
     const at::Tensor x = torch::full({1}, 4.0).requires_grad_();
@@ -212,7 +214,7 @@ TEST_CASE("A pass counts that reaches only an output inside a struct", "[DDP-6]"
 }
 
 TEST_CASE("Under no_sync gradients add up on their own rank, and the next pass averages all",
-          "[DDP-6]") {
+          "[data_parallel]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(with_seed(std::make_shared<Branches>(), rank), group,
                                       kTinyBuckets);
@@ -241,7 +243,8 @@ TEST_CASE("Under no_sync gradients add up on their own rank, and the next pass a
   }));
 }
 
-TEST_CASE("A layer that is recomputed twice within a pass gets its whole average", "[DDP-6]") {
+TEST_CASE("A layer that is recomputed twice within a pass gets its whole average",
+          "[data_parallel]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel ddp(with_seed(std::make_shared<Checkpointed>(), rank), group,
                                       kTinyBuckets);
@@ -272,7 +275,7 @@ TEST_CASE("autograd::grad, and a model whose wrapper has gone, need no other ran
   }));
 }
 
-TEST_CASE("Under create_graph, a penalty on the average has its gradient", "[DDP-5]") {
+TEST_CASE("Under create_graph, a penalty on the average has its gradient", "[data_parallel]") {
   const auto penalize = [](torch::nn::Module& model, const at::Tensor& loss) {
     loss.backward({}, true, /*create_graph=*/true);
     const at::Tensor penalty = model.parameters()[0].grad().square().sum();
@@ -290,7 +293,8 @@ TEST_CASE("Under create_graph, a penalty on the average has its gradient", "[DDP
   }));
 }
 
-TEST_CASE("Two models can share a group, in whatever order a pass reaches them", "[DDP-6]") {
+TEST_CASE("Two models can share a group, in whatever order a pass reaches them",
+          "[data_parallel]") {
   const DataParallelOptions options = GENERATE(DataParallelOptions(), kTinyBuckets);
   const auto loss = [](auto& first, auto& second, int rank) {
     const auto of = [&](auto& model) { return loss_of(model->forward(batch_of(rank))); };
@@ -311,7 +315,8 @@ TEST_CASE("Two models can share a group, in whatever order a pass reaches them",
   }));
 }
 
-TEST_CASE("Ranks that train different models of one group at once all get an error", "[DDP-7]") {
+TEST_CASE("Ranks that train different models of one group at once all get an error",
+          "[replica_errors]") {
   CHECK_NOTHROW(on_ranks(2, [](int rank, const Group& group) {
     const DistributedDataParallel first(make_network(0), group);
     const DistributedDataParallel second(make_network(1), group);
@@ -330,7 +335,7 @@ struct WithBuffer : torch::nn::Module {
   at::Tensor weight = register_parameter("weight", torch::ones({4}));
 };
 
-TEST_CASE("Expanded, conjugated and inference buffers become rank 0's too", "[DDP-5]") {
+TEST_CASE("Expanded, conjugated and inference buffers become rank 0's too", "[data_parallel]") {
   using Make = std::function<at::Tensor(int rank)>;
   const auto row = [](int rank) { return seeded({1, 4}, rank); };
   const Make make = GENERATE_COPY(

@@ -55,7 +55,7 @@ std::string own_error(const std::function<void(rpc::Options&)>& configure) {
 
 using Catch::Matchers::ContainsSubstring;
 
-TEST_CASE("Arguments follow the device map, and results and fetches its inverse", "[CUDA-1]") {
+TEST_CASE("Arguments follow the device map, and results and fetches its inverse", "[device_maps]") {
   device_group(serve);
   const Form form = ANY_FORM;
   const int to = GENERATE(0, kSwapped);
@@ -75,12 +75,13 @@ TEST_CASE("Arguments follow the device map, and results and fetches its inverse"
   CHECK(call<&where>(form, to, x) == at::kCPU);
 }
 
-TEST_CASE("A handler's calls follow its own worker's map", "[CUDA-1]") {
+TEST_CASE("A handler's calls follow its own worker's map", "[device_maps]") {
   device_group(serve);
   CHECK(rpc::rpc_sync<&pass_on>(kSwapped, pending(1, 3, device(0))) == device(1));
 }
 
-TEST_CASE("A device's views, other dtypes and empty tensors arrive as a CPU's do", "[CUDA-1]") {
+TEST_CASE("A device's views, other dtypes and empty tensors arrive as a CPU's do",
+          "[device_maps]") {
   device_group(serve);
   const int to = GENERATE(0, kSwapped, kCrossed);
   const at::Tensor cube = torch::rand({4, 6, 5}).to(device(0));
@@ -94,7 +95,7 @@ TEST_CASE("A device's views, other dtypes and empty tensors arrive as a CPU's do
   }
 }
 
-TEST_CASE("A sparse tensor on a device stays sparse, and follows the map", "[CUDA-1]") {
+TEST_CASE("A sparse tensor on a device stays sparse, and follows the map", "[device_maps]") {
   device_group(serve);
   const int to = GENERATE(0, kSwapped, kCrossed);
   const at::Tensor indices = torch::tensor({{0, 2, 2}, {1, 0, 3}});
@@ -109,7 +110,7 @@ TEST_CASE("A sparse tensor on a device stays sparse, and follows the map", "[CUD
   CHECK(back._values().cpu().equal(values));
 }
 
-TEST_CASE("Each tensor of a message is placed by its own entry", "[CUDA-2]") {
+TEST_CASE("Each tensor of a message is placed by its own entry", "[device_maps]") {
   device_group(serve);
   const int64_t size = SMALL_OR_LARGE;
   const c10::Device cpu = at::kCPU;
@@ -125,7 +126,7 @@ TEST_CASE("Each tensor of a message is placed by its own entry", "[CUDA-2]") {
   }
 }
 
-TEST_CASE("A map may pair the CPU with a device", "[CUDA-2]") {
+TEST_CASE("A map may pair the CPU with a device", "[device_maps]") {
   device_group(serve);
   const int64_t size = SMALL_OR_LARGE;
   const c10::Device cpu = at::kCPU;
@@ -137,7 +138,7 @@ TEST_CASE("A map may pair the CPU with a device", "[CUDA-2]") {
   CHECK(holds(back.rest.at(0), 5));
 }
 
-TEST_CASE("A message may have over a thousand of a device's small tensors", "[CUDA-2]") {
+TEST_CASE("A message may have over a thousand of a device's small tensors", "[device_maps]") {
   device_group(serve);
   const at::Tensor numbers = torch::arange(1100.0);
   const Mixed sent{numbers, numbers.to(device(0)).unbind()};
@@ -147,7 +148,7 @@ TEST_CASE("A message may have over a thousand of a device's small tensors", "[CU
   CHECK(torch::stack(back.rest).cpu().equal(numbers));
 }
 
-TEST_CASE("Tensors go through a device's channel, or else through pinned memory", "[CUDA-1]") {
+TEST_CASE("Tensors go through a device's channel, or else through pinned memory", "[device_maps]") {
   const rpc::Agent& agent = device_group(serve).agent();
   const at::Tensor x = pending(1, 100'000, device(0));
   const auto growth_by_call_to = [&](int peer) {
@@ -174,7 +175,7 @@ TEST_CASE("Tensors go through a device's channel, or else through pinned memory"
   }
 }
 
-TEST_CASE("A channel that knows peers by their process serves one agent of each", "[CUDA-1]") {
+TEST_CASE("A channel that knows peers by their process serves one agent of each", "[device_maps]") {
   need_device();
   if (on_real_gpu() || !has_device_channels() || !allows_shortcuts()) {
     SKIP("these agents would not use that channel");
@@ -194,7 +195,7 @@ TEST_CASE("A channel that knows peers by their process serves one agent of each"
   CHECK(has_channel(workers[0].stats(), 2, rpc::TensorChannel::CudaBasic));
 }
 
-TEST_CASE("A pair of which one has no channels goes through the host", "[CUDA-1]") {
+TEST_CASE("A pair of which one has no channels goes through the host", "[device_maps]") {
   need_device();
   const int without = GENERATE(0, 1);
   LocalCluster workers(2, [&](Setup& worker) {
@@ -211,7 +212,7 @@ TEST_CASE("A pair of which one has no channels goes through the host", "[CUDA-1]
   }
 }
 
-TEST_CASE("A tensor on a device that the map lacks is an error at once", "[CUDA-3]") {
+TEST_CASE("A tensor on a device that the map lacks is an error at once", "[device_maps]") {
   const rpc::Agent& agent = device_group(serve).agent();
   const Form form = ANY_FORM;
   const rpc::Target patient{kUnmapped, 0s};
@@ -227,7 +228,7 @@ TEST_CASE("A tensor on a device that the map lacks is an error at once", "[CUDA-
   CHECK(call<&where>(form, kUnmapped, torch::ones({3})) == at::kCPU);
 }
 
-TEST_CASE("A map that is wrong in itself is an error at start-up", "[CUDA-4]") {
+TEST_CASE("A map that is wrong in itself is an error at start-up", "[device_maps]") {
   need_device();
   const c10::Device absent(device(0).type(), 99);
   const auto error_of_map = [](const rpc::DeviceMap& map) {
@@ -259,7 +260,7 @@ TEST_CASE("A map that is wrong in itself is an error at start-up", "[CUDA-4]") {
   CHECK(rpc::DevicePair(0, 1) == rpc::DevicePair("cuda", "cuda:1"));
 }
 
-TEST_CASE("A map that does not fit its peer is an error at start-up", "[CUDA-4]") {
+TEST_CASE("A map that does not fit its peer is an error at start-up", "[device_maps]") {
   need_device();
   const c10::Device absent(device(0).type(), 99);
   const auto mapping = [](const std::string& peer, c10::Device to) {
@@ -273,7 +274,7 @@ TEST_CASE("A map that does not fit its peer is an error at start-up", "[CUDA-4]"
              ContainsSubstring("worker1") && ContainsSubstring("options.devices"));
 }
 
-TEST_CASE("A dynamic group's map may name a member that joins later", "[CUDA-1][CUDA-4]") {
+TEST_CASE("A dynamic group's map may name a member that joins later", "[device_maps]") {
   need_device();
   needs_tensorpipe_backend();
   end_shared_cluster();

@@ -105,7 +105,7 @@ struct OtherStreams {
   OtherStream second{device(1)};
 };
 
-TEST_CASE("An argument is sent with what its stream has yet to compute", "[CUDA-5]") {
+TEST_CASE("An argument is sent with what its stream has yet to compute", "[streams]") {
   const Watched group;
   const int to = GENERATE(0, kSwapped, kCrossed);
   const int64_t size = SMALL_OR_LARGE;
@@ -115,7 +115,7 @@ TEST_CASE("An argument is sent with what its stream has yet to compute", "[CUDA-
   CHECK(call<&arrives_with>(form, to, pending(2, size, device(0)), 2.0));
 }
 
-TEST_CASE("An argument on a device may be changed or freed as soon as it is sent", "[CUDA-5]") {
+TEST_CASE("An argument on a device may be changed or freed as soon as it is sent", "[streams]") {
   const Watched group;
   const int to = GENERATE(0, kSwapped, kCrossed);
   const OtherStream other(device(0));
@@ -126,7 +126,7 @@ TEST_CASE("An argument on a device may be changed or freed as soon as it is sent
   CHECK(arrived.get());
 }
 
-TEST_CASE("A result is sent with what its stream has yet to compute", "[CUDA-5]") {
+TEST_CASE("A result is sent with what its stream has yet to compute", "[streams]") {
   const Watched group;
   const int to = GENERATE(0, kSwapped, kCrossed);
   const int64_t size = SMALL_OR_LARGE;
@@ -139,7 +139,7 @@ TEST_CASE("A result is sent with what its stream has yet to compute", "[CUDA-5]"
   }
 }
 
-TEST_CASE("A future's value is ready on each stream that waits for it", "[CUDA-6]") {
+TEST_CASE("A future's value is ready on each stream that waits for it", "[streams]") {
   const Watched group;
   const auto future = rpc::rpc_async<&make_tensors>(GENERATE(0, kSwapped), 4.0);
   {
@@ -150,7 +150,7 @@ TEST_CASE("A future's value is ready on each stream that waits for it", "[CUDA-6
   CHECK(all_hold(future.get(), 4));
 }
 
-TEST_CASE("A promise's value is ready on the streams that wait for it", "[CUDA-6]") {
+TEST_CASE("A promise's value is ready on the streams that wait for it", "[streams]") {
   const Watched group;
   const rpc::Promise<Tensors> promise;
   const auto continued = promise.get_future().then([](const auto& done) {
@@ -166,7 +166,7 @@ TEST_CASE("A promise's value is ready on the streams that wait for it", "[CUDA-6
   CHECK(all_hold(rpc::wait_all(std::vector{promise.get_future()}).at(0), 5));
 }
 
-TEST_CASE("A value is not freed under a stream that has yet to read it", "[CUDA-6]") {
+TEST_CASE("A value is not freed under a stream that has yet to read it", "[streams]") {
   const Watched group;
   const bool is_local = GENERATE(false, true);
   const OtherStreams consuming;
@@ -188,7 +188,7 @@ rpc::Future<bool> holds_after_waiting(at::Tensor x, rpc::Future<void> signal) {
   co_return holds(x, 8);
 }
 
-TEST_CASE("A continuation or coroutine goes on after the work that came before it", "[CUDA-6]") {
+TEST_CASE("A continuation or coroutine goes on after the work that came before it", "[streams]") {
   const Watched group;
   const Gate gate = Gate::make();
   const auto signal = rpc::rpc_async<&wait_at>(kUnmapped, gate);
@@ -214,7 +214,7 @@ TEST_CASE("A coroutine's stream goes with it, and stays on no thread", "[streams
   CHECK(is_on_default_stream());
 }
 
-TEST_CASE("A referenced value is ready on the stream that fetches it", "[CUDA-6]") {
+TEST_CASE("A referenced value is ready on the stream that fetches it", "[streams]") {
   const Watched group;
   const rpc::RRef<Tensors> far = rpc::remote<&make_tensors>(kSwapped, 1.0);
   std::array<rpc::RRef<Tensors>, 3> near;
@@ -230,7 +230,7 @@ TEST_CASE("A referenced value is ready on the stream that fetches it", "[CUDA-6]
   CHECK(all_hold(near[2].local_value(), 2));
 }
 
-TEST_CASE("An object's methods follow each other on whatever streams they run", "[CUDA-6]") {
+TEST_CASE("An object's methods follow each other on whatever streams they run", "[streams]") {
   const Watched group;
   const rpc::RRef<Total> total = rpc::remote<Total>(0);
   for (int i = 0; i < 3; ++i) {
@@ -243,7 +243,7 @@ TEST_CASE("An object's methods follow each other on whatever streams they run", 
 
 inline constexpr rpc::Function<"streams.add_to_shared", void()> add_to_shared;
 
-TEST_CASE("A call to oneself is ordered like a local one", "[CUDA-6]") {
+TEST_CASE("A call to oneself is ordered like a local one", "[streams]") {
   need_device();
   at::Tensor shared;
   LocalCluster alone(1, [&](Setup& worker) {
@@ -256,7 +256,7 @@ TEST_CASE("A call to oneself is ordered like a local one", "[CUDA-6]") {
   CHECK(holds(shared, 6));
 }
 
-TEST_CASE("Gathered and batched tensors are ordered after their producers", "[CUDA-6]") {
+TEST_CASE("Gathered and batched tensors are ordered after their producers", "[streams]") {
   need_device();
   LocalCluster workers(2, [](Setup& worker) {
     worker.options.set_device_map(1 - worker.rank, {{device(0), device(0)}});
@@ -281,7 +281,7 @@ TEST_CASE("Gathered and batched tensors are ordered after their producers", "[CU
   CHECK(holds(rows[1].get(), 4));
 }
 
-TEST_CASE("A stream that is busy holds back neither its thread nor other calls", "[CUDA-5]") {
+TEST_CASE("A stream that is busy holds back neither its thread nor other calls", "[streams]") {
   need_simulated_device();
   const Watched group;
   const int to = GENERATE(kSwapped, kCrossed);
@@ -303,7 +303,7 @@ TEST_CASE("A stream that is busy holds back neither its thread nor other calls",
 }
 
 TEST_CASE("A device that fails ends its calls at once, and takes no room from later ones",
-          "[CUDA-5]") {
+          "[streams]") {
   need_simulated_device();
   LocalCluster workers(2, [](Setup& worker) {
     serve_pair_on_cpu(worker);
@@ -318,7 +318,7 @@ TEST_CASE("A device that fails ends its calls at once, and takes no room from la
   CHECK_THAT(log.text(), Catch::Matchers::ContainsSubstring("the late device has failed"));
 }
 
-TEST_CASE("A device that never finishes hangs neither a call nor a stop", "[CUDA-5]") {
+TEST_CASE("A device that never finishes hangs neither a call nor a stop", "[streams]") {
   need_simulated_device();
   LocalCluster workers(2, serve_pair_on_cpu);
   const OtherStream other(device(0));

@@ -111,7 +111,7 @@ struct Chain {
 };
 
 TEST_CASE("Backward across CPUs, devices and workers puts each gradient with its leaf",
-          "[CUDA-7]") {
+          "[device_training]") {
   device_group(serve);
   const Chain chain;
   const at::Tensor values = torch::randn({GENERATE(int64_t{3}, int64_t{5000}), 4});
@@ -141,7 +141,7 @@ TEST_CASE("Backward across CPUs, devices and workers puts each gradient with its
   }
 }
 
-TEST_CASE("A node of backward runs on the stream of its forward operation", "[CUDA-7]") {
+TEST_CASE("A node of backward runs on the stream of its forward operation", "[device_training]") {
   device_group(serve);
   const at::Tensor x = make_leaf(torch::ones({3}), device(0));
   const rpc::autograd::Context context;
@@ -164,7 +164,8 @@ TEST_CASE("A node of backward runs on the stream of its forward operation", "[CU
   CHECK(holds(rpc::autograd::gradient(context.id(), x), 8));
 }
 
-TEST_CASE("A gradient is not added to while another stream has yet to read it", "[CUDA-7]") {
+TEST_CASE("A gradient is not added to while another stream has yet to read it",
+          "[device_training]") {
   device_group(serve);
   const at::Tensor x = make_leaf(torch::ones({3}), device(0));
   const at::Tensor z = make_leaf(torch::ones({3}), device(0));
@@ -177,7 +178,7 @@ TEST_CASE("A gradient is not added to while another stream has yet to read it", 
   CHECK(holds(rpc::autograd::gradient(context.id(), z), 10));
 }
 
-TEST_CASE("A fetched tensor's gradient lands on its owner's device", "[CUDA-7]") {
+TEST_CASE("A fetched tensor's gradient lands on its owner's device", "[device_training]") {
   device_group(serve);
   const int owner = GENERATE(kSwapped, kCrossed);
   const Weight weight = rpc::remote<&make_leaf>(owner, torch::ones({3}), device(0));
@@ -189,7 +190,7 @@ TEST_CASE("A fetched tensor's gradient lands on its owner's device", "[CUDA-7]")
         std::pair(device(0), std::vector<float>(3, 3)));
 }
 
-TEST_CASE("Weights on devices train, are saved and resume as in one process", "[CUDA-7]") {
+TEST_CASE("Weights on devices train, are saved and resume as in one process", "[device_training]") {
   device_group(serve);
   const Chain chain;
   const at::Tensor x = torch::randn({3, 4});
@@ -216,7 +217,8 @@ TEST_CASE("Weights on devices train, are saved and resume as in one process", "[
   }
 }
 
-TEST_CASE("With no map, a module's inputs go to its device and its outputs to the CPU", "[MOD-8]") {
+TEST_CASE("With no map, a module's inputs go to its device and its outputs to the CPU",
+          "[remote_modules]") {
   device_group(serve);
   const rpc::RemoteModule<Where> module(rpc::Placement(kUnmapped, device(1)));
   const int64_t size = SMALL_OR_LARGE;
@@ -232,7 +234,7 @@ TEST_CASE("With no map, a module's inputs go to its device and its outputs to th
   CHECK(rpc::autograd::gradient(context.id(), x).equal(y));
 }
 
-TEST_CASE("With a map to its device, a module's tensors follow that", "[MOD-8]") {
+TEST_CASE("With a map to its device, a module's tensors follow that", "[remote_modules]") {
   device_group(serve);
   const rpc::RemoteModule<Where> module(rpc::Placement(kSwapped, device(1)));
   const auto [product, devices] =
@@ -242,7 +244,8 @@ TEST_CASE("With a map to its device, a module's tensors follow that", "[MOD-8]")
   CHECK(holds(product, 6));
 }
 
-TEST_CASE("A pipeline's stages may be on devices, with or without maps", "[MOD-8][CUDA-7]") {
+TEST_CASE("A pipeline's stages may be on devices, with or without maps",
+          "[remote_modules][device_training]") {
   device_group(serve);
   const std::vector<rpc::Placement> places{
       {kSwapped, device(1)}, {kUnmapped, device(1)}, {kCrossed, at::kCPU}, {kUnmapped, device(0)}};

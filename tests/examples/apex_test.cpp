@@ -76,7 +76,7 @@ TEST_CASE("A transition spans five steps, or those up to a fall", "[examples]") 
 }
 
 // Random play scores about 22. The last stretch to 475 can take ten times as long as this.
-TEST_CASE("apex_dqn learns to balance with one learner and with two", "[examples][DDP-1]") {
+TEST_CASE("apex_dqn learns to balance with one learner and with two", "[examples][data_parallel]") {
   const std::string learners = GENERATE("1", "2");
   CHECK(reached_figure({APEX_PROGRAM, "--learners", learners, "--target", "120"},
                        "with " + learners + R"( learner[^]*Mean reward ([\d.]+) over 20 )") >= 120);

@@ -38,7 +38,7 @@ std::string loss_of(pid_t observer, Program& run) {
 }
 
 TEST_CASE("An elastic run loses all its observers, and a new one solves CartPole",
-          "[examples][GROUP-6][GROUP-7][FAULT-9]") {
+          "[examples][dynamic_groups]") {
   Program run({CARTPOLE_PROGRAM, "--elastic", "--min-episodes", "200"});
   const auto invitation = invitation_of(run);
   const pid_t first = next_to_join(run);
@@ -59,7 +59,7 @@ TEST_CASE("An elastic run loses all its observers, and a new one solves CartPole
 }
 
 TEST_CASE("A batched elastic run goes on while observers are killed, frozen and added",
-          "[examples][batch][FAULT-7][FAULT-9]") {
+          "[examples][batch][heartbeats][dynamic_groups]") {
   Program run(endless_run({"--batch", "--world-size", "3"}), {"TENSORCALL_HEARTBEAT_TIMEOUT=3"});
   const auto invitation = invitation_of(run);
   const pid_t killed = next_to_join(run);
@@ -86,7 +86,7 @@ TEST_CASE("A batched elastic run goes on while observers are killed, frozen and 
 }
 
 TEST_CASE("An elastic run needs no spawner, and its observer may come first",
-          "[examples][GROUP-6]") {
+          "[examples][dynamic_groups]") {
   const tensorcall::detail::ReservedPort port;
   const std::vector<std::string> settings{"MASTER_ADDR=127.0.0.1",
                                           "MASTER_PORT=" + std::to_string(port.number())};

@@ -15,7 +15,7 @@ void use_doubles() {
   torch::set_default_dtype(c10::scalarTypeToTypeMeta(torch::kDouble));
 }
 
-TEST_CASE("The pipeline's weights match one process's after 20 steps", "[examples][OPT-1]") {
+TEST_CASE("The pipeline's weights match one process's after 20 steps", "[examples][optimizer]") {
   const auto restore = c10::make_scope_exit(
       [dtype = torch::get_default_dtype()] { torch::set_default_dtype(dtype); });
   const ProcessCluster cluster(4, [](Setup& worker) {

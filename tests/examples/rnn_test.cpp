@@ -15,7 +15,7 @@ namespace {
 
 using namespace tensorcall::test;
 
-TEST_CASE("The RNN's weights match one process's after 20 steps", "[examples][OPT-1]") {
+TEST_CASE("The RNN's weights match one process's after 20 steps", "[examples][optimizer]") {
   const ProcessCluster cluster(3, [](Setup& worker) {
     torch::manual_seed(worker.rank);
     rnn::add_modules(worker.registry);

@@ -65,7 +65,7 @@ auto holding_large_messages_until(const rpc::Promise<void>& release) {
   };
 }
 
-TEST_CASE("A cancelled call fails at once, and never starts if it was queued", "[FUT-10]") {
+TEST_CASE("A cancelled call fails at once, and never starts if it was queued", "[cancellation]") {
   LocalCluster workers(2, serve);
   const int to = SELF_OR_PEER;
   const Gate busy = Gate::make();
@@ -92,7 +92,7 @@ TEST_CASE("A cancelled call fails at once, and never starts if it was queued", "
 }
 
 TEST_CASE("A cancellation that overtakes its large request still keeps it from starting",
-          "[FUT-10]") {
+          "[cancellation]") {
   const rpc::Promise<void> release;
   LocalCluster workers(2, holding_large_messages_until(release));
   const Gate never = Gate::make();
@@ -104,7 +104,7 @@ TEST_CASE("A cancellation that overtakes its large request still keeps it from s
   CHECK(arrivals(never) == 0);
 }
 
-TEST_CASE("A cancelled method call gives up its turn", "[FUT-10]") {
+TEST_CASE("A cancelled method call gives up its turn", "[cancellation]") {
   LocalCluster workers(2, serve);
   const Gate gate = Gate::make();
   const auto counter = workers[0].remote<Counter>(1);
@@ -117,7 +117,7 @@ TEST_CASE("A cancelled method call gives up its turn", "[FUT-10]") {
 }
 
 TEST_CASE("A method call that is cancelled or times out behind a large one never starts",
-          "[FUT-10]") {
+          "[cancellation]") {
   const rpc::Promise<void> release;
   LocalCluster workers(2, holding_large_messages_until(release));
   const auto counter = workers[0].remote<Counter>(1);
@@ -177,7 +177,7 @@ TEST_CASE("A callee that is wrong about its caller's clock measures it, and time
 }
 
 TEST_CASE("A running handler sees that its call has ended, and so does one that it called",
-          "[FUT-10]") {
+          "[cancellation]") {
   enum class End : uint8_t { Cancel, Deadline, CallerLost };
   const End end = GENERATE(End::Cancel, End::Deadline, End::CallerLost);
   const bool nested = GENERATE(false, true);
@@ -201,7 +201,7 @@ TEST_CASE("A running handler sees that its call has ended, and so does one that 
   CHECK_THROWS_AS(call.get(), rpc::Error);
 }
 
-TEST_CASE("A call that overruns has the same error, whichever side notices first", "[FAULT-3]") {
+TEST_CASE("A call that overruns has the same error, whichever side notices first", "[timeouts]") {
   LocalCluster workers(2, serve);
   // On a crowded machine the caller's timer can be the last thing to run.
   const Gate timer = Gate::make();
@@ -212,7 +212,7 @@ TEST_CASE("A call that overruns has the same error, whichever side notices first
   open_gate(timer);
 }
 
-TEST_CASE("A nested blocking call inherits the deadline, unless it has its own", "[FUT-10]") {
+TEST_CASE("A nested blocking call inherits the deadline, unless it has its own", "[cancellation]") {
   LocalCluster workers(2, serve);
   const auto [inherited, own] = workers[0].rpc_sync<&nested_time_left>({1, 1h}, 0);
   CHECK(rpc::Duration(inherited) > 59min);
@@ -222,7 +222,7 @@ TEST_CASE("A nested blocking call inherits the deadline, unless it has its own",
   CHECK_FALSE(rpc::this_call::time_left());
 }
 
-TEST_CASE("Only a call's own future can be cancelled", "[FUT-10]") {
+TEST_CASE("Only a call's own future can be cancelled", "[cancellation]") {
   LocalCluster workers(1, serve);
   const Gate gate = Gate::make();
   const auto next = workers[0].rpc_async<&value_after>(0, gate, 1).then([](const auto& done) {

@@ -67,7 +67,7 @@ class Place {
 using Names = std::vector<std::string>;
 
 TEST_CASE("A dynamic group starts with one member, and each that joins can use all the others",
-          "[GROUP-6]") {
+          "[dynamic_groups]") {
   const Place place(GENERATE(false, true));
   const Journal first_sees;
   const Journal last_sees;
@@ -97,7 +97,7 @@ TEST_CASE("A dynamic group starts with one member, and each that joins can use a
   CHECK(rpc::autograd::gradient(context.id(), x).eq(12).all().item<bool>());
 }
 
-TEST_CASE("Workers that join at the same moment all meet", "[GROUP-6][GROUP-9]") {
+TEST_CASE("Workers that join at the same moment all meet", "[dynamic_groups][barriers]") {
   constexpr int kCount = 6;
   const Place place(GENERATE(false, true));
   std::vector<std::future<rpc::Agent>> joins;
@@ -135,7 +135,7 @@ TEST_CASE("Workers that join at the same moment all meet", "[GROUP-6][GROUP-9]")
 }
 
 TEST_CASE("A member that stops finishes its calls, waits for nobody to stop, and is dropped",
-          "[GROUP-7]") {
+          "[dynamic_groups]") {
   const Place place;
   const Journal events;
   rpc::Agent leaver = join("leaver", place.address);
@@ -169,7 +169,7 @@ TEST_CASE("A member that stops finishes its calls, waits for nobody to stop, and
 }
 
 TEST_CASE("Calls to a member that is leaving are refused at once, and leave nothing to wait for",
-          "[GROUP-7][FAULT-10]") {
+          "[dynamic_groups][flow_control]") {
   const Place place;
   const Journal events;
   rpc::Agent leaver = join("leaver", place.address);
@@ -194,7 +194,7 @@ TEST_CASE("Calls to a member that is leaving are refused at once, and leave noth
   leaving.get();
 }
 
-TEST_CASE("A member that is killed rejoins under its name, as a new worker", "[FAULT-9]") {
+TEST_CASE("A member that is killed rejoins under its name, as a new worker", "[dynamic_groups]") {
   const bool is_file = GENERATE(false, true);
   const Place place(is_file);
   const Journal events;
@@ -221,7 +221,7 @@ TEST_CASE("A member that is killed rejoins under its name, as a new worker", "[F
 }
 
 TEST_CASE("A name or rank that a live member has is refused, and that member is unharmed",
-          "[GROUP-3][GROUP-6]") {
+          "[groups][dynamic_groups]") {
   const Place place;
   const Journal events;
   const rpc::Agent first = join("first", place.address, events);
@@ -237,14 +237,14 @@ TEST_CASE("A name or rank that a live member has is refused, and that member is 
   CHECK(events.comes_to({"+second", "-second"}));
 }
 
-TEST_CASE("The members of an earlier run in a store file do not hold up the next", "[START-6]") {
+TEST_CASE("The members of an earlier run in a store file do not hold up the next", "[rendezvous]") {
   const Place place(true);
   join("first", place.address).shutdown_now();
   join("second", place.address).shutdown_now();
   CHECK(names_on(join("first", place.address)) == Names{"first"});
 }
 
-TEST_CASE("Dynamic and fixed groups do not mix", "[GROUP-8]") {
+TEST_CASE("Dynamic and fixed groups do not mix", "[dynamic_groups]") {
   const bool is_file = GENERATE(false, true);
   const Place place(is_file);
   {
@@ -257,7 +257,7 @@ TEST_CASE("Dynamic and fixed groups do not mix", "[GROUP-8]") {
   }
 }
 
-TEST_CASE("Options that a dynamic group cannot have are refused", "[GROUP-8]") {
+TEST_CASE("Options that a dynamic group cannot have are refused", "[dynamic_groups]") {
   Setup setup = member("first", FreePort().init_method());
   setup.options.world_size = 2;
   CHECK_FAILS(setup.start(), rpc::UsageError, "no world size");

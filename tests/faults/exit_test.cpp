@@ -58,7 +58,7 @@ int leave_in_mid_call(const Process::Arguments& arguments) {
   return kOwnCode;
 }
 
-TEST_CASE("A program that ends with calls in flight has its own exit code", "[STOP-8]") {
+TEST_CASE("A program that ends with calls in flight has its own exit code", "[stopping]") {
   const std::string way = GENERATE("return", "exit", "unwind", "stop twice");
   CAPTURE(way);
   end_shared_cluster();

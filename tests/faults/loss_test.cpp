@@ -54,7 +54,7 @@ void serve_with_journal(Setup& worker) {
 }
 
 TEST_CASE("A frozen peer is lost, all that it held is reclaimed, and its return does no harm",
-          "[FAULT-7][FAULT-8]") {
+          "[heartbeats][peer_loss]") {
   const Journal events;
   journal = &events;
   ProcessCluster cluster(3, serve_with_journal);
@@ -94,7 +94,7 @@ TEST_CASE("A frozen peer is lost, all that it held is reclaimed, and its return 
   CHECK(events.entries() == Journal::Entries{"!worker1"});
 }
 
-TEST_CASE("A peer that is busy or briefly frozen is not taken for lost", "[FAULT-7]") {
+TEST_CASE("A peer that is busy or briefly frozen is not taken for lost", "[heartbeats]") {
   const Journal events;
   journal = &events;
   ProcessCluster cluster(2, [](Setup& worker) {
@@ -116,7 +116,7 @@ TEST_CASE("A peer that is busy or briefly frozen is not taken for lost", "[FAULT
   cluster.kill(1);
 }
 
-TEST_CASE("A group that stops in good order reports no loss", "[STOP-1]") {
+TEST_CASE("A group that stops in good order reports no loss", "[stopping]") {
   const std::array<Journal, 4> events;
   LocalCluster workers(4, [&](Setup& worker) {
     serve(worker);
@@ -139,7 +139,7 @@ TEST_CASE("A heartbeat timeout that is too short is refused") {
 }
 
 TEST_CASE("When a worker dies or freezes around a graceful stop, the rest return and name it",
-          "[STOP-7]") {
+          "[stopping]") {
   enum class End : uint8_t { DiesBefore, DiesDuring, FreezesDuring };
   const auto [victim, end] = GENERATE(table<int, End>(
       {{0, End::DiesBefore}, {0, End::DiesDuring}, {0, End::FreezesDuring}, {2, End::DiesDuring}}));

@@ -43,7 +43,7 @@ std::vector<rpc::Future<void>> fill_window(const rpc::Agent& agent, int to, Gate
 }
 
 TEST_CASE("A caller that outruns its callee waits for room, and is refused at its deadline",
-          "[FAULT-10]") {
+          "[flow_control]") {
   LocalCluster workers(2, serve);
   const int to = SELF_OR_PEER;
   const bool large = GENERATE(false, true);
@@ -66,7 +66,7 @@ TEST_CASE("A caller that outruns its callee waits for room, and is refused at it
   patient.get();
 }
 
-TEST_CASE("While a window is full, all else flows", "[FAULT-10][CALL-16]") {
+TEST_CASE("While a window is full, all else flows", "[flow_control][traffic]") {
   LocalCluster workers(2, serve);
   auto object = workers[0].remote<Tracked>(1, 5);
   CHECK(object.rpc_sync<&Tracked::value>() == 5);
@@ -91,7 +91,7 @@ TEST_CASE("While a window is full, all else flows", "[FAULT-10][CALL-16]") {
   rpc::wait_all(large_calls);
 }
 
-TEST_CASE("Many windows' worth of calls and replies get through", "[FAULT-10]") {
+TEST_CASE("Many windows' worth of calls and replies get through", "[flow_control]") {
   LocalCluster workers(2, serve);
   std::vector<rpc::Future<int64_t>> sums;
   std::vector<rpc::Future<at::Tensor>> tensors;
@@ -107,7 +107,7 @@ TEST_CASE("Many windows' worth of calls and replies get through", "[FAULT-10]") 
   CHECK(torch::stack(rpc::wait_all(tensors)).eq(1).all().item<bool>());
 }
 
-TEST_CASE("A callee stops making replies that its caller does not take", "[FAULT-10]") {
+TEST_CASE("A callee stops making replies that its caller does not take", "[flow_control]") {
   const rpc::Promise<void> release;
   LocalCluster workers(2, [&](Setup& worker) {
     serve(worker);
@@ -125,7 +125,7 @@ TEST_CASE("A callee stops making replies that its caller does not take", "[FAULT
   CHECK(rpc::wait_all(calls).size() == 40);
 }
 
-TEST_CASE("A caller that waits for room is freed by the end of either worker", "[FAULT-10]") {
+TEST_CASE("A caller that waits for room is freed by the end of either worker", "[flow_control]") {
   LocalCluster workers(2, serve);
   const Gate gate = Gate::make();
   fill_window(workers[0], 1, gate, false);

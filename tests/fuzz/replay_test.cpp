@@ -22,7 +22,7 @@ std::vector<Target> all_targets() {
 }  // namespace
 
 TEST_CASE("Each fuzz seed is accepted, and each part of one is accepted or refused",
-          "[SEC-3][SEC-5]") {
+          "[authentication][bad_messages]") {
   const Target target = GENERATE(from_range(all_targets()));
   int refused = 0;
   for (const std::string& seed : target.seeds()) {
@@ -37,7 +37,7 @@ TEST_CASE("Each fuzz seed is accepted, and each part of one is accepted or refus
   CHECK(refused > 0);
 }
 
-TEST_CASE("Each earlier finding of the fuzzers is refused", "[SEC-5]") {
+TEST_CASE("Each earlier finding of the fuzzers is refused", "[bad_messages]") {
   int findings = 0;
   for (const Target& target : all_targets()) {
     for (const auto& entry : std::filesystem::directory_iterator(FINDINGS_FOLDER)) {

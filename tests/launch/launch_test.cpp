@@ -83,7 +83,7 @@ TEST_CASE("Space and line ends are ignored around the launcher's values, and not
   CHECK(ShellJob("'" LAUNCHER_PATH "' -- printf '[%s]' ' a '").finish(0) == Lines{"[ a ]"});
 }
 
-TEST_CASE("A job on one host shares a fresh token, unless it has one", "[launch][SEC-2]") {
+TEST_CASE("A job on one host shares a fresh token, unless it has one", "[launch][authentication]") {
   const std::string script = "echo $TENSORCALL_TOKEN";
   const auto first = launch_script("--nproc-per-node 2", script).finish(0);
   CHECK(first.at(0).size() == 64);
@@ -95,7 +95,7 @@ TEST_CASE("A job on one host shares a fresh token, unless it has one", "[launch]
 }
 
 TEST_CASE("A token file replaces the environment's token, on any number of hosts",
-          "[launch][SEC-2]") {
+          "[launch][authentication]") {
   const ScratchFolder folder;
   const std::string name = "token";
   const auto run = [&](const std::string& flags) {

@@ -211,7 +211,8 @@ TEST_CASE("A stop that waits for a handler can be seen, on a user's own group to
   caller.shutdown_now();
 }
 
-TEST_CASE("Stray datagrams get no answer, and a stranger less than it sent", "[status][SEC-3]") {
+TEST_CASE("Stray datagrams get no answer, and a stranger less than it sent",
+          "[status][authentication]") {
   using namespace detail;
   const FreePort port;
   const auto configure = [&](Setup& worker) {

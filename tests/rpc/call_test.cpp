@@ -77,7 +77,7 @@ ProcessCluster& group() {
   return shared_cluster(3, serve);
 }
 
-TEST_CASE("A call in any form gives what the function gives locally", "[CALL-1][CALL-3]") {
+TEST_CASE("A call in any form gives what the function gives locally", "[calls][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -93,7 +93,7 @@ TEST_CASE("A call in any form gives what the function gives locally", "[CALL-1][
   CHECK(rpc::rpc_sync<&read_note>(to) == value);
 }
 
-TEST_CASE("A named Function runs the body that the callee gave it", "[CALL-1]") {
+TEST_CASE("A named Function runs the body that the callee gave it", "[calls]") {
   group();
   const Form form = ANY_FORM;
   CHECK(call<offset>(form, 1, 5) == 105);
@@ -102,7 +102,7 @@ TEST_CASE("A named Function runs the body that the callee gave it", "[CALL-1]") 
   CHECK(call<sum_elsewhere>(form, 1, 5) == 6);
 }
 
-TEST_CASE("A name, a rank and a WorkerInfo each pick their worker", "[CALL-2]") {
+TEST_CASE("A name, a rank and a WorkerInfo each pick their worker", "[calls]") {
   ProcessCluster& cluster = group();
   const Form form = ANY_FORM;
   for (const rpc::WorkerInfo& worker : rpc::get_workers()) {
@@ -113,7 +113,7 @@ TEST_CASE("A name, a rank and a WorkerInfo each pick their worker", "[CALL-2]") 
   }
 }
 
-TEST_CASE("A target that does not exist is an error", "[CALL-2]") {
+TEST_CASE("A target that does not exist is an error", "[calls]") {
   group();
   const Form form = ANY_FORM;
   CHECK_FAILS(call<&own_name>(form, "nobody"), rpc::UsageError, "'nobody'", "worker1");
@@ -124,13 +124,13 @@ TEST_CASE("A target that does not exist is an error", "[CALL-2]") {
   CHECK(all_references_end());
 }
 
-TEST_CASE("A handler calls other workers, its caller and itself", "[CALL-7][CALL-3]") {
+TEST_CASE("A handler calls other workers, its caller and itself", "[calls][self_calls]") {
   group();
   CHECK(call<&relay>(ANY_FORM, 1, std::vector{2, 0, 1, 1, 0}) ==
         "worker1 worker2 worker0 worker1 worker1 worker0");
 }
 
-TEST_CASE("Calls in flight from many threads each get their own result", "[CALL-8]") {
+TEST_CASE("Calls in flight from many threads each get their own result", "[calls]") {
   constexpr int kThreads = 8;
   constexpr int kCallsEach = 150;
   const rpc::Agent& agent = group().agent();
@@ -164,7 +164,7 @@ TEST_CASE("Calls in flight from many threads each get their own result", "[CALL-
 }
 
 TEST_CASE("What a handler throws reaches the caller with its kind, text and worker",
-          "[CALL-9][CALL-3]") {
+          "[errors][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -188,7 +188,8 @@ TEST_CASE("What a handler throws reaches the caller with its kind, text and work
   CHECK(call<&sum>(form, to, 1, 2) == 3);
 }
 
-TEST_CASE("An unknown function or other arguments are an error that says so", "[CALL-10][CALL-3]") {
+TEST_CASE("An unknown function or other arguments are an error that says so",
+          "[errors][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -200,7 +201,7 @@ TEST_CASE("An unknown function or other arguments are an error that says so", "[
   CHECK(call<&sum>(form, to, 1, 2) == 3);
 }
 
-TEST_CASE("Failed calls leave no thread and no pending entry behind", "[CALL-11]") {
+TEST_CASE("Failed calls leave no thread and no pending entry behind", "[leaks]") {
   const rpc::Agent& agent = group().agent();
   const Gate gate = Gate::make();
   const at::Tensor unsendable = torch::empty({2}, torch::kMeta);

@@ -49,7 +49,7 @@ rpc::Agent& caller() {
   return shared_cluster(2, serve).agent();
 }
 
-TEST_CASE("A call without a timeout has the default of the moment when it is made", "[FAULT-1]") {
+TEST_CASE("A call without a timeout has the default of the moment when it is made", "[timeouts]") {
   const rpc::Agent& agent = caller();
   CHECK(agent.get_rpc_timeout() == 60s);
   const Gate gate = Gate::make();
@@ -68,7 +68,7 @@ TEST_CASE("A call without a timeout has the default of the moment when it is mad
   CHECK(agent.get_rpc_timeout() == 60s);
 }
 
-TEST_CASE("A call's own timeout overrides the default, and zero is unlimited", "[FAULT-2]") {
+TEST_CASE("A call's own timeout overrides the default, and zero is unlimited", "[timeouts]") {
   const rpc::Agent& agent = caller();
   const Gate gate = Gate::make();
   CHECK_FAILS(rpc::rpc_sync<&wait_at>({1, 20ms}, gate), rpc::TimeoutError, "20 ms");
@@ -90,7 +90,8 @@ TEST_CASE("A call's own timeout overrides the default, and zero is unlimited", "
   CHECK(by_default.get() == 5);
 }
 
-TEST_CASE("A call that overruns fails alone, and its late reply is harmless", "[FAULT-3][CALL-3]") {
+TEST_CASE("A call that overruns fails alone, and its late reply is harmless",
+          "[timeouts][self_calls]") {
   const rpc::Agent& agent = caller();
   const int to = SELF_OR_PEER;
   const Gate gate = Gate::make();
@@ -111,7 +112,7 @@ TEST_CASE("A call that overruns fails alone, and its late reply is harmless", "[
   CHECK_THROWS_AS(large.get(), rpc::TimeoutError);
 }
 
-TEST_CASE("A fetch that overruns fails alone", "[FAULT-3][CALL-3]") {
+TEST_CASE("A fetch that overruns fails alone", "[timeouts][self_calls]") {
   caller();
   const int owner = SELF_OR_PEER;
   const Gate gate = Gate::make();
@@ -123,7 +124,7 @@ TEST_CASE("A fetch that overruns fails alone", "[FAULT-3][CALL-3]") {
 }
 
 TEST_CASE("A method call that overruns fails alone, and never starts if it was still queued",
-          "[FAULT-3]") {
+          "[timeouts]") {
   caller();
   const Gate gate = Gate::make();
   const auto sleeper = rpc::remote<Sleeper>(0);
@@ -144,7 +145,7 @@ TEST_CASE("A method call that overruns fails alone, and never starts if it was s
   CHECK(far.rpc_sync<&Sleeper::add>(2) == 2);
 }
 
-TEST_CASE("The timeout of remote covers the delivery, not the work", "[FAULT-4]") {
+TEST_CASE("The timeout of remote covers the delivery, not the work", "[timeouts]") {
   caller();
   const Gate gate = Gate::make();
   // To oneself, so that the delivery is over at once, however busy the machine.
@@ -156,7 +157,7 @@ TEST_CASE("The timeout of remote covers the delivery, not the work", "[FAULT-4]"
 }
 
 TEST_CASE("When a peer dies, pending and later calls to it fail and the rest carry on",
-          "[FAULT-6]") {
+          "[peer_loss]") {
   ProcessCluster cluster(3, serve);
   const Gate gate = Gate::make();
   const at::Tensor large = torch::zeros({16'000'000});

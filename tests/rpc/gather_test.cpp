@@ -56,7 +56,7 @@ class Group {
   ProcessCluster cluster_{3, serve, [](rpc::Agent&) { pass_later(kEnd).get(); }};
 };
 
-TEST_CASE("A barrier returns once all have arrived, whoever is last", "[GROUP-9]") {
+TEST_CASE("A barrier returns once all have arrived, whoever is last", "[barriers]") {
   const Group group;
   for (const int last : {0, 1, 2}) {
     const std::vector early{rpc::rpc_async<&meet>((last + 1) % 3),
@@ -68,7 +68,7 @@ TEST_CASE("A barrier returns once all have arrived, whoever is last", "[GROUP-9]
   }
 }
 
-TEST_CASE("An all-gather gives every member all values, by rank", "[GROUP-9]") {
+TEST_CASE("An all-gather gives every member all values, by rank", "[barriers]") {
   const Group group;
   for (const int64_t size : {2, 200'000}) {
     const auto others = std::vector{rpc::rpc_async<&gather_tensors>(1, size),
@@ -82,7 +82,7 @@ TEST_CASE("An all-gather gives every member all values, by rank", "[GROUP-9]") {
   }
 }
 
-TEST_CASE("A subset meets without the rest, even while another meeting is open", "[GROUP-9]") {
+TEST_CASE("A subset meets without the rest, even while another meeting is open", "[barriers]") {
   const Group group;
   const auto open = rpc::rpc_async<&gather>(1, 1, std::vector{0, 1}, "");
   const auto first = rpc::rpc_async<&gather>(1, 10, std::vector{1, 2}, "");
@@ -94,7 +94,7 @@ TEST_CASE("A subset meets without the rest, even while another meeting is open",
   CHECK(open.get() == Numbers{0, 1});
 }
 
-TEST_CASE("Many threads gather round after round", "[GROUP-9]") {
+TEST_CASE("Many threads gather round after round", "[barriers]") {
   const Group group;
   std::vector<rpc::Future<bool>> threads;
   std::vector<rpc::Future<void>> untagged;
@@ -108,7 +108,7 @@ TEST_CASE("Many threads gather round after round", "[GROUP-9]") {
   rpc::wait_all(untagged);
 }
 
-TEST_CASE("A meeting that cannot work is an error", "[GROUP-9]") {
+TEST_CASE("A meeting that cannot work is an error", "[barriers]") {
   const Group group;
   CHECK_FAILS(rpc::barrier({.members = {1, 2}}), rpc::UsageError, "worker0 is not among");
   CHECK_FAILS(rpc::barrier({.members = {0, "nobody"}}), rpc::UsageError, "'nobody'");
@@ -122,7 +122,7 @@ TEST_CASE("A meeting that cannot work is an error", "[GROUP-9]") {
   }
 }
 
-TEST_CASE("A barrier fails if a member stops without joining it", "[GROUP-9][stopping]") {
+TEST_CASE("A barrier fails if a member stops without joining it", "[barriers][stopping]") {
   const int leaver = GENERATE(0, 2);
   LocalCluster workers(3);
   std::atomic<int> refused = 0;

@@ -39,7 +39,7 @@ rpc::Agent start_one_of_two(int rank, const std::string& init_method) {
   return rpc::init_rpc(setup.name, setup.registry, setup.options);
 }
 
-TEST_CASE("Every worker can list and call every other", "[GROUP-1]") {
+TEST_CASE("Every worker can list and call every other", "[groups]") {
   shared_cluster(4, serve);
   REQUIRE(rpc::get_workers().size() == 4);
   for (int rank = 0; rank < 4; ++rank) {
@@ -48,7 +48,7 @@ TEST_CASE("Every worker can list and call every other", "[GROUP-1]") {
   }
 }
 
-TEST_CASE("A worker's info is a value that can be compared, hashed and sent", "[GROUP-2]") {
+TEST_CASE("A worker's info is a value that can be compared, hashed and sent", "[groups]") {
   shared_cluster(4, serve);
   const rpc::WorkerInfo self = rpc::get_worker_info();
   const rpc::WorkerInfo peer = rpc::get_worker_info("worker2");
@@ -62,13 +62,13 @@ TEST_CASE("A worker's info is a value that can be compared, hashed and sent", "[
   CHECK_FAILS(rpc::get_worker_info("worker4"), rpc::UsageError, "no worker is named 'worker4'");
 }
 
-TEST_CASE("A group of one works", "[GROUP-1]") {
+TEST_CASE("A group of one works", "[groups]") {
   LocalCluster alone(1, serve);
   CHECK(call<&call_everyone>(ANY_FORM, 0) == Names{"worker0"});
   CHECK(rpc::all_gather(7) == std::vector{7});
 }
 
-TEST_CASE("A name must be 1 to 127 letters, digits, '_', '-' and ':'", "[GROUP-3]") {
+TEST_CASE("A name must be 1 to 127 letters, digits, '_', '-' and ':'", "[groups]") {
   const auto start_as = [](const std::string& name) {
     return LocalCluster(1, [&](Setup& worker) { worker.name = name; })[0].get_worker_info().name;
   };
@@ -81,7 +81,7 @@ TEST_CASE("A name must be 1 to 127 letters, digits, '_', '-' and ':'", "[GROUP-3
   }
 }
 
-TEST_CASE("A name that is used twice fails the start of every worker", "[GROUP-3]") {
+TEST_CASE("A name that is used twice fails the start of every worker", "[groups]") {
   end_shared_cluster();
   const FreePort port;
   auto starts = start_threads(3, [&](int rank) {
@@ -94,7 +94,7 @@ TEST_CASE("A name that is used twice fails the start of every worker", "[GROUP-3
   }
 }
 
-TEST_CASE("Workers meet by the environment, at a port or in a file", "[GROUP-4]") {
+TEST_CASE("Workers meet by the environment, at a port or in a file", "[groups]") {
   end_shared_cluster();
   const FreePort port;
   const ScratchFile file;
@@ -115,7 +115,7 @@ TEST_CASE("Workers meet by the environment, at a port or in a file", "[GROUP-4]"
   CHECK(other.wait() == 0);
 }
 
-TEST_CASE("A rank that never comes is an error that names it", "[GROUP-4]") {
+TEST_CASE("A rank that never comes is an error that names it", "[groups]") {
   const FreePort port;
   const ScratchFile file;
   const std::string init_method = GENERATE(true, false) ? port.init_method() : file.init_method();
@@ -128,7 +128,7 @@ TEST_CASE("A rank that never comes is an error that names it", "[GROUP-4]") {
   CHECK_FAILS(start_alone(0), rpc::TimeoutError, "missing: 1");
 }
 
-TEST_CASE("Nothing can be done before a start", "[GROUP-5]") {
+TEST_CASE("Nothing can be done before a start", "[groups]") {
   end_shared_cluster();
   CHECK_FAILS(call<&own_name>(ANY_FORM, 0), rpc::UsageError, "init_rpc");
   CHECK_FAILS(rpc::remote<Tracked>(0, 1), rpc::UsageError, "init_rpc");
@@ -137,7 +137,7 @@ TEST_CASE("Nothing can be done before a start", "[GROUP-5]") {
   CHECK_FAILS(rpc::barrier(), rpc::UsageError, "init_rpc");
 }
 
-TEST_CASE("A second start is an error that leaves the running worker unharmed", "[GROUP-5]") {
+TEST_CASE("A second start is an error that leaves the running worker unharmed", "[groups]") {
   std::vector<Setup> setups;
   LocalCluster workers(2, [&](Setup& worker) {
     serve(worker);

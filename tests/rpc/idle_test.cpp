@@ -17,7 +17,7 @@ void serve(Setup& worker) {
   worker.registry.add<&echo_with_note, &cpu_seconds>();
 }
 
-TEST_CASE("Connected, idle workers use under 1% of a core, and stay usable", "[START-9]") {
+TEST_CASE("Connected, idle workers use under 1% of a core, and stay usable", "[idle]") {
   constexpr std::chrono::duration<double> kIdle = 3s;
   ProcessCluster cluster(2, serve);
   REQUIRE(serves_megabytes(cluster.agent(), 1));

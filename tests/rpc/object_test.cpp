@@ -154,7 +154,7 @@ void group() {
 using Entries = std::vector<int64_t>;
 
 TEST_CASE("A method in any form runs on the owner's object, which needs no codec",
-          "[REF-7][REF-8][CALL-3]") {
+          "[objects][self_calls]") {
   STATIC_REQUIRE_FALSE(rpc::Sendable<Journal>);
   group();
   const auto journal = rpc::remote<Journal>(SELF_OR_PEER);
@@ -169,7 +169,8 @@ TEST_CASE("A method in any form runs on the owner's object, which needs no codec
   }
 }
 
-TEST_CASE("A deferred method gives the object up when it returns its future", "[REF-7][CALL-3]") {
+TEST_CASE("A deferred method gives the object up when it returns its future",
+          "[objects][self_calls]") {
   group();
   const auto journal = rpc::remote<Journal>(SELF_OR_PEER);
   const auto by_async = journal.rpc_async<&Journal::next_entry>();
@@ -189,7 +190,8 @@ TEST_CASE("A deferred method gives the object up when it returns its future", "[
   CHECK(by_sync.get() == 6);
 }
 
-TEST_CASE("Calls on an object that is being built wait on its owner, in order", "[REF-1][REF-13]") {
+TEST_CASE("Calls on an object that is being built wait on its owner, in order",
+          "[references][turns]") {
   group();
   const Gate gate = Gate::make();
   const auto journal = rpc::remote<SlowToBuild>(1, gate);
@@ -202,8 +204,7 @@ TEST_CASE("Calls on an object that is being built wait on its owner, in order", 
   CHECK(rpc::wait_all(calls) == Entries{1, 2, 3});
 }
 
-TEST_CASE("Methods run one at a time and in each caller's order, whatever their sizes",
-          "[REF-13]") {
+TEST_CASE("Methods run one at a time and in each caller's order, whatever their sizes", "[turns]") {
   constexpr int64_t kEach = 100;
   group();
   const auto journal = rpc::remote<Journal>(1);
@@ -217,7 +218,7 @@ TEST_CASE("Methods run one at a time and in each caller's order, whatever their 
   CHECK(entries == expected);
 }
 
-TEST_CASE("A method that calls out and is called back does not deadlock", "[REF-13][CALL-3]") {
+TEST_CASE("A method that calls out and is called back does not deadlock", "[turns][self_calls]") {
   group();
   const auto first = rpc::remote<Journal>(1);
   const auto second = rpc::remote<Journal>(GENERATE(0, 1, 2));
@@ -231,7 +232,7 @@ TEST_CASE("A method that calls out and is called back does not deadlock", "[REF-
   CHECK(alone.rpc_sync<&Journal::size_through>(alone) == 8);
 }
 
-TEST_CASE("While a method waits, calls that it did not cause stay out", "[REF-13]") {
+TEST_CASE("While a method waits, calls that it did not cause stay out", "[turns]") {
   group();
   const Gate gate = Gate::make();
   const auto journal = rpc::remote<Journal>(0);
@@ -246,8 +247,7 @@ TEST_CASE("While a method waits, calls that it did not cause stay out", "[REF-13
   CHECK(journal.with_local(&Journal::entries) == Entries{1, 2});
 }
 
-TEST_CASE("A caused call that needs a second object does not deadlock with its causer",
-          "[REF-13]") {
+TEST_CASE("A caused call that needs a second object does not deadlock with its causer", "[turns]") {
   group();
   const auto first = rpc::remote<Journal>(0);
   const auto second = rpc::remote<Journal>(0);
@@ -272,7 +272,7 @@ TEST_CASE("A caused call that needs a second object does not deadlock with its c
 }
 
 TEST_CASE("Caused calls that never run out do not keep their causer from a second object",
-          "[REF-13]") {
+          "[turns]") {
   group();
   const auto first = rpc::remote<Journal>(0);
   const auto second = rpc::remote<Journal>(0);
@@ -286,7 +286,7 @@ TEST_CASE("Caused calls that never run out do not keep their causer from a secon
   CHECK(second.rpc_sync<&Journal::entries>() == Entries{2});
 }
 
-TEST_CASE("A stopped worker's values can be fetched from inside their own turns", "[REF-13]") {
+TEST_CASE("A stopped worker's values can be fetched from inside their own turns", "[turns]") {
   LocalCluster workers(1);
   const auto first = workers[0].make_rref(int64_t{1});
   const auto second = workers[0].make_rref(int64_t{2});
@@ -302,7 +302,7 @@ TEST_CASE("A stopped worker's values can be fetched from inside their own turns"
   CHECK(total == 3);
 }
 
-TEST_CASE("with_local takes a turn like a method", "[REF-13]") {
+TEST_CASE("with_local takes a turn like a method", "[turns]") {
   group();
   const auto journal = rpc::remote<Journal>(0);
   const auto queued = journal.with_local([&](Journal& inside) {
@@ -345,7 +345,7 @@ TEST_CASE("add_methods serves inherited methods, for the type that it names alon
 }
 
 TEST_CASE("A constructor is matched by the kinds of its arguments, which must fit",
-          "[objects][CALL-10]") {
+          "[objects][errors]") {
   group();
   const auto build = [](const auto&... arguments) {
     return rpc::remote<Built>(1, arguments...).template rpc_sync<&Built::how>();
@@ -366,7 +366,7 @@ TEST_CASE("A constructor is matched by the kinds of its arguments, which must fi
               "Built(integer, integer)");
 }
 
-TEST_CASE("A freed object's destructor may make calls", "[REF-11]") {
+TEST_CASE("A freed object's destructor may make calls", "[reference_counts]") {
   group();
   const Gate gate = Gate::make();
   rpc::remote<Farewell>(1, gate);

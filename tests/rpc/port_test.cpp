@@ -36,7 +36,7 @@ std::string job_at(const std::string& init_method) {
 }
 
 TEST_CASE("A worker's port drops strangers, and the worker serves on and accepts peers",
-          "[SEC-3][SEC-4]") {
+          "[authentication][stray_connections]") {
   needs_tensorpipe_backend();
   end_shared_cluster();
   const auto inherited = own_listeners();
@@ -80,7 +80,7 @@ TEST_CASE("A worker's port drops strangers, and the worker serves on and accepts
 #endif
 
 TEST_CASE("A worker with the wrong token is turned away, and the right one still joins",
-          "[SEC-3]") {
+          "[authentication]") {
   end_shared_cluster();
   const FreePort port;
   const auto start = [&](int rank, const char* token) {

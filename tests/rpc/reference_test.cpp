@@ -82,7 +82,7 @@ ProcessCluster& group() {
 }
 
 TEST_CASE("remote returns at once, and every use waits until the value exists",
-          "[REF-1][REF-5][CALL-3]") {
+          "[references][self_calls]") {
   group();
   REQUIRE(all_references_end());
   const int owner = SELF_OR_PEER;
@@ -99,7 +99,7 @@ TEST_CASE("remote returns at once, and every use waits until the value exists",
   CHECK(rpc::wait_all(uses) == std::vector<int64_t>{7, 7, 7, 7});
 }
 
-TEST_CASE("The value stays on its owner until it is fetched", "[REF-1]") {
+TEST_CASE("The value stays on its owner until it is fetched", "[references]") {
   group();
   REQUIRE(all_references_end());
   const uint64_t before = bulk_bytes(stats_of(1));
@@ -112,7 +112,8 @@ TEST_CASE("The value stays on its owner until it is fetched", "[REF-1]") {
   CHECK(tensor.to_here().sum().item<float>() == 1'000'000);
 }
 
-TEST_CASE("to_here gives a fresh copy elsewhere, and the tensor itself on the owner", "[REF-2]") {
+TEST_CASE("to_here gives a fresh copy elsewhere, and the tensor itself on the owner",
+          "[references]") {
   group();
   const int64_t size = GENERATE(4, 400'000);
   const auto theirs = rpc::remote<&zeros>(1, size);
@@ -130,7 +131,7 @@ TEST_CASE("to_here gives a fresh copy elsewhere, and the tensor itself on the ow
 }
 
 TEST_CASE("A fetch is a snapshot, which later changes on the owner do not reach",
-          "[REF-2][CALL-17]") {
+          "[references][snapshots]") {
   group();
   const auto tensor = rpc::remote<&zeros>(1, 2'000'000);
   std::vector<rpc::Future<at::Tensor>> fetches;
@@ -143,7 +144,7 @@ TEST_CASE("A fetch is a snapshot, which later changes on the owner do not reach"
   }
 }
 
-TEST_CASE("A local value becomes a reference that peers can use", "[REF-3]") {
+TEST_CASE("A local value becomes a reference that peers can use", "[references]") {
   group();
   const Number number = rpc::make_rref(int64_t{5});
   CHECK(number.is_owner());
@@ -160,7 +161,7 @@ TEST_CASE("A local value becomes a reference that peers can use", "[REF-3]") {
 }
 
 TEST_CASE("Every copy names the same owner, and only there can the value be used in place",
-          "[REF-4]") {
+          "[references]") {
   group();
   const Number number = rpc::remote<&sum>(1, 1, 2);
   for (int rank = 0; rank < 3; ++rank) {
@@ -176,7 +177,8 @@ TEST_CASE("Every copy names the same owner, and only there can the value be used
   CHECK_FAILS(rpc::rpc_sync<&read_in_place>(2, number), rpc::RemoteError, "lives on worker1");
 }
 
-TEST_CASE("On its owner, a value is not taken for another type that travels alike", "[REF-4]") {
+TEST_CASE("On its owner, a value is not taken for another type that travels alike",
+          "[references]") {
   group();
   const rpc::RRef<std::deque<int64_t>> mistaken(
       rpc::make_rref(std::vector<int64_t>{1}).target().handle);
@@ -184,7 +186,7 @@ TEST_CASE("On its owner, a value is not taken for another type that travels alik
   CHECK_FAILS(mistaken.to_here_async().get(), rpc::ProtocolError, "another type");
 }
 
-TEST_CASE("An empty reference can be sent and compared, and no more", "[REF-4]") {
+TEST_CASE("An empty reference can be sent and compared, and no more", "[references]") {
   group();
   CHECK_FALSE(rpc::rpc_sync<&pass_back>(1, Number()).valid());
   CHECK(Number() == Number());
@@ -193,7 +195,7 @@ TEST_CASE("An empty reference can be sent and compared, and no more", "[REF-4]")
   CHECK_FAILS(Object().rpc_sync<&Tracked::value>(), rpc::UsageError, "RRef is empty");
 }
 
-TEST_CASE("A reference works on whichever worker it is passed to", "[REF-5]") {
+TEST_CASE("A reference works on whichever worker it is passed to", "[references]") {
   group();
   const Form form = ANY_FORM;
   for (int owner = 0; owner < 3; ++owner) {
@@ -204,7 +206,8 @@ TEST_CASE("A reference works on whichever worker it is passed to", "[REF-5]") {
   CHECK(all_references_end());
 }
 
-TEST_CASE("References come back alone, in containers and inside referenced values", "[REF-6]") {
+TEST_CASE("References come back alone, in containers and inside referenced values",
+          "[references]") {
   group();
   {
     const Form form = ANY_FORM;
@@ -222,7 +225,7 @@ TEST_CASE("References come back alone, in containers and inside referenced value
 }
 
 TEST_CASE("The error of a failed creation comes from every fetch and method call",
-          "[REF-9][CALL-3]") {
+          "[references][self_calls]") {
   group();
   const int owner = SELF_OR_PEER;
   const Number number = rpc::remote<&fail_with>(owner, "no value");
@@ -241,7 +244,7 @@ TEST_CASE("The error of a failed creation comes from every fetch and method call
 }
 
 TEST_CASE("A value lives while a third worker holds it, and is freed when that lets go",
-          "[REF-10][REF-11]") {
+          "[reference_counts]") {
   const rpc::Agent& agent = group().agent();
   const int owner = SELF_OR_PEER;
   rpc::rpc_sync<&keep>(2, rpc::remote<Tracked>(owner, 9));
@@ -253,7 +256,7 @@ TEST_CASE("A value lives while a third worker holds it, and is freed when that l
   CHECK(all_references_end());
 }
 
-TEST_CASE("A value lives while its only reference is in transit", "[REF-10][REF-11]") {
+TEST_CASE("A value lives while its only reference is in transit", "[reference_counts]") {
   group();
   std::vector<rpc::Future<int64_t>> ends;
   std::vector<int64_t> expected;
@@ -266,7 +269,7 @@ TEST_CASE("A value lives while its only reference is in transit", "[REF-10][REF-
 }
 
 TEST_CASE("A value whose reference is dropped before it exists is made and then freed",
-          "[REF-11]") {
+          "[reference_counts]") {
   group();
   const Gate gate = Gate::make();
   rpc::remote<&value_after>(1, gate, 1);
@@ -276,13 +279,13 @@ TEST_CASE("A value whose reference is dropped before it exists is made and then 
   CHECK(all_references_end());
 }
 
-TEST_CASE("A reference in a reply that nobody reads is released", "[REF-11]") {
+TEST_CASE("A reference in a reply that nobody reads is released", "[reference_counts]") {
   group();
   CHECK(rpc::rpc_async<&make_directory>(1).wait_for(kPatience));
   CHECK(all_references_end());
 }
 
-TEST_CASE("A handler's references are already confirmed by their owners", "[REF-12]") {
+TEST_CASE("A handler's references are already confirmed by their owners", "[reference_counts]") {
   group();
   const Form form = ANY_FORM;
   for (int i = 0; i < 30; ++i) {
@@ -291,7 +294,8 @@ TEST_CASE("A handler's references are already confirmed by their owners", "[REF-
   }
 }
 
-TEST_CASE("A handler does not start until the owner has confirmed its reference", "[REF-12]") {
+TEST_CASE("A handler does not start until the owner has confirmed its reference",
+          "[reference_counts]") {
   const rpc::Promise<void> release;
   LocalCluster workers(3, [&](Setup& worker) {
     serve(worker);
@@ -309,7 +313,7 @@ TEST_CASE("A handler does not start until the owner has confirmed its reference"
 }
 
 TEST_CASE("Counts that are lost, repeated and reordered neither leak a value nor free it early",
-          "[FAULT-5][REF-10]") {
+          "[lost_messages][reference_counts]") {
   const unsigned seed = GENERATE(1U, 2U, 3U);
   std::atomic<int> dropped = 0;
   LocalCluster workers(3, [&](Setup& worker) {
@@ -337,7 +341,7 @@ TEST_CASE("Counts that are lost, repeated and reordered neither leak a value nor
 }
 
 TEST_CASE("If the request of remote is lost or late, its reference reports failed creation",
-          "[FAULT-4]") {
+          "[timeouts]") {
   const bool lost = GENERATE(true, false);
   const rpc::Promise<void> release;
   LocalCluster workers(3, [&](Setup& worker) {

@@ -62,7 +62,7 @@ bool is_ready(const std::future<void>& future, std::chrono::milliseconds time) {
   return future.wait_for(time) == std::future_status::ready;
 }
 
-TEST_CASE("A worker that has asked to stop serves until the last one has", "[STOP-1]") {
+TEST_CASE("A worker that has asked to stop serves until the last one has", "[stopping]") {
   const int late = GENERATE(0, 2);
   const bool by_destructor = GENERATE(false, true);
   LocalCluster workers(3, serve);
@@ -84,7 +84,7 @@ TEST_CASE("A worker that has asked to stop serves until the last one has", "[STO
   second.get();
 }
 
-TEST_CASE("A graceful stop waits for work that nobody else waits for", "[STOP-1]") {
+TEST_CASE("A graceful stop waits for work that nobody else waits for", "[stopping]") {
   ProcessCluster cluster(3, serve);
   const Gate gate = Gate::make();
   const auto unawaited = rpc::rpc_async<&wander>(1, 30, gate);
@@ -94,7 +94,7 @@ TEST_CASE("A graceful stop waits for work that nobody else waits for", "[STOP-1]
 }
 
 TEST_CASE("References that are held at a graceful stop are released, without complaint",
-          "[STOP-2]") {
+          "[stopping]") {
   ProcessCluster cluster(2, serve);
   const CapturedLog log;
   rpc::rpc_sync<&keep>(1, rpc::remote<Tracked>(0, 1));
@@ -109,7 +109,7 @@ TEST_CASE("References that are held at a graceful stop are released, without com
   CHECK(log.text().empty());
 }
 
-TEST_CASE("An immediate stop waits for no peer, not even a frozen one", "[STOP-3]") {
+TEST_CASE("An immediate stop waits for no peer, not even a frozen one", "[stopping]") {
   const bool with_calls = GENERATE(false, true);
   ProcessCluster cluster(2, serve);
   std::vector<rpc::Future<void>> pending;
@@ -132,7 +132,7 @@ TEST_CASE("An immediate stop waits for no peer, not even a frozen one", "[STOP-3
 }
 
 TEST_CASE("A stop cancels queued handlers, and fails the waits of running ones and joins them",
-          "[STOP-3][stopping]") {
+          "[stopping]") {
   LocalCluster workers(2, [](Setup& worker) {
     serve(worker);
     worker.options.num_worker_threads = 1;
@@ -153,7 +153,7 @@ TEST_CASE("A stop cancels queued handlers, and fails the waits of running ones a
   CHECK_FAILS(waiting.get(), rpc::PeerLostError, "worker1");
 }
 
-TEST_CASE("While an exception unwinds, an agent stops at once", "[STOP-3][stopping]") {
+TEST_CASE("While an exception unwinds, an agent stops at once", "[stopping]") {
   LocalCluster workers(2, serve);
   const auto run = [&] {
     const rpc::Agent agent(workers[1].core());
@@ -171,7 +171,7 @@ TEST_CASE("A handler cannot stop its own agent", "[stopping]") {
   CHECK(workers[0].rpc_sync<&own_name>(0) == "worker0");
 }
 
-TEST_CASE("A graceful stop that times out is an error, and still stops the worker", "[STOP-4]") {
+TEST_CASE("A graceful stop that times out is an error, and still stops the worker", "[stopping]") {
   const int early = GENERATE(0, 1);
   LocalCluster workers(2, serve);
   const auto held_by_peer = workers[1 - early].remote<Tracked>(early, 1);
@@ -186,7 +186,7 @@ TEST_CASE("A graceful stop that times out is an error, and still stops the worke
 }
 
 TEST_CASE("A graceful stop that has lost a worker is an error, and still stops the rest",
-          "[STOP-4]") {
+          "[stopping]") {
   ProcessCluster cluster(3, serve);
   cluster.kill(1);
   CHECK_FAILS(cluster.agent().shutdown(kPatience), rpc::PeerLostError, "worker1 was lost");
@@ -194,7 +194,7 @@ TEST_CASE("A graceful stop that has lost a worker is an error, and still stops t
   CHECK_FAILS(rpc::get_worker_info(), rpc::UsageError, "no agent is running");
 }
 
-TEST_CASE("The destructor logs a graceful stop that fails", "[STOP-4][stopping]") {
+TEST_CASE("The destructor logs a graceful stop that fails", "[stopping]") {
   LocalCluster workers(2, serve);
   workers[0].shutdown_now();
   const CapturedLog log;
@@ -202,7 +202,7 @@ TEST_CASE("The destructor logs a graceful stop that fails", "[STOP-4][stopping]"
   CHECK_THAT(log.text(), Catch::Matchers::ContainsSubstring("worker0 was lost"));
 }
 
-TEST_CASE("After a stop, calls and old references give errors and can be destroyed", "[STOP-5]") {
+TEST_CASE("After a stop, calls and old references give errors and can be destroyed", "[stopping]") {
   const bool gracefully = GENERATE(true, false);
   rpc::RRef<int64_t> number;
   rpc::RRef<Tracked> theirs;
@@ -240,7 +240,7 @@ TEST_CASE("After a stop, calls and old references give errors and can be destroy
   CHECK(live_objects() == 0);
 }
 
-TEST_CASE("Processes start again at the same place after stopping", "[STOP-6]") {
+TEST_CASE("Processes start again at the same place after stopping", "[stopping]") {
   end_shared_cluster();
   static constexpr int kLives = 4;
   static constexpr auto kStart = [](int rank, const std::string& init_method, int life) {

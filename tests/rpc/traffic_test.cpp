@@ -81,7 +81,7 @@ TEST_CASE("Large tensors go through TensorPipe, and small ones only when asked t
   }
 }
 
-TEST_CASE("A small call overtakes large transfers to the same peer", "[CALL-16]") {
+TEST_CASE("A small call overtakes large transfers to the same peer", "[traffic]") {
   if (pipes_everything() || uses_process_group()) {
     SKIP("all calls share one way");
   }

@@ -24,7 +24,7 @@ int64_t new_result(int64_t x);
 double new_field(Point point);
 double swapped_fields(Range range);
 
-TEST_CASE("Two binaries that disagree on a signature get an error that shows both", "[CALL-15]") {
+TEST_CASE("Two binaries that disagree on a signature get an error that shows both", "[identity]") {
   end_shared_cluster();
   const FreePort port;
   Process other(

@@ -135,7 +135,7 @@ bool same(const at::Tensor& a, const at::Tensor& b) {
 // A square of floats with the first side travels inline, and one with the second through a pipe.
 #define SMALL_OR_LARGE_SIDE GENERATE(int64_t{6}, int64_t{600})
 
-TEST_CASE("Scalars, text, structs and nested containers arrive equal", "[CALL-4][CALL-3]") {
+TEST_CASE("Scalars, text, structs and nested containers arrive equal", "[values][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -161,7 +161,7 @@ TEST_CASE("Scalars, text, structs and nested containers arrive equal", "[CALL-4]
   CHECK(batch.reward == 1.5);
 }
 
-TEST_CASE("Tensors of every dtype and of many shapes arrive equal", "[CALL-4]") {
+TEST_CASE("Tensors of every dtype and of many shapes arrive equal", "[values]") {
   group();
   const auto dtype =
       GENERATE(at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong, at::kUInt16,
@@ -179,7 +179,7 @@ TEST_CASE("Tensors of every dtype and of many shapes arrive equal", "[CALL-4]") 
 }
 
 TEST_CASE("A view arrives with its values, and with no more than its visible elements",
-          "[CALL-5][CALL-3]") {
+          "[values][self_calls]") {
   group();
   const int to = SELF_OR_PEER;
   const int64_t side = SMALL_OR_LARGE_SIDE;
@@ -203,7 +203,7 @@ TEST_CASE("A view arrives with its values, and with no more than its visible ele
   }
 }
 
-TEST_CASE("Only a view's visible elements are sent", "[CALL-5]") {
+TEST_CASE("Only a view's visible elements are sent", "[values]") {
   needs_tensorpipe_backend();
   const rpc::Agent& agent = group().agent();
   const at::Tensor rows = torch::rand({1000, 1000}).slice(0, 500, 600);
@@ -214,7 +214,7 @@ TEST_CASE("Only a view's visible elements are sent", "[CALL-5]") {
   CHECK(sent < rows.nbytes() + 1000);
 }
 
-TEST_CASE("Transposed and channels-last tensors keep their strides", "[CALL-5][CALL-3]") {
+TEST_CASE("Transposed and channels-last tensors keep their strides", "[values][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -228,7 +228,7 @@ TEST_CASE("Transposed and channels-last tensors keep their strides", "[CALL-5][C
   }
 }
 
-TEST_CASE("Sparse tensors go wherever dense ones do, and stay sparse", "[CALL-6][CALL-3]") {
+TEST_CASE("Sparse tensors go wherever dense ones do, and stay sparse", "[sparse][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -249,7 +249,7 @@ TEST_CASE("Sparse tensors go wherever dense ones do, and stay sparse", "[CALL-6]
   }
 }
 
-TEST_CASE("A kind of tensor that cannot travel is an error at the call", "[CALL-6]") {
+TEST_CASE("A kind of tensor that cannot travel is an error at the call", "[sparse]") {
   group();
   const at::Tensor quantized = at::quantize_per_tensor(torch::ones({2}), 0.1, 0, at::kQInt8);
   const at::Tensor nested = torch::nested::nested_tensor({torch::ones({1}), torch::ones({2})});
@@ -259,7 +259,7 @@ TEST_CASE("A kind of tensor that cannot travel is an error at the call", "[CALL-
   CHECK_FAILS(call<&on_meta_device>(ANY_FORM, 1), rpc::UsageError, "worker1", "result", "meta");
 }
 
-TEST_CASE("Undefined, empty and zero-dimensional tensors arrive intact", "[CALL-14][CALL-3]") {
+TEST_CASE("Undefined, empty and zero-dimensional tensors arrive intact", "[values][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -270,7 +270,7 @@ TEST_CASE("Undefined, empty and zero-dimensional tensors arrive intact", "[CALL-
   }
 }
 
-TEST_CASE("The receiver gets a tensor of its own", "[CALL-3]") {
+TEST_CASE("The receiver gets a tensor of its own", "[self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -280,7 +280,7 @@ TEST_CASE("The receiver gets a tensor of its own", "[CALL-3]") {
   CHECK_FALSE(x.any().item<bool>());
 }
 
-TEST_CASE("A reply is the value at the time of the return", "[CALL-17][CALL-3]") {
+TEST_CASE("A reply is the value at the time of the return", "[snapshots][self_calls]") {
   group();
   const auto weights = rpc::remote<Weights>(SELF_OR_PEER, 2'000'000);
   std::vector<rpc::Future<at::Tensor>> replies;
@@ -294,7 +294,8 @@ TEST_CASE("A reply is the value at the time of the return", "[CALL-17][CALL-3]")
   }
 }
 
-TEST_CASE("A result lives until the tensors that view its memory are copied", "[CALL-17][CALL-3]") {
+TEST_CASE("A result lives until the tensors that view its memory are copied",
+          "[snapshots][self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -302,7 +303,7 @@ TEST_CASE("A result lives until the tensors that view its memory are copied", "[
   CHECK(grey_pixels(call<&grey_image>(form, to, side)) == side * side);
 }
 
-TEST_CASE("Tensors that view a converted argument are copied while it lives", "[CALL-3]") {
+TEST_CASE("Tensors that view a converted argument are copied while it lives", "[self_calls]") {
   group();
   const Form form = ANY_FORM;
   const int to = SELF_OR_PEER;
@@ -310,7 +311,7 @@ TEST_CASE("Tensors that view a converted argument are copied while it lives", "[
   CHECK(call<&grey_pixels>(form, to, grey_image(side).pixels) == side * side);
 }
 
-TEST_CASE("Messages large enough to go in halves arrive whole, many at a time", "[CALL-4]") {
+TEST_CASE("Messages large enough to go in halves arrive whole, many at a time", "[values]") {
   group();
   std::vector<at::Tensor> sent;
   std::vector<rpc::Future<at::Tensor>> echoes;
@@ -324,7 +325,7 @@ TEST_CASE("Messages large enough to go in halves arrive whole, many at a time", 
   CHECK(torch::cat(rpc::wait_all(echoes)).equal(torch::cat(sent)));
 }
 
-TEST_CASE("A tensor of over 4 GiB arrives intact, as argument and as result", "[CALL-14][slow]") {
+TEST_CASE("A tensor of over 4 GiB arrives intact, as argument and as result", "[values][slow]") {
   constexpr int64_t kSize = (int64_t{1} << 29) + 1001;
   const ProcessCluster cluster(2, serve);
   CHECK(rpc::rpc_sync<&counts_to>({1, 0s}, count_to(kSize), kSize));

@@ -59,7 +59,8 @@ void check_loopback_only(size_t fewest, const std::function<void(Setup&)>& confi
 
 }  // namespace
 
-TEST_CASE("A job on one host needs no token, and only ever listens on loopback", "[SEC-1]") {
+TEST_CASE("A job on one host needs no token, and only ever listens on loopback",
+          "[authentication]") {
   const Backend backend = GENERATE(Backend::Auto, Backend::ProcessGroup);
   // One for each worker, and one for a pipe.
   const size_t of_workers = backend == Backend::Auto && TENSORCALL_WITH_TENSORPIPE ? 3 : 2;
@@ -97,7 +98,7 @@ TEST_CASE("A job on one host needs no token, and only ever listens on loopback",
 
 #if TENSORCALL_WITH_TENSORPIPE
 TEST_CASE("A dynamic group on one host needs no token, and only ever listens on loopback",
-          "[SEC-1]") {
+          "[authentication]") {
   const ScratchFile file;
   const bool with_file = GENERATE(false, true);
   check_loopback_only(with_file ? 3 : 4, [&](Setup& worker) {

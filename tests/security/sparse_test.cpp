@@ -13,7 +13,8 @@
 namespace tensorcall::test {
 
 // No sanitizer sees libtorch's reads, so the column indices end where the readable memory does.
-TEST_CASE("A sparse row that claims more entries than there are is refused unread", "[SEC-5]") {
+TEST_CASE("A sparse row that claims more entries than there are is refused unread",
+          "[bad_messages]") {
   constexpr int64_t kEntries = 16384;
   constexpr size_t kBytes = kEntries * sizeof(int64_t);
   const at::Tensor row_starts = at::arange(3) * (kEntries / 2);

@@ -66,7 +66,8 @@ detail::Endpoint endpoint_of(const FreePort& port) {
 
 }  // namespace
 
-TEST_CASE("Strangers at the store's port do not keep a fixed group from starting", "[SEC-4]") {
+TEST_CASE("Strangers at the store's port do not keep a fixed group from starting",
+          "[stray_connections]") {
   const Backend backend = GENERATE(Backend::Auto, Backend::ProcessGroup);
   const FreePort port;
   const CapturedLog log;
@@ -80,7 +81,7 @@ TEST_CASE("Strangers at the store's port do not keep a fixed group from starting
   CHECK_THAT(log.text(), !ContainsSubstring("\x1b"));
 }
 
-TEST_CASE("Gloo's ports let strangers stay, and the group serves on", "[SEC-4]") {
+TEST_CASE("Gloo's ports let strangers stay, and the group serves on", "[stray_connections]") {
   const auto earlier = own_listeners();
   LocalCluster workers(2, [](Setup& worker) {
     serve(worker);
@@ -123,7 +124,7 @@ std::string frames(const std::vector<Message>& messages) {
 }  // namespace
 
 TEST_CASE("A dynamic group withstands strangers at all of its ports, and still takes members",
-          "[SEC-4][SEC-5]") {
+          "[stray_connections][bad_messages]") {
   const auto earlier = own_listeners();
   const FreePort port;
   const CapturedLog log;
@@ -143,7 +144,8 @@ TEST_CASE("A dynamic group withstands strangers at all of its ports, and still t
   CHECK_THAT(log.text(), !ContainsSubstring("\x1b"));
 }
 
-TEST_CASE("Another job or version is told why it is refused, and its call is not run", "[SEC-3]") {
+TEST_CASE("Another job or version is told why it is refused, and its call is not run",
+          "[authentication]") {
   const bool dynamic = GENERATE(false, true);
   const auto earlier = own_listeners();
   const ScratchFile file;
@@ -188,7 +190,8 @@ TEST_CASE("Another job or version is told why it is refused, and its call is not
   CHECK(calls_run == 2);
 }
 
-TEST_CASE("Connections that have not said hello are capped, and a peer still gets in", "[SEC-4]") {
+TEST_CASE("Connections that have not said hello are capped, and a peer still gets in",
+          "[stray_connections]") {
   constexpr int kCap = 8;
   constexpr int kStrangers = 100;
   const bool dynamic = GENERATE(false, true);

@@ -125,15 +125,17 @@ int start_beyond_loopback(const Process::Arguments& arguments) {
 
 }  // namespace
 
-TEST_CASE("A capture of all of a job's packets shows its calls, and not its token", "[SEC-2]") {
+TEST_CASE("A capture of all of a job's packets shows its calls, and not its token",
+          "[authentication]") {
   run_in_own_network(watch_the_wire, ANY_GROUP);
 }
 
-TEST_CASE("A store beyond loopback needs a token, and the error says how to give one", "[SEC-2]") {
+TEST_CASE("A store beyond loopback needs a token, and the error says how to give one",
+          "[authentication]") {
   run_in_own_network(start_beyond_loopback, ANY_GROUP);
 }
 
-TEST_CASE("No token is in a store file, a refusal or the log", "[SEC-2][SEC-3]") {
+TEST_CASE("No token is in a store file, a refusal or the log", "[authentication]") {
   const std::string group = ANY_GROUP;
   const ScratchFile file;
   const CapturedLog log;
@@ -156,7 +158,7 @@ TEST_CASE("No token is in a store file, a refusal or the log", "[SEC-2][SEC-3]")
   CHECK_THAT(read_file(file.path()) + refusal + log.text(), !ContainsSubstring(kToken));
 }
 
-TEST_CASE("No text can end a line of the log or steer a terminal", "[SEC-4]") {
+TEST_CASE("No text can end a line of the log or steer a terminal", "[stray_connections]") {
   const CapturedLog log;
   detail::log_warning("worker0", "a\n[tensorcall worker1] b\r\x1b[2J\x7f \xc2\x9b \x9b ā é");
   CHECK(log.text() == R"([tensorcall worker0] a\x0a[tensorcall worker1] b\x0d\x1b[2J\x7f )"

@@ -29,7 +29,7 @@ auto with_limit_from(int first_rank, Backend backend) {
 
 }  // namespace
 
-TEST_CASE("Workers with equal limits never drop each other", "[SEC-5]") {
+TEST_CASE("Workers with equal limits never drop each other", "[bad_messages]") {
   LocalCluster workers(2, with_limit_from(0, GENERATE(Backend::Auto, Backend::ProcessGroup)));
   const std::vector references(100, workers[0].make_rref(1));
   const std::string nearly_too_much(kSmallLimit - 200, 'x');
@@ -37,7 +37,8 @@ TEST_CASE("Workers with equal limits never drop each other", "[SEC-5]") {
   CHECK_FAILS(workers[0].rpc_sync<&complain_at_length>(1), RemoteError, "!!!");
 }
 
-TEST_CASE("A worker that refuses a message over its limit says so to the sender", "[SEC-5]") {
+TEST_CASE("A worker that refuses a message over its limit says so to the sender",
+          "[bad_messages]") {
   LocalCluster workers(2, with_limit_from(1, GENERATE(Backend::Auto, Backend::ProcessGroup)));
   CHECK_FAILS(workers[0].rpc_sync<&count_all>(1, std::string(2 * kSmallLimit, 'x'),
                                               std::vector<RRef<int>>()),

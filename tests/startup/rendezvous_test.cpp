@@ -49,13 +49,13 @@ const std::vector<std::string> kNoErrors(2);
 
 }  // namespace
 
-TEST_CASE("A taken port is named", "[START-4]") {
+TEST_CASE("A taken port is named", "[rendezvous]") {
   const auto occupant = detail::listen_on({"127.0.0.1", 0});
   const std::string endpoint = detail::local_endpoint(occupant).to_string();
   CHECK_FAILS(Setup(0, 2, "tcp://" + endpoint).start(), UsageError, endpoint, "in use");
 }
 
-TEST_CASE("A rank that fails after the meeting is named on each, with the cause", "[START-4]") {
+TEST_CASE("A rank that fails after the meeting is named on each, with the cause", "[rendezvous]") {
   const FreePort port;
   const auto occupant = detail::listen_on({"127.0.0.1", 0});
   const uint16_t taken = detail::local_endpoint(occupant).port;
@@ -76,7 +76,7 @@ TEST_CASE("A rank that fails after the meeting is named on each, with the cause"
   }
 }
 
-TEST_CASE("Missing ranks are named", "[START-4]") {
+TEST_CASE("Missing ranks are named", "[rendezvous]") {
   const FreePort port;
   const auto errors = errors_of(2, [&](int index) {
     Setup worker(2 * index, 4, port.init_method());
@@ -89,7 +89,7 @@ TEST_CASE("Missing ranks are named", "[START-4]") {
   }
 }
 
-TEST_CASE("Ranks that disagree on the world size are named on each", "[START-4]") {
+TEST_CASE("Ranks that disagree on the world size are named on each", "[rendezvous]") {
   const FreePort port;
   const auto errors = errors_of(
       2, [&](int rank) { static_cast<void>(Setup(rank, 2 + rank, port.init_method()).start()); });
@@ -97,7 +97,7 @@ TEST_CASE("Ranks that disagree on the world size are named on each", "[START-4]"
                       2, "cannot start the group: rank 1 has world size 3, and rank 0 has 2"));
 }
 
-TEST_CASE("A repeated rank is named on each", "[START-4]") {
+TEST_CASE("A repeated rank is named on each", "[rendezvous]") {
   const FreePort port;
   const auto errors = errors_of(3, [&](int index) {
     init_process_group(Setup(std::min(index, 1), 3, port.init_method()).options);
@@ -108,7 +108,7 @@ TEST_CASE("A repeated rank is named on each", "[START-4]") {
   }
 }
 
-TEST_CASE("Calls and a process group work side by side", "[START-5][DDP-1]") {
+TEST_CASE("Calls and a process group work side by side", "[rendezvous][data_parallel]") {
   const bool group_first = GENERATE(true, false);
   const bool one_address = GENERATE(true, false);
   CAPTURE(group_first, one_address);
@@ -140,13 +140,13 @@ TEST_CASE("An agent runs over a group that the user made") {
   CHECK(errors_of(2, work) == kNoErrors);
 }
 
-TEST_CASE("Members of two protocol versions make no group", "[SEC-3]") {
+TEST_CASE("Members of two protocol versions make no group", "[authentication]") {
   const detail::Member newer{.name = "newer", .rank = 1, .version = 99};
   CHECK_FAILS(detail::check_no_conflict({{"older", 0}, newer}), UsageError,
               "rank 1 has protocol version 99");
 }
 
-TEST_CASE("A store's URL is read as on any system", "[START-3]") {
+TEST_CASE("A store's URL is read as on any system", "[addressing]") {
   using detail::StoreLocation;
   CHECK(StoreLocation::parse("file:///f:/dir/name").path == "f:/dir/name");
   CHECK(StoreLocation::parse("file:///dir/f:/name").path == "/dir/f:/name");

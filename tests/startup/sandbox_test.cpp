@@ -60,7 +60,7 @@ int exchange_in_a_sandbox(const Process::Arguments& /*arguments*/) {
 }  // namespace
 
 TEST_CASE("Where memory may not be read, large tensors take a socket, and each worker says so once",
-          "[START-7]") {
+          "[fallbacks]") {
   const CapturedLog log;
   const int code = Process(exchange_in_a_sandbox).wait();
   if (code == kNoSeccomp) {

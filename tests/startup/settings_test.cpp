@@ -35,7 +35,7 @@ void read_settings_with(const char* name, const std::string& value) {
 
 }  // namespace
 
-TEST_CASE("The heartbeat timeout is the option's, or the variable's, or 10 s", "[FAULT-7]") {
+TEST_CASE("The heartbeat timeout is the option's, or the variable's, or 10 s", "[heartbeats]") {
   const auto timeout_with = [](const char* variable, const Options& options) {
     return transport_with("TENSORCALL_HEARTBEAT_TIMEOUT", variable, options).heartbeat_timeout;
   };
@@ -113,7 +113,7 @@ TEST_CASE("A bad setting is quoted with escapes, beside what is allowed") {
 }
 
 TEST_CASE("A token is the same from a file, a variable or the option, however it was saved",
-          "[SEC-2]") {
+          "[authentication]") {
   using namespace std::string_literals;
   const ScratchFile file;
   const auto token_with = [](const char* name, const std::string& value,
@@ -138,7 +138,8 @@ TEST_CASE("A token is the same from a file, a variable or the option, however it
   }
 }
 
-TEST_CASE("Workers whose tokens differ in a line end meet, and show their status", "[SEC-2]") {
+TEST_CASE("Workers whose tokens differ in a line end meet, and show their status",
+          "[authentication]") {
   const Variable backend("TENSORCALL_BACKEND", any_backend());
   const FreePort port;
   LocalCluster workers(2, [&](Setup& worker) {

@@ -33,5 +33,5 @@ detail::ResultOf<Method> call_method(Form form, const RRef<T>& object, const Arg
 
 /// Repeats the test for each form of call.
 #define ANY_FORM GENERATE(Catch::Generators::from_range(::tensorcall::test::kForms))
-/// Repeats the test with the caller itself and with a peer as the target, which is rule CALL-3.
+/// Repeats the test with the caller itself and with a peer as the target.
 #define SELF_OR_PEER GENERATE(0, 1)

@@ -27,7 +27,7 @@ void check_refused(const std::string& path, const TensorRefs& weights,
   CHECK(optimizer.steps() == steps);
 }
 
-TEST_CASE("Every optimizer resumes to the weights of an uninterrupted process", "[OPT-6]") {
+TEST_CASE("Every optimizer resumes to the weights of an uninterrupted process", "[checkpoint]") {
   shared_cluster(3, serve_weights);
   const ScratchFolder folder;
   for_each_optimizer([&]<class O>(std::type_identity<O>, const auto& options) {
@@ -47,7 +47,7 @@ TEST_CASE("Every optimizer resumes to the weights of an uninterrupted process", 
   CHECK(folder.entries() == 1);
 }
 
-TEST_CASE("A schedule, a set rate and buffers resume too, on other owners", "[OPT-6]") {
+TEST_CASE("A schedule, a set rate and buffers resume too, on other owners", "[checkpoint]") {
   shared_cluster(3, serve_weights);
   const ScratchFolder folder;
   const bool scheduled = GENERATE(true, false);
@@ -84,7 +84,7 @@ TEST_CASE("A schedule, a set rate and buffers resume too, on other owners", "[OP
   CHECK(restored.equal(saved));
 }
 
-TEST_CASE("A checkpoint of format version 1 loads", "[OPT-6]") {
+TEST_CASE("A checkpoint of format version 1 loads", "[checkpoint]") {
   shared_cluster(3, serve_weights);
   const Tensors expected = local_weights();
   torch::optim::Adam local(expected, 0.05);
@@ -98,7 +98,7 @@ TEST_CASE("A checkpoint of format version 1 loads", "[OPT-6]") {
   CHECK(all_close(values_of(weights), expected));
 }
 
-TEST_CASE("A checkpoint that is cut off or changed anywhere is refused", "[OPT-6]") {
+TEST_CASE("A checkpoint that is cut off or changed anywhere is refused", "[checkpoint]") {
   shared_cluster(3, serve_weights);
   const ScratchFolder folder;
   const std::string path = folder / "run";
@@ -126,7 +126,7 @@ TEST_CASE("A checkpoint that is cut off or changed anywhere is refused", "[OPT-6
   check_refused(folder / ".", weights, optimizer, "folder");
 }
 
-TEST_CASE("A checkpoint that does not fit one owner changes no weight on any", "[OPT-6]") {
+TEST_CASE("A checkpoint that does not fit one owner changes no weight on any", "[checkpoint]") {
   shared_cluster(3, serve_weights);
   const ScratchFolder folder;
   const std::string path = folder / "run";
@@ -164,7 +164,7 @@ struct Forgetful : torch::optim::Optimizer {
 };
 
 TEST_CASE("A weight whose memory is replaced in the middle of a load is loaded all the same",
-          "[OPT-6]") {
+          "[checkpoint]") {
   shared_cluster(3, serve_weights);
   const at::Tensor weight = torch::ones({2}).requires_grad_();
   detail::OptimizerShard shard({{0, make_rref(weight)}},
@@ -176,7 +176,7 @@ TEST_CASE("A weight whose memory is replaced in the middle of a load is loaded a
   CHECK(weight.equal(torch::ones({2})));
 }
 
-TEST_CASE("State that an optimizer cannot save is an error, not a loss", "[OPT-6]") {
+TEST_CASE("State that an optimizer cannot save is an error, not a loss", "[checkpoint]") {
   const ProcessCluster cluster(
       1, [](Setup& worker) { worker.registry.add<&first_weight>().add_optimizer<Forgetful>(); });
   const ScratchFolder folder;
@@ -189,7 +189,7 @@ TEST_CASE("State that an optimizer cannot save is an error, not a loss", "[OPT-6
   CHECK(optimizer.steps() == 0);
 }
 
-TEST_CASE("A save that fails half-way leaves the last checkpoint whole", "[OPT-6]") {
+TEST_CASE("A save that fails half-way leaves the last checkpoint whole", "[checkpoint]") {
   shared_cluster(3, serve_weights);
   const ScratchFolder folder;
   const std::string path = folder / "run";

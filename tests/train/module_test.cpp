@@ -60,7 +60,7 @@ void serve_modules(Setup& worker) {
       .add<&Net::calls_served, &label_of>();
 }
 
-TEST_CASE("A module lives where it is placed", "[MOD-1]") {
+TEST_CASE("A module lives where it is placed", "[remote_modules]") {
   shared_cluster(3, serve_modules);
   CHECK(label_of(RemoteModule<Net>("worker1", 3)) == "net trains on worker1");
   CHECK(label_of(RemoteModule<Net>("worker2/cpu", 3, "bob")) == "bob trains on worker2");
@@ -73,7 +73,7 @@ TEST_CASE("A module lives where it is placed", "[MOD-1]") {
   CHECK(linear(torch::ones({2, 5})).sizes() == at::IntArrayRef{2, 7});
 }
 
-TEST_CASE("A module that cannot be made is an error at once", "[MOD-2]") {
+TEST_CASE("A module that cannot be made is an error at once", "[remote_modules]") {
   shared_cluster(3, serve_modules);
   CHECK_FAILS(RemoteModule<Net>("", 3), UsageError, "names no worker");
   CHECK_FAILS(RemoteModule<Net>("/cpu", 3), UsageError, "names no worker");
@@ -89,7 +89,7 @@ TEST_CASE("A module that cannot be made is an error at once", "[MOD-2]") {
   CHECK_FAILS(RemoteModule<torch::nn::Tanh>("worker1"), ProtocolError, "Tanh", "not registered");
 }
 
-TEST_CASE("A remote forward gives the local outputs, gradients and step", "[MOD-3][MOD-4]") {
+TEST_CASE("A remote forward gives the local outputs, gradients and step", "[remote_modules]") {
   shared_cluster(3, serve_modules);
   const at::Tensor x = sample_input().requires_grad_();
   const Tensors offsets{first_weight(3, 2), torch::ones({2}, torch::kDouble)};
@@ -113,7 +113,7 @@ TEST_CASE("A remote forward gives the local outputs, gradients and step", "[MOD-
   CHECK(all_close(values_of(net.parameters()), local.parameters()));
 }
 
-TEST_CASE("Parameters and buffers are listed with or without submodules", "[MOD-4]") {
+TEST_CASE("Parameters and buffers are listed with or without submodules", "[remote_modules]") {
   shared_cluster(3, serve_modules);
   const RemoteModule<Net> net("worker1", 3);
   std::vector<std::string> names;
@@ -137,7 +137,7 @@ TEST_CASE("Parameters and buffers are listed with or without submodules", "[MOD-
   CHECK(net.buffers().at(0).to_here().item<int64_t>() == 1);
 }
 
-TEST_CASE("A module has changed its mode on return, after earlier calls", "[MOD-5]") {
+TEST_CASE("A module has changed its mode on return, after earlier calls", "[remote_modules]") {
   shared_cluster(3, serve_modules);
   const RemoteModule<Net> net("worker1", 3);
   const at::Tensor large = torch::zeros({200'000, 3}, torch::kDouble);
@@ -151,7 +151,8 @@ TEST_CASE("A module has changed its mode on return, after earlier calls", "[MOD-
   CHECK(net.is_training());
 }
 
-TEST_CASE("A sent handle and one built from a reference drive the same module", "[MOD-6]") {
+TEST_CASE("A sent handle and one built from a reference drive the same module",
+          "[remote_modules]") {
   shared_cluster(3, serve_modules);
   const RemoteModule<Net> net("worker1", 3);
   rpc_sync<&label_of>(2, net);
@@ -174,7 +175,7 @@ constexpr int kLocalOperations =
     int{requires(M& m, torch::serialize::InputArchive& in) { m.load(in); }} +
     int{std::is_convertible_v<M*, torch::nn::Module*>};
 
-TEST_CASE("What only works on a local module does not compile on a handle", "[MOD-7]") {
+TEST_CASE("What only works on a local module does not compile on a handle", "[remote_modules]") {
   STATIC_CHECK(kLocalOperations<Net> == 9);
   STATIC_CHECK(kLocalOperations<RemoteModule<Net>> == 0);
   shared_cluster(3, serve_modules);

@@ -130,7 +130,7 @@ void step_down_sum(DistributedOptimizer& optimizer, const TensorRefs& weights) {
   optimizer.step(context);
 }
 
-TEST_CASE("Every optimizer gives weights on several owners their local values", "[OPT-1][OPT-2]") {
+TEST_CASE("Every optimizer gives weights on several owners their local values", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   for_each_optimizer([]<class O>(std::type_identity<O>, const auto& options) {
     const Tensors expected = local_weights();
@@ -146,7 +146,7 @@ TEST_CASE("Every optimizer gives weights on several owners their local values", 
   });
 }
 
-TEST_CASE("A step changes neither a tensor's own grad nor the context's", "[OPT-1][GRAD-4]") {
+TEST_CASE("A step changes neither a tensor's own grad nor the context's", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   const TensorRefs weights = weights_on({0, 1, 1});
   const at::Tensor mine = weights[0].local_value();
@@ -162,7 +162,7 @@ TEST_CASE("A step changes neither a tensor's own grad nor the context's", "[OPT-
   CHECK_FALSE(rpc_sync<&has_own_grad>(1, weights[1]));
 }
 
-TEST_CASE("A weight outside the pass stays, and one listed twice steps once", "[OPT-1]") {
+TEST_CASE("A weight outside the pass stays, and one listed twice steps once", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   const TensorRefs weights = weights_on({1, 1, 2});
   const RRef<at::Tensor> tied = rpc_sync<&another_reference>(1, weights[0]);
@@ -175,7 +175,7 @@ TEST_CASE("A weight outside the pass stays, and one listed twice steps once", "[
   CHECK(all_close(values_of(weights), expected));
 }
 
-TEST_CASE("Sparse gradients are clipped and applied as their dense equals", "[OPT-1][OPT-6]") {
+TEST_CASE("Sparse gradients are clipped and applied as their dense equals", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   const at::Tensor expected = first_table();
   torch::optim::Adagrad local({expected}, 0.1);
@@ -197,7 +197,7 @@ TEST_CASE("Sparse gradients are clipped and applied as their dense equals", "[OP
   CHECK(all_close(values_of({table}), {expected}));
 }
 
-TEST_CASE("An owner's error comes once all owners have answered", "[OPT-3]") {
+TEST_CASE("An owner's error comes once all owners have answered", "[optimizer]") {
   const ProcessCluster cluster(3, serve_optimizers);
   const TensorRefs weights = weights_on({1, 2});
   const bool in_step = GENERATE(false, true);
@@ -218,7 +218,7 @@ TEST_CASE("An owner's error comes once all owners have answered", "[OPT-3]") {
   CHECK(error.message() == "not today");
 }
 
-TEST_CASE("An optimizer that cannot be made says why", "[OPT-3]") {
+TEST_CASE("An optimizer that cannot be made says why", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   const TensorRefs weights = weights_on({1});
   CHECK_FAILS(DistributedOptimizer(weights, SGDOptions(-1)), RemoteError, "worker1",
@@ -233,7 +233,7 @@ TEST_CASE("An optimizer that cannot be made says why", "[OPT-3]") {
   CHECK_FAILS(DistributedOptimizer(TensorRefs(1), SGDOptions(1)), UsageError, "RRef");
 }
 
-TEST_CASE("A step in an unknown or closed context changes no weight", "[OPT-4]") {
+TEST_CASE("A step in an unknown or closed context changes no weight", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   const TensorRefs weights = weights_on({0, 1, 2});
   DistributedOptimizer optimizer(weights, SGDOptions(0.1));
@@ -250,7 +250,7 @@ TEST_CASE("A step in an unknown or closed context changes no weight", "[OPT-4]")
   CHECK(optimizer.steps() == 0);
 }
 
-TEST_CASE("Concurrent steps are all applied, also by different optimizers", "[OPT-5]") {
+TEST_CASE("Concurrent steps are all applied, also by different optimizers", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   constexpr int kThreads = 4;
   constexpr int kSteps = 10;
@@ -267,7 +267,7 @@ TEST_CASE("Concurrent steps are all applied, also by different optimizers", "[OP
   CHECK(all_close(values_of(weights), {first_weight(0, 3) - kThreads * kSteps}));
 }
 
-TEST_CASE("A schedule and clipping give the weights of libtorch's own", "[OPT-6]") {
+TEST_CASE("A schedule and clipping give the weights of libtorch's own", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   constexpr double kMaxNorm = 1.5;
   const Tensors expected = local_weights();
@@ -291,7 +291,7 @@ TEST_CASE("A schedule and clipping give the weights of libtorch's own", "[OPT-6]
   CHECK(all_close(values_of(weights), expected));
 }
 
-TEST_CASE("A cosine schedule warms up, falls to zero and stays there", "[OPT-6]") {
+TEST_CASE("A cosine schedule warms up, falls to zero and stays there", "[optimizer]") {
   using Catch::Matchers::WithinAbs;
   const Schedule rate = cosine_decay(2, 14, 4);
   CHECK(rate(0) == 0.5);
@@ -304,7 +304,7 @@ TEST_CASE("A cosine schedule warms up, falls to zero and stays there", "[OPT-6]"
   CHECK_FAILS(step_decay(1, 0, 0.5), UsageError, "period");
 }
 
-TEST_CASE("A rate or a norm that is no number changes no weight", "[OPT-6]") {
+TEST_CASE("A rate or a norm that is no number changes no weight", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
   const TensorRefs weights = weights_on({0, 1, 2});
@@ -324,7 +324,8 @@ TEST_CASE("A rate or a norm that is no number changes no weight", "[OPT-6]") {
   CHECK(optimizer.steps() == 0);
 }
 
-TEST_CASE("Another trainer's step fails a backward pass that needs the old weights", "[OPT-7]") {
+TEST_CASE("Another trainer's step fails a backward pass that needs the old weights",
+          "[step_lock]") {
   shared_cluster(3, serve_optimizers);
   const TensorRefs weights = weights_on({1});
   const autograd::Context context;
@@ -337,7 +338,7 @@ TEST_CASE("Another trainer's step fails a backward pass that needs the old weigh
               "race");
 }
 
-TEST_CASE("Trainers that share a StepLock never spoil each other's passes", "[OPT-7]") {
+TEST_CASE("Trainers that share a StepLock never spoil each other's passes", "[step_lock]") {
   shared_cluster(3, serve_optimizers);
   const RRef<at::Tensor> weight = weights_on({1}).front();
   const StepLock lock;
@@ -351,7 +352,7 @@ TEST_CASE("Trainers that share a StepLock never spoil each other's passes", "[OP
   CHECK(shrinkage.max().item<double>() <= std::pow(0.98, 65) + 1e-9);
 }
 
-TEST_CASE("Passes overlap, and a step waits for them until their trainer dies", "[OPT-7]") {
+TEST_CASE("Passes overlap, and a step waits for them until their trainer dies", "[step_lock]") {
   ProcessCluster cluster(3, serve_optimizers);
   const TensorRefs weights = weights_on({1});
   DistributedOptimizer optimizer(weights, SGDOptions(1));

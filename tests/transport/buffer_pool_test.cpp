@@ -34,7 +34,7 @@ TEST_CASE("a buffer outlives its pool") {
   CHECK(blob.data()[blob.size - 1] == 7);
 }
 
-TEST_CASE("a snapshot copies exactly the memory that something else can reach", "[CALL-17]") {
+TEST_CASE("a snapshot copies exactly the memory that something else can reach", "[snapshots]") {
   const auto pool = std::make_shared<BufferPool>(0);
   const Blob shared = pool->allocate(kMebibyte);
   std::memset(shared.data(), 1, shared.size);

@@ -6,7 +6,7 @@
 
 namespace tensorcall::detail {
 
-TEST_CASE("a token file gives its first line, or an error that says why not", "[SEC-2]") {
+TEST_CASE("a token file gives its first line, or an error that says why not", "[authentication]") {
   const test::ScratchFolder folder;
   const std::string path = folder / "token";
   CHECK_FAILS(read_token_file(path), UsageError, path, "No such file");

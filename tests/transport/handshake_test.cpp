@@ -15,7 +15,7 @@ Credentials worker(Rank rank, const std::string& token = "a secret",
 
 }  // namespace
 
-TEST_CASE("two workers with one token learn each other's ranks", "[SEC-2]") {
+TEST_CASE("two workers with one token learn each other's ranks", "[authentication]") {
   const Credentials zero = worker(0);
   const Credentials two = worker(2);
   Handshake dialer(two, 0);
@@ -36,7 +36,7 @@ TEST_CASE("two workers with one token learn each other's ranks", "[SEC-2]") {
   }
 }
 
-TEST_CASE("a handshake names what is wrong", "[SEC-3]") {
+TEST_CASE("a handshake names what is wrong", "[authentication]") {
   const Credentials zero = worker(0);
   Handshake acceptor(zero, std::nullopt);
 

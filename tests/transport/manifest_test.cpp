@@ -6,7 +6,7 @@
 namespace tensorcall::detail {
 namespace {
 
-TEST_CASE("a manifest that lies about where its blobs go is refused", "[SEC-5]") {
+TEST_CASE("a manifest that lies about where its blobs go is refused", "[bad_messages]") {
   using Places = std::vector<std::optional<BlobPlace>>;
   const auto buffers = std::make_shared<BufferPool>(0);
   const auto room_for = [&](const std::vector<uint64_t>& sizes, const Places& places) {

@@ -115,7 +115,7 @@ TEST_CASE("half of a message keeps no memory if it comes after its sender was gi
 }
 
 TEST_CASE_METHOD(PipePair, "a copy out of a sender that has given its receiver up is not delivered",
-                 "[FAULT-7]") {
+                 "[heartbeats]") {
   open_cross_memory_pipe();
   {
     const auto frozen = receiver.freeze();  // It cannot tell how far its copy had come.
@@ -129,7 +129,7 @@ TEST_CASE_METHOD(PipePair, "a copy out of a sender that has given its receiver u
 }
 
 TEST_CASE_METHOD(PipePair, "the memory of a failed write is kept until the receiver is given up",
-                 "[FAULT-7]") {
+                 "[heartbeats]") {
   open_cross_memory_pipe();
   c10::Storage sent;
   {

@@ -4,7 +4,7 @@
 
 namespace tensorcall::detail {
 
-TEST_CASE("a silent peer is pinged, and given up within the timeout", "[FAULT-7]") {
+TEST_CASE("a silent peer is pinged, and given up within the timeout", "[heartbeats]") {
   using namespace std::chrono_literals;
   for (const Duration timeout : {Duration(100ms), Duration(10s), Duration(60s)}) {
     Pulse pulse;
@@ -23,7 +23,7 @@ TEST_CASE("a silent peer is pinged, and given up within the timeout", "[FAULT-7]
 }
 
 TEST_CASE("traffic stands in for heartbeats, and without a timeout nobody is given up",
-          "[FAULT-7]") {
+          "[heartbeats]") {
   Pulse pulse;
   for (int tick = 0; tick < 100; ++tick) {
     pulse.note_heard();

@@ -8,7 +8,7 @@
 
 namespace tensorcall::detail {
 
-TEST_CASE("each lane keeps its order however link and pipe interleave", "[REF-13]") {
+TEST_CASE("each lane keeps its order however link and pipe interleave", "[turns]") {
   constexpr uint64_t kMessages = 60;
   for (uint64_t seed = 0; seed < 500; ++seed) {
     CAPTURE(seed);
@@ -41,7 +41,7 @@ TEST_CASE("each lane keeps its order however link and pipe interleave", "[REF-13
   }
 }
 
-TEST_CASE("a large message holds back only its own lane", "[CALL-16]") {
+TEST_CASE("a large message holds back only its own lane", "[traffic]") {
   std::vector<uint64_t> delivered;
   Resequencer resequencer([&](const Message& message) { delivered.push_back(message.header.id); });
   resequencer.on_placeholder(5, 100);

@@ -119,7 +119,7 @@ struct WithPointer {
 
 }  // namespace
 
-TEST_CASE("random structs of containers arrive equal", "[CALL-4]") {
+TEST_CASE("random structs of containers arrive equal", "[values]") {
   for (uint64_t seed = 0; seed < 300; ++seed) {
     CAPTURE(seed);
     std::mt19937_64 random(seed);
@@ -128,7 +128,7 @@ TEST_CASE("random structs of containers arrive equal", "[CALL-4]") {
   }
 }
 
-TEST_CASE("a struct that is cut short or too long is refused", "[SEC-5]") {
+TEST_CASE("a struct that is cut short or too long is refused", "[bad_messages]") {
   for (uint64_t seed = 0; seed < 5; ++seed) {
     std::mt19937_64 random(seed);
     const detail::Message whole = encode(random_record(random, 1));
@@ -140,7 +140,7 @@ TEST_CASE("a struct that is cut short or too long is refused", "[SEC-5]") {
   }
 }
 
-TEST_CASE("a damaged struct is either read or refused", "[SEC-5]") {
+TEST_CASE("a damaged struct is either read or refused", "[bad_messages]") {
   int refused = 0;
   for (uint64_t seed = 0; seed < 1000; ++seed) {
     std::mt19937_64 random(seed);
@@ -150,7 +150,8 @@ TEST_CASE("a damaged struct is either read or refused", "[SEC-5]") {
   CHECK(refused > 50);
 }
 
-TEST_CASE("a count that the message cannot hold is refused before any allocation", "[SEC-5]") {
+TEST_CASE("a count that the message cannot hold is refused before any allocation",
+          "[bad_messages]") {
   Writer out;
   out.write_size(uint64_t{1} << 60U);
   const detail::Message lie = std::move(out).take();
@@ -159,7 +160,7 @@ TEST_CASE("a count that the message cannot hold is refused before any allocation
   CHECK(is_refused<std::vector<Nothing>>(lie));
 }
 
-TEST_CASE("nesting is limited on both sides", "[SEC-5]") {
+TEST_CASE("nesting is limited on both sides", "[bad_messages]") {
   const Limits shallow{.max_depth = 20};
   CHECK(encode(chain_of(10), shallow).body.size() == 10);
   CHECK_THROWS_WITH(encode(chain_of(11), shallow), ContainsSubstring("limits.max_depth (20)"));
@@ -174,7 +175,7 @@ TEST_CASE("a user's codec works inside containers") {
   CHECK(angles[0][1].degrees() == -1.5);
 }
 
-TEST_CASE("a type's wire name shows its shape", "[CALL-15]") {
+TEST_CASE("a type's wire name shows its shape", "[identity]") {
   CHECK(detail::wire_name<Reading>() == "struct<state: tensor, reward: f64, done: bool>");
   CHECK(detail::wire_name<std::map<std::string, std::array<Angle, 2>>>() ==
         "map<tuple<string, array2<Angle>>>");

@@ -36,7 +36,7 @@ TEST_CASE("frames come out whole however the stream is split") {
   }
 }
 
-TEST_CASE("a frame that claims too much is refused at its first four bytes", "[SEC-5]") {
+TEST_CASE("a frame that claims too much is refused at its first four bytes", "[bad_messages]") {
   detail::FrameParser parser;
   parser.commit(std::string_view("GET ").copy(parser.space().data(), 4));
   CHECK_THROWS_AS(parser.next(), ProtocolError);

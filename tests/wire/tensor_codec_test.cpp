@@ -63,7 +63,7 @@ detail::Message dense_message(const std::vector<uint64_t>& sizes,
 
 }  // namespace
 
-TEST_CASE("random views arrive equal, and only their elements travel", "[CALL-4][CALL-5]") {
+TEST_CASE("random views arrive equal, and only their elements travel", "[values]") {
   int blobs = 0;
   for (uint64_t seed = 0; seed < 1000; ++seed) {
     CAPTURE(seed);
@@ -85,7 +85,7 @@ TEST_CASE("random views arrive equal, and only their elements travel", "[CALL-4]
   CHECK(blobs > 20);
 }
 
-TEST_CASE("special dense tensors arrive intact", "[CALL-5][CALL-14]") {
+TEST_CASE("special dense tensors arrive intact", "[values]") {
   CHECK_FALSE(round_trip(at::Tensor()).defined());
   CHECK(round_trip(at::scalar_tensor(2.5)).item<float>() == 2.5F);
   CHECK(round_trip(at::empty({3, 0, 2})).sizes() == at::IntArrayRef{3, 0, 2});
@@ -106,7 +106,7 @@ TEST_CASE("a tensor keeps its requires-grad flag, and is a leaf if it was one") 
   CHECK_FALSE(round_trip(torch::ones({2})).requires_grad());
 }
 
-TEST_CASE("sparse tensors stay sparse", "[CALL-6]") {
+TEST_CASE("sparse tensors stay sparse", "[sparse]") {
   at::manual_seed(1);
   const at::Tensor dense = at::randn({200, 300}).relu();
   const at::Tensor uncoalesced =
@@ -124,14 +124,14 @@ TEST_CASE("sparse tensors stay sparse", "[CALL-6]") {
   }
 }
 
-TEST_CASE("an unsupported kind of tensor is named", "[CALL-6]") {
+TEST_CASE("an unsupported kind of tensor is named", "[sparse]") {
   using Catch::Matchers::ContainsSubstring;
   CHECK_THROWS_WITH(encode(at::empty({1}, at::kMeta)), ContainsSubstring("device meta"));
   CHECK_THROWS_WITH(encode(torch::nested::nested_tensor({at::ones({1}), at::ones({2})})),
                     ContainsSubstring("nested"));
 }
 
-TEST_CASE("a tensor that lies about itself is refused", "[SEC-5]") {
+TEST_CASE("a tensor that lies about itself is refused", "[bad_messages]") {
   REQUIRE_FALSE(is_refused<at::Tensor>(dense_message({2, 3}, {1, 2}, 24)));
   CHECK(is_refused<at::Tensor>(dense_message({2, 3}, {1, 2}, 23)));
   CHECK(is_refused<at::Tensor>(dense_message({2, 3}, {1000, 1}, 24)));
@@ -152,7 +152,7 @@ TEST_CASE("a tensor that lies about itself is refused", "[SEC-5]") {
   CHECK(is_refused<at::Tensor>(encode(outside)));
 }
 
-TEST_CASE("a tensor for a device that is absent or cannot be is refused", "[SEC-5]") {
+TEST_CASE("a tensor for a device that is absent or cannot be is refused", "[bad_messages]") {
   const auto sent_to = [](c10::Device device) {
     const DeviceMap map{{at::kCPU, device}};
     Writer out;
@@ -166,7 +166,7 @@ TEST_CASE("a tensor for a device that is absent or cannot be is refused", "[SEC-
   CHECK(is_refused<at::Tensor>(sent_to(at::kMeta)));
 }
 
-TEST_CASE("a damaged tensor is either read or refused", "[SEC-5]") {
+TEST_CASE("a damaged tensor is either read or refused", "[bad_messages]") {
   at::manual_seed(2);
   const at::Tensor dense = at::randn({2, 3}).relu();
   int refused = 0;
@@ -180,7 +180,7 @@ TEST_CASE("a damaged tensor is either read or refused", "[SEC-5]") {
   CHECK(refused > 200);
 }
 
-TEST_CASE("the limits on tensors and bytes hold", "[SEC-5]") {
+TEST_CASE("the limits on tensors and bytes hold", "[bad_messages]") {
   const std::vector three(3, at::zeros({1000}));
   CHECK_THROWS_AS(encode(three, {.max_tensors = 2}), UsageError);
   CHECK_THROWS_AS(encode(three, {.max_message_bytes = 10'000}), UsageError);
