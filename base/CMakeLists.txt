@@ -4,7 +4,7 @@ target_sources(tensorcall PRIVATE
   environment.cpp
   error.cpp
   fork.cpp
-  fork_mark.cpp
+  fork_guard.cpp
   log.cpp
   socket.cpp
   system.cpp

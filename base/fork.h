@@ -8,7 +8,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <tensorcall/base/tcp_sockets.h>
+#include <tensorcall/base/endpoint.h>
 
 // A forked child has copies of its parent's descriptors and locks, and none of its other threads.
 // While it holds a socket, peers cannot see the parent die and the port stays taken. So a fork

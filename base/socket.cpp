@@ -17,9 +17,9 @@
 #include <system_error>
 #include <unistd.h>
 
+#include <tensorcall/base/endpoint.h>
 #include <tensorcall/base/fork.h>
 #include <tensorcall/base/socket.h>
-#include <tensorcall/base/tcp_sockets.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -11,7 +11,7 @@
 #include <tensorcall/base/setting_text.h>
 #include <tensorcall/monitor/inquiry.h>
 #include <tensorcall/monitor/status.h>
-#include <tensorcall/transport/rendezvous/meeting_place.h>
+#include <tensorcall/transport/rendezvous/group_store.h>
 
 namespace tensorcall {
 namespace detail {

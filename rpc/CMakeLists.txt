@@ -1,1 +1,1 @@
-target_sources(tensorcall PRIVATE agent.cpp device_maps.cpp process_group.cpp settings.cpp start.cpp)
+target_sources(tensorcall PRIVATE agent.cpp connect.cpp device_maps.cpp process_group.cpp settings.cpp start.cpp)

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <tensorcall/agent/telemetry/monitor.h>
+#include <tensorcall/rpc/connect.h>
 #include <tensorcall/rpc/options.h>
-#include <tensorcall/transport/connect.h>
 
 // Options, with the environment's values and the defaults filled in. A UsageError names the option
 // or variable at fault.

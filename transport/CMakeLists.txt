@@ -1,5 +1,4 @@
 target_sources(tensorcall PRIVATE
-  connect.cpp
   heartbeat.cpp
   path.cpp
   bulk/buffer_pool.cpp
@@ -16,7 +15,7 @@ target_sources(tensorcall PRIVATE
   rendezvous/addressing.cpp
   rendezvous/contact.cpp
   rendezvous/directory.cpp
-  rendezvous/meeting_place.cpp
+  rendezvous/group_store.cpp
   rendezvous/rendezvous.cpp
   rendezvous/store.cpp
   rendezvous/store_location.cpp)

@@ -13,7 +13,7 @@
 #include <tensorcall/agent/runtime/thread_state.h>
 #include <tensorcall/agent/runtime/value.h>
 #include <tensorcall/agent/runtime/wait_node.h>
-#include <tensorcall/base/fork_mark.h>
+#include <tensorcall/base/fork_guard.h>
 
 namespace tensorcall::detail {
 

@@ -6,7 +6,7 @@
 #include <stop_token>
 
 #include <tensorcall/agent/runtime/task.h>
-#include <tensorcall/base/fork_mark.h>
+#include <tensorcall/base/fork_guard.h>
 #include <tensorcall/base/time.h>
 
 namespace tensorcall::detail {

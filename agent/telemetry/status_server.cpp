@@ -6,7 +6,7 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/telemetry/local_workers.h>
 #include <tensorcall/agent/telemetry/status_server.h>
-#include <tensorcall/transport/rendezvous/meeting_place.h>
+#include <tensorcall/transport/rendezvous/group_store.h>
 
 namespace tensorcall::detail {
 namespace {

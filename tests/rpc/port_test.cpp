@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <tensorcall/base/socket.h>
-#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/handshake.h>
 #include <tensorcall/transport/rendezvous/store.h>
 #include <tensorcall/transport/rendezvous/store_location.h>

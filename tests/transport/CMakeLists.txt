@@ -1,5 +1,5 @@
 tensorcall_add_test(transport_tests NO_TORCH
-  SOURCES buffer_pool_test.cpp environment_test.cpp manifest_test.cpp pulse_test.cpp)
+  SOURCES buffer_pool_test.cpp environment_test.cpp heartbeat_test.cpp manifest_test.cpp)
 if(TENSORCALL_WITH_TENSORPIPE)
   target_sources(transport_tests PRIVATE
     handshake_test.cpp pipes_test.cpp resequencer_test.cpp ring_test.cpp)

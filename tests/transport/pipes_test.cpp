@@ -2,7 +2,7 @@
 #include <future>
 
 #include <tensorcall/base/error.h>
-#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/tensorpipe/pipes.h>
 
 #include "support/checks.h"

@@ -7,7 +7,7 @@
 #include <tensorcall/transport/bulk/direct_reads.h>
 #include <tensorcall/transport/bulk/manifest.h>
 #include <tensorcall/transport/bulk/memory_probe.h>
-#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/control_kind.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <optional>
 
-#include <tensorcall/transport/connect.h>
+#include <tensorcall/rpc/connect.h>
 #include <tensorcall/transport/peer_table.h>
 
 namespace tensorcall::detail {

@@ -11,7 +11,7 @@
 #include <tensorcall/base/fork.h>
 #include <tensorcall/base/log.h>
 #include <tensorcall/transport/collectives/plugin.h>
-#include <tensorcall/transport/process_group/lent_store.h>
+#include <tensorcall/transport/process_group/detachable_store.h>
 #include <tensorcall/transport/rendezvous/rendezvous.h>
 
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)

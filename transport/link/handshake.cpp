@@ -1,5 +1,5 @@
 #include <tensorcall/base/error.h>
-#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/handshake.h>
 
 namespace tensorcall::detail {

@@ -3,7 +3,7 @@
 #include <system_error>
 
 #include <tensorcall/base/error.h>
-#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/link.h>
 
 namespace tensorcall::detail {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include <tensorcall/base/log.h>
-#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/links.h>
 
 namespace tensorcall::detail {

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include <tensorcall/transport/connect.h>
+#include <tensorcall/rpc/connect.h>
 #include <tensorcall/transport/heartbeat.h>
 #include <tensorcall/transport/link/link.h>
 #include <tensorcall/transport/peer_table.h>

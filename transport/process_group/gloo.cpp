@@ -6,8 +6,8 @@
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/fork.h>
+#include <tensorcall/transport/process_group/detachable_store.h>
 #include <tensorcall/transport/process_group/gloo.h>
-#include <tensorcall/transport/process_group/lent_store.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {

@@ -7,7 +7,7 @@
 #include <string>
 #include <thread>
 
-#include <tensorcall/transport/connect.h>
+#include <tensorcall/rpc/connect.h>
 #include <tensorcall/transport/heartbeat.h>
 #include <tensorcall/transport/process_group/exchange.h>
 

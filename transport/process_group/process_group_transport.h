@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include <tensorcall/transport/connect.h>
+#include <tensorcall/rpc/connect.h>
 
 namespace c10d {
 class Backend;

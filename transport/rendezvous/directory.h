@@ -5,7 +5,7 @@
 #include <vector>
 
 #include <tensorcall/transport/rendezvous/contact.h>
-#include <tensorcall/transport/rendezvous/meeting_place.h>
+#include <tensorcall/transport/rendezvous/group_store.h>
 
 namespace tensorcall::detail {
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/transport/rendezvous/meeting_place.h>
+#include <tensorcall/transport/rendezvous/group_store.h>
 
 namespace tensorcall::detail {
 

@@ -5,7 +5,7 @@
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/log.h>
-#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/tensorpipe/device_pipes.h>
 
 namespace tensorcall::detail {

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include <tensorcall/transport/connect.h>
+#include <tensorcall/rpc/connect.h>
 #include <tensorcall/transport/tensorpipe/device_channels.h>
 #include <tensorcall/transport/tensorpipe/pipes.h>
 

@@ -2,7 +2,7 @@
 #include <atomic>
 
 #include <tensorcall/transport/bulk/direct_reads.h>
-#include <tensorcall/transport/link/control_kind.h>
+#include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/links.h>
 #include <tensorcall/transport/link/resequencer.h>
 #include <tensorcall/transport/tensorpipe/device_pipes.h>

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include <tensorcall/transport/connect.h>
+#include <tensorcall/rpc/connect.h>
 
 namespace tensorcall::detail {
 

@@ -3,7 +3,7 @@
 #include <string>
 
 #include <tensorcall/base/error.h>
-#include <tensorcall/base/fork_mark.h>
+#include <tensorcall/base/fork_guard.h>
 
 namespace tensorcall::detail {
 

@@ -1,6 +1,6 @@
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/log.h>
-#include <tensorcall/transport/connect.h>
+#include <tensorcall/rpc/connect.h>
 #include <tensorcall/transport/process_group/process_group_transport.h>
 #include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
 #include <tensorcall/wire/pack.h>

@@ -6,7 +6,7 @@
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/log.h>
-#include <tensorcall/transport/rendezvous/meeting_place.h>
+#include <tensorcall/transport/rendezvous/group_store.h>
 
 namespace tensorcall::detail {
 namespace {
