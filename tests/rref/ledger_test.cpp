@@ -84,7 +84,9 @@ class Simulation {
     std::function<void()> arrive;
   };
   struct Life {
-    int copies = 0;    // Held or in transit.
+    /// Each copy that is held or in transit, with the workers whose death may cost it its value:
+    /// those that it has passed through since the owner last confirmed it or an ancestor.
+    std::map<Claim, std::set<Rank>> copies;
     int outcomes = 0;  // Times it was admitted or declared stillborn.
     int frees = 0;
   };
@@ -100,7 +102,7 @@ class Simulation {
     }
     const Claim claim = ledgers_[creator].create(owner);
     holdings_.push_back({creator, claim});
-    lives_[claim.ref].copies = 1;
+    lives_[claim.ref].copies[claim] = {creator};
     const bool is_lost = pick(8) == 0;
     if (!is_lost) {
       send(creator, owner, [this, claim, creator, owner] {
@@ -122,7 +124,9 @@ class Simulation {
     const auto [from, claim] = holdings_[pick(holdings_.size())];
     const Rank to = any_rank();
     const Ticket ticket = ledgers_[from].share(claim, to);
-    ++lives_[claim.ref].copies;
+    auto& copies = lives_[claim.ref].copies;
+    copies[ticket.claim] = ticket.confirmed ? std::set<Rank>() : copies.at(claim);
+    copies[ticket.claim].insert(to);
     send(from, to, [this, ticket, sender = from, to] {
       ledgers_[to].adopt(ticket, sender);
       holdings_.push_back({to, ticket.claim});
@@ -132,7 +136,7 @@ class Simulation {
 
   void drop() {
     const auto [holder, claim] = test::take_any(holdings_, random_);
-    --lives_[claim.ref].copies;
+    lives_[claim.ref].copies.erase(claim);
     ledgers_[holder].drop(claim);
     carry_out(holder);
   }
@@ -152,8 +156,13 @@ class Simulation {
   void carry_out(Rank rank) {
     const Ledger::Effects effects = ledgers_[rank].take_effects();
     for (const auto& sent : effects.notices) {
-      send(rank, sent.first,
-           [this, rank, sent] { ledgers_[sent.first].receive(rank, sent.second); });
+      send(rank, sent.first, [this, rank, to = sent.first, notice = sent.second] {
+        auto& copies = lives_[notice.claim.ref].copies;
+        if (notice.kind == RefNotice::Kind::Confirm && copies.contains(notice.claim)) {
+          copies[notice.claim] = {to};
+        }
+        ledgers_[to].receive(rank, notice);
+      });
     }
     for (const RefId& ref : effects.stillborn) {
       REQUIRE(++lives_[ref].outcomes == 1);
@@ -161,8 +170,9 @@ class Simulation {
     for (const RefId& ref : effects.freed) {
       REQUIRE(ref.owner == rank);
       REQUIRE(++lives_[ref].frees == 1);
-      // After a death, a copy that the dead worker passed on may outlive its value.
-      REQUIRE((lives_[ref].copies == 0 || dead_ >= 0));
+      for (const auto& [claim, depends_on] : lives_[ref].copies) {
+        REQUIRE(depends_on.contains(dead_));
+      }
     }
   }
 
@@ -178,7 +188,7 @@ class Simulation {
 }  // namespace
 
 TEST_CASE("in any order of messages, a value is freed once and only after its last copy",
-          "[REF-5][REF-10][REF-11][FAULT-4]") {
+          "[references][reference_counts][timeouts]") {
   for (uint64_t seed = 0; seed < 2000; ++seed) {
     CAPTURE(seed);
     Simulation simulation(seed);
@@ -190,7 +200,8 @@ TEST_CASE("in any order of messages, a value is freed once and only after its la
   }
 }
 
-TEST_CASE("whenever a worker dies, the survivors reclaim what it held", "[FAULT-8]") {
+TEST_CASE("whenever a worker dies, the survivors free what it held and keep what they hold",
+          "[peer_loss]") {
   for (uint64_t seed = 0; seed < 1000; ++seed) {
     CAPTURE(seed);
     Simulation simulation(seed);
@@ -206,7 +217,7 @@ TEST_CASE("whenever a worker dies, the survivors reclaim what it held", "[FAULT-
 }
 
 TEST_CASE("a request that arrives after it was abandoned does not bring the value back",
-          "[FAULT-4]") {
+          "[timeouts]") {
   Ledger owner(1);
   const Claim claim = Ledger(0).create(1);
   owner.receive(0, {RefNotice::Kind::Abandon, claim});
@@ -216,7 +227,8 @@ TEST_CASE("a request that arrives after it was abandoned does not bring the valu
   CHECK(owner.owned() == 0);
 }
 
-TEST_CASE("a ticket is no longer than a receiver allows for a reference's one byte", "[SEC-5]") {
+TEST_CASE("a ticket is no longer than a receiver allows for a reference's one byte",
+          "[bad_messages]") {
   const Ticket ticket{Ledger(kMaxRanks - 1).create(kMaxRanks - 1), true};
   CHECK(pack(ticket).size() < kAttachmentBytesPerByte);
 }
