@@ -46,7 +46,7 @@ AgentCore* NoUserCode::agent() {
 AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Transport> transport)
     : members_(config.rank, config.self, config.workers.empty()),
       events_(*this, std::move(config.callbacks)),
-      mark_(std::move(config.mark)),
+      store_reservation_(std::move(config.store_reservation)),
       registry_(std::move(registry)),
       limits_(config.limits),
       devices_(std::move(config.devices)),
@@ -113,7 +113,7 @@ void AgentCore::start() {
     throw;
   }
   if (const std::scoped_lock lock(teardown_); !stopped_) {
-    monitor_.start(mark_);
+    monitor_.start(store_reservation_);
   }
   add_live_agent(shared_from_this());
   events_.start();
@@ -146,7 +146,7 @@ void AgentCore::stop_now() {
   }
   remove_live_agent(*this);
   monitor_.begin_stop();
-  mark_ = Descriptor();
+  store_reservation_ = Descriptor();
   staging_.stop();
   transport_->close();
   timers_.stop();
@@ -170,7 +170,7 @@ void AgentCore::freeze() {
 }
 
 void AgentCore::check_running() const {
-  fork_mark_.check("Agent");
+  fork_guard_.check("Agent");
   if (stopped_) {
     throw UsageError("the agent of " + members_.self().name + " has stopped", members_.self().name);
   }
@@ -222,7 +222,7 @@ Writer AgentCore::make_writer() const {
   return out;
 }
 
-Message AgentCore::seal(Writer out, Rank to, const CallScope& scope) {
+Message AgentCore::finish(Writer out, Rank to, const CallScope& scope) {
   route_device_tensors(to, out.message());
   std::vector<Section> sections;
   for (size_t id = kLastAttachingService; id >= kFirstAttachingService; --id) {

@@ -33,7 +33,7 @@ struct AgentConfig {
   MonitorConfig monitor = {};
   MemberCallbacks callbacks = {};
   /// Kept open until the agent stops.
-  Descriptor mark = {};
+  Descriptor store_reservation = {};
   int num_worker_threads = 0;
   int max_threads = 0;
   Duration rpc_timeout = {};
@@ -76,7 +76,7 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   bool stopped() const { return stopped_; }
   /// Throws a UsageError if the agent has stopped, or is a forked child's copy.
   void check_running() const;
-  const ForkMark& fork_mark() const { return fork_mark_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
 
   const Membership& members() const { return members_; }
   Membership& members() { return members_; }
@@ -104,8 +104,8 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   Writer make_writer() const;
   /// Finishes such a message, whose size has been checked: adds the services' attachments, and
   /// copies the tensors that could still change. If it returns, the message must be sent.
-  Message seal(Writer out, Rank to, const CallScope& scope);
-  /// Part of `seal`, on the thread that wrote the message: orders the sending of its devices'
+  Message finish(Writer out, Rank to, const CallScope& scope);
+  /// Part of `finish`, on the thread that wrote the message: orders the sending of its devices'
   /// tensors after their making, and starts them on their way through the host if need be.
   void route_device_tensors(Rank to, Message& message);
   void send(Rank to, Message message);
@@ -133,12 +133,12 @@ class AgentCore final : public std::enable_shared_from_this<AgentCore>,
   template <class F>
   void for_each_service(F visit) const;
 
-  const ForkMark fork_mark_;
+  const ForkGuard fork_guard_;
   /// Is held for as long as the agent has threads.
   ForkRule marks_forks_ = run_in_children([] { ++fork_generation; });
   Membership members_;
   MemberEvents events_;
-  Descriptor mark_;
+  Descriptor store_reservation_;
   const Registry registry_;
   const Limits limits_;
   const DevicePlan devices_;

@@ -36,7 +36,7 @@ void check_roots(const std::vector<at::Tensor>& roots) {
 
 void run_backward(AgentCore& agent, uint64_t context, const std::vector<at::Tensor>& roots,
                   bool retain_graph, std::optional<Duration> timeout) {
-  agent.fork_mark().check("Context");
+  agent.fork_guard().check("Context");
   check_roots(roots);
   agent.service<Contexts>().backward(context, roots, retain_graph,
                                      timeout.value_or(agent.rpc_timeout()));
@@ -56,7 +56,7 @@ uint64_t open_context(AgentCore& agent) {
 void detail::backward_from_ref(const std::shared_ptr<AgentCore>& agent, uint64_t context,
                                const RRef<at::Tensor>& root, bool retain_graph,
                                std::optional<Duration> timeout) {
-  agent->fork_mark().check("Context");
+  agent->fork_guard().check("Context");
   agent->service<Contexts>().tape_of(context);
   CallScope scope = scope_for(agent);
   scope.context = context;
@@ -123,7 +123,7 @@ Scope::~Scope() {
 Context::Context(const std::shared_ptr<AgentCore>& agent) : scope_(agent, open_context(*agent)) {}
 
 Context::~Context() {
-  if (!scope_.agent_->fork_mark().inherited()) {
+  if (!scope_.agent_->fork_guard().inherited()) {
     scope_.agent_->service<Contexts>().close(id());
   }
 }

@@ -115,10 +115,10 @@ void PassRunner::enqueue(Task event) {
   std::unique_lock lock(mutex_);
   mailbox_.push_back(std::move(event));
   const bool was_attended = std::exchange(attended_, true);
-  const FuturePtr doorbell = std::move(doorbell_);
+  const FuturePtr wakeup = std::move(wakeup_);
   lock.unlock();
-  if (doorbell) {
-    doorbell->set_value({});
+  if (wakeup) {
+    wakeup->set_value({});
   } else if (!was_attended) {
     agent_.pool().submit([self = shared_from_this()] { self->attend(); });
   }
@@ -202,18 +202,18 @@ void PassRunner::fail_if_a_peer_is_lost() {
 }
 
 void PassRunner::wait_for_mail(Deadline deadline, Duration timeout) try {
-  const auto doorbell = std::make_shared<FutureState>(agent_.shared_from_this());
+  const auto wakeup = std::make_shared<FutureState>(agent_.shared_from_this());
   std::unique_lock lock(mutex_);
   if (!mailbox_.empty()) {
     return;
   }
-  doorbell_ = doorbell;
+  wakeup_ = wakeup;
   lock.unlock();
   const auto take_down = c10::make_scope_exit([&] {
     const std::scoped_lock relock(mutex_);
-    doorbell_.reset();
+    wakeup_.reset();
   });
-  if (Clock::now() >= deadline || !doorbell->wait_until(deadline)) {
+  if (Clock::now() >= deadline || !wakeup->wait_until(deadline)) {
     pass_.fail(timeout_failure(timeout));
   }
 } catch (const CancelledError& error) {

@@ -58,7 +58,7 @@ class PassRunner : public std::enable_shared_from_this<PassRunner> {
   /// Whether a thread is sure to look at the mailbox.
   bool attended_;
   /// Set while the initiator's thread waits.
-  FuturePtr doorbell_;
+  FuturePtr wakeup_;
 };
 
 }  // namespace tensorcall::detail

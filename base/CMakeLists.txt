@@ -1,6 +1,7 @@
 target_sources(tensorcall PRIVATE
   auth.cpp
   datagram.cpp
+  endpoint.cpp
   environment.cpp
   error.cpp
   fork.cpp

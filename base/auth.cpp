@@ -25,8 +25,8 @@ std::string random_nonce() {
   return text;
 }
 
-Bytes Signer::sign(std::string_view statement) const {
-  Bytes signature(kSignatureBytes, '\0');
+std::string Signer::sign(std::string_view statement) const {
+  std::string signature(kSignatureBytes, '\0');
   const auto lock = lock_out_fork();
   if (HMAC(EVP_sha256(), token_.data(), static_cast<int>(token_.size()),
            reinterpret_cast<const unsigned char*>(statement.data()), statement.size(),

@@ -3,12 +3,11 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
-
-#include <tensorcall/wire/message.h>
+#include <utility>
 
 namespace tensorcall::detail {
 
-/// Bytes that nobody can guess, as hexadecimal text.
+/// Returns 16 bytes that nobody can guess, as hexadecimal text.
 std::string random_nonce();
 
 /// Shows that a statement comes from a holder of the job's token, without revealing the token.
@@ -19,7 +18,7 @@ class Signer {
 
   explicit Signer(std::string token) : token_(std::move(token)) {}
 
-  Bytes sign(std::string_view statement) const;
+  std::string sign(std::string_view statement) const;
   bool verify(std::string_view statement, std::string_view signature) const;
 
  private:

@@ -9,7 +9,6 @@
 #include <sys/un.h>
 
 #include <tensorcall/base/datagram.h>
-#include <tensorcall/base/fork.h>
 
 namespace tensorcall::detail {
 namespace {

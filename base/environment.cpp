@@ -14,7 +14,6 @@
 
 #include <tensorcall/base/environment.h>
 #include <tensorcall/base/error.h>
-#include <tensorcall/base/setting_text.h>
 #include <tensorcall/base/system.h>
 
 namespace tensorcall {

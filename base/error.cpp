@@ -3,7 +3,6 @@
 #include <utility>
 
 #include <c10/util/Exception.h>
-#include <c10/util/Type.h>
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/text.h>

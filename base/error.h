@@ -22,7 +22,7 @@ class Error : public std::runtime_error {
 
 /// The exception that a chain of failed calls began with.
 struct RootCause {
-  /// Where it was thrown.
+  /// The worker on which the exception was thrown.
   std::string worker;
   std::string type;
   std::string message;
@@ -37,7 +37,7 @@ class RemoteError : public Error {
 
   /// The C++ type of what was thrown, such as "std::out_of_range".
   const std::string& type() const noexcept { return type_; }
-  /// Its text, unchanged.
+  /// The text of what was thrown, unchanged.
   const std::string& message() const noexcept { return message_; }
   /// The first exception, if the handler only passed on the error of a call that it made.
   /// Otherwise this repeats `worker()`, `type()` and `message()`.
@@ -100,7 +100,7 @@ enum class ErrorKind : uint8_t {
   Usage
 };
 
-/// An exception of a type that a Registry has, in the form from which a caller rebuilds it.
+/// An exception of a registered type, encoded so that the caller can rebuild it.
 struct EncodedException {
   std::string type;
   std::string content;
@@ -123,12 +123,12 @@ struct Failure {
 
   /// The exception for a caller whose `operation` on `worker` failed in this way.
   std::exception_ptr to_exception(const std::string& operation, const std::string& worker) const;
-  /// Leaves out what would make it longer than about this.
+  /// Cuts the texts so that the encoded failure takes at most about `bytes`.
   void shorten(size_t bytes);
 };
 
-/// A second base of each exception that a handler caused. Through it a caller that lets the
-/// exception escape passes on what its public members do not show.
+/// A second base of each exception that a handler caused. It keeps the original failure, so a
+/// caller that lets the exception escape passes on more than the public members show.
 struct RemoteOrigin {
   // These have names that the first base is unlikely to use.
   Failure remote_failure;

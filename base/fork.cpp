@@ -25,10 +25,10 @@ FileId file_at(int fd) {
 }
 
 enum class SocketEnd : uint8_t { Local, Peer };
-using Claim = std::tuple<SocketEnd, uint16_t, std::string>;
+using SocketRule = std::tuple<SocketEnd, uint16_t, std::string>;
 
 /// A listener on every interface has an empty address here.
-Claim claim_of(SocketEnd end, const Endpoint& endpoint) {
+SocketRule rule_for(SocketEnd end, const Endpoint& endpoint) {
   return {end, endpoint.port,
           endpoint.address == "0.0.0.0" || endpoint.address == "::" ? "" : endpoint.address};
 }
@@ -37,13 +37,13 @@ Claim claim_of(SocketEnd end, const Endpoint& endpoint) {
 struct Withheld {
   /// A library closes its sockets without telling, so a number counts only while it has this file.
   std::map<int, FileId> descriptors;
-  std::multiset<Claim> claims;
+  std::multiset<SocketRule> socket_rules;
   std::list<std::function<void()>> actions;
 
-  bool claims_socket(const TcpSocket& socket) const {
-    return claims.contains(claim_of(SocketEnd::Local, socket.local)) ||
-           claims.contains(claim_of(SocketEnd::Local, {"", socket.local.port})) ||
-           claims.contains(claim_of(SocketEnd::Peer, socket.peer));
+  bool has_rule_for(const TcpSocket& socket) const {
+    return socket_rules.contains(rule_for(SocketEnd::Local, socket.local)) ||
+           socket_rules.contains(rule_for(SocketEnd::Local, {"", socket.local.port})) ||
+           socket_rules.contains(rule_for(SocketEnd::Peer, socket.peer));
   }
 };
 
@@ -55,12 +55,12 @@ void replace_by_null(const Withheld& withheld) {
     }
   }
   if (!numbers.empty()) {
-    ::close(
-        *numbers.begin());  // The steps below need a free descriptor, and there may be no other.
+    // The steps below need a free descriptor, and there may be no other.
+    ::close(*numbers.begin());
   }
-  if (!withheld.claims.empty()) {
+  if (!withheld.socket_rules.empty()) {
     for (const TcpSocket& socket : tcp_sockets()) {
-      if (withheld.claims_socket(socket)) {
+      if (withheld.has_rule_for(socket)) {
         numbers.insert(socket.fd);
       }
     }
@@ -118,21 +118,8 @@ uint64_t fork_depth() {
   return forks;
 }
 
-Descriptor open_withheld(c10::function_ref<int()> open) {
-  auto& descriptors = process_local<Withheld>().descriptors;
-  Descriptor descriptor;  // It comes first, since closing it takes the lock.
-  const auto lock = lock_out_fork();
-  if (const int fd = open(); fd >= 0) {
-    descriptor = Descriptor(fd);
-    descriptors[fd] = file_at(fd);
-  }
-  return descriptor;
-}
-
-Descriptor open_withheld(const char* action, c10::function_ref<int()> open) {
-  Descriptor descriptor = open_withheld(open);
-  check_call(descriptor.get(), action);
-  return descriptor;
+void withhold_locked(int fd) {
+  process_local<Withheld>().descriptors[fd] = file_at(fd);
 }
 
 void close_descriptor(int fd) {
@@ -152,11 +139,11 @@ void withhold(const TcpSocket& socket) {
 }
 
 ForkRule withhold_sockets_at(const Endpoint& local) {
-  return add_rule(&Withheld::claims, claim_of(SocketEnd::Local, local));
+  return add_rule(&Withheld::socket_rules, rule_for(SocketEnd::Local, local));
 }
 
 ForkRule withhold_sockets_to(const Endpoint& peer) {
-  return add_rule(&Withheld::claims, claim_of(SocketEnd::Peer, peer));
+  return add_rule(&Withheld::socket_rules, rule_for(SocketEnd::Peer, peer));
 }
 
 ForkRule run_in_children(std::function<void()> action) {

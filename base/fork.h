@@ -6,8 +6,6 @@
 #include <memory>
 #include <mutex>
 
-#include <c10/util/FunctionRef.h>
-
 #include <tensorcall/base/endpoint.h>
 
 // A forked child has copies of its parent's descriptors and locks, and none of its other threads.
@@ -20,10 +18,10 @@
 namespace tensorcall::detail {
 
 /// Makes `fork` wait while it is held. Its holder must not block, take another lock of ours, close
-/// a `Descriptor`, or call anything else that is declared here but `fork_depth`.
+/// a `Descriptor`, or call anything else of this file but `fork_depth` and `withhold_locked`.
 [[nodiscard]] std::unique_lock<std::mutex> lock_out_fork();
 
-/// How many forks lie between the process that loaded the library and this one.
+/// Returns how many forks lie between the process that loaded the library and this one.
 uint64_t fork_depth();
 
 /// This process's one `T`, which is never destroyed. A forked child gets a new one, since another
@@ -47,11 +45,8 @@ T& process_local() {
   return slot->value;
 }
 
-/// Makes a system call that returns a new descriptor at once, and withholds that from children.
-/// If the call fails, the result is empty and `errno` says why.
-Descriptor open_withheld(c10::function_ref<int()> open);
-/// The same, but a failure is a std::system_error that names `action`.
-Descriptor open_withheld(const char* action, c10::function_ref<int()> open);
+/// Withholds a descriptor that the caller has opened under `lock_out_fork`, and still holds that.
+void withhold_locked(int fd);
 /// Closes any descriptor, and forgets it if it was withheld.
 void close_descriptor(int fd);
 

@@ -9,13 +9,13 @@ namespace tensorcall::detail {
 
 constinit std::atomic<uint32_t> fork_generation = 0;
 
-void ForkMark::refuse(const char* kind) {
+void ForkGuard::refuse(const char* kind) {
   throw UsageError(std::string("this ") + kind +
                    " was inherited through fork(), and works only in the parent; a child can start "
                    "an agent of its own");
 }
 
-void ForkMark::exit_child() {
+void ForkGuard::exit_child() {
   std::fputs("tensorcall: a child that a handler forks must exit or exec, and not return\n",
              stderr);
   std::_Exit(EXIT_FAILURE);

@@ -5,16 +5,16 @@
 
 namespace tensorcall::detail {
 
-/// Goes up in the child of each `fork` that happens while an agent runs.
+/// This counter goes up in the child of each `fork` that happens while an agent runs.
 extern std::atomic<uint32_t> fork_generation;
 
 /// Tells an object whether it is a forked child's copy. The threads that served the original do
 /// not exist in the child, and may have held any of its locks, so such a copy must do nothing.
-class ForkMark {
+class ForkGuard {
  public:
   bool inherited() const {
-    // Most processes are no such child, and are spared a read of memory that other threads write
-    // near.
+    // Testing for 0 first spares most processes a read of `generation_`, whose cache line other
+    // threads write.
     const uint32_t now = fork_generation.load(std::memory_order_relaxed);
     return now != 0 && now != generation_;
   }
@@ -24,7 +24,7 @@ class ForkMark {
       refuse(kind);
     }
   }
-  /// For a child that would go on to do the work of one of its parent's threads.
+  /// Ends a forked child that would otherwise go on to do the work of its parent's thread.
   void exit_if_inherited() const {
     if (inherited()) [[unlikely]] {
       exit_child();

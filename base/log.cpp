@@ -37,12 +37,12 @@ void print(const LogRecord& record) {
   std::cerr << "[tensorcall " + record.worker + "] " + label + record.text + "\n";
 }
 
-/// Carries records to the user's sink on a thread that lives while there are any, since those that
-/// log must not block. Any thread may call any method. `mutex_` guards all.
-class Courier {
+/// Carries records to the user's sink on a thread that lives while there are any, since threads
+/// that log must not block. Any thread may call any method. `mutex_` guards all.
+class LogQueue {
  public:
   /// The records that wait at a fork are the parent's to deliver, so a child starts with none.
-  static Courier& instance() { return process_local<Courier>(); }
+  static LogQueue& instance() { return process_local<LogQueue>(); }
 
   void post(LogRecord record) {
     Lock lock(mutex_);
@@ -141,7 +141,7 @@ class Courier {
 
 void log_at(LogLevel level, const std::string& worker, const std::string& text) {
   if (level >= least_level) {
-    Courier::instance().post({level, worker, printable(text)});
+    LogQueue::instance().post({level, worker, printable(text)});
   }
 }
 
@@ -160,7 +160,7 @@ void log_debug(const std::string& worker, const std::string& text) {
 }
 
 void flush_log() {
-  Courier::instance().flush();
+  LogQueue::instance().flush();
 }
 
 }  // namespace detail
@@ -170,7 +170,7 @@ void set_log_level(LogLevel level) {
 }
 
 void set_log_sink(LogSink sink) {
-  detail::Courier::instance().replace_sink(std::move(sink));
+  detail::LogQueue::instance().replace_sink(std::move(sink));
 }
 
 }  // namespace tensorcall

@@ -8,7 +8,7 @@
 
 namespace tensorcall::detail {
 
-/// For what went wrong where no caller can be told.
+/// A warning reports what went wrong where no caller can be told.
 void log_warning(const std::string& worker, const std::string& text);
 void log_info(const std::string& worker, const std::string& text);
 void log_debug(const std::string& worker, const std::string& text);

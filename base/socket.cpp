@@ -1,9 +1,6 @@
-#include <algorithm>
 #include <arpa/inet.h>
 #include <array>
 #include <cerrno>
-#include <charconv>
-#include <cstring>
 #include <filesystem>
 #include <ifaddrs.h>
 #include <memory>
@@ -11,14 +8,10 @@
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <set>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <system_error>
 #include <unistd.h>
 
-#include <tensorcall/base/endpoint.h>
-#include <tensorcall/base/fork.h>
 #include <tensorcall/base/socket.h>
 
 namespace tensorcall::detail {
@@ -43,17 +36,6 @@ AddressList parse(const Endpoint& endpoint) {
   return parsed;
 }
 
-Endpoint to_endpoint(const sockaddr* address) {
-  const socklen_t size = address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  if (::getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
-                    NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
-    throw std::system_error(EAFNOSUPPORT, std::generic_category(), "getnameinfo");
-  }
-  return {host.data(), static_cast<uint16_t>(std::stoi(port.data()))};
-}
-
 Descriptor open_socket(const addrinfo& address, int type) {
   return open_withheld("socket", [&] {
     return ::socket(address.ai_family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
@@ -65,75 +47,17 @@ void switch_on(const Descriptor& socket, int level, int option) {
   check_call(::setsockopt(socket.get(), level, option, &on, sizeof on), "setsockopt");
 }
 
-int socket_option(int fd, int option) {
-  int value = 0;
-  socklen_t size = sizeof value;
-  return ::getsockopt(fd, SOL_SOCKET, option, &value, &size) == 0 ? value : 0;
-}
-
-Endpoint to_unmapped_endpoint(const sockaddr* address) {
-  constexpr std::string_view kMappedPrefix = "::ffff:";
-  Endpoint endpoint = to_endpoint(address);
-  if (endpoint.address.starts_with(kMappedPrefix)) {
-    endpoint.address.erase(0, kMappedPrefix.size());
+Descriptor bound_socket(const Endpoint& endpoint, int type, bool reuses_address) {
+  const AddressList address = parse(endpoint);
+  Descriptor socket = open_socket(*address, type);
+  if (reuses_address) {
+    switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
   }
-  return endpoint;
-}
-
-std::optional<TcpSocket> tcp_socket_at(int fd) {
-  sockaddr_storage storage{};
-  auto* address = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t size = sizeof storage;
-  struct stat status{};
-  if (socket_option(fd, SO_TYPE) != SOCK_STREAM || ::fstat(fd, &status) != 0 ||
-      ::getsockname(fd, address, &size) != 0 ||
-      (storage.ss_family != AF_INET && storage.ss_family != AF_INET6)) {
-    return std::nullopt;
-  }
-  TcpSocket socket{
-      fd, status.st_ino, to_unmapped_endpoint(address), {}, socket_option(fd, SO_ACCEPTCONN) != 0};
-  // Unlike getpeername, this answers while the socket is still connecting.
-  if (::getsockopt(fd, SOL_SOCKET, SO_PEERNAME, address, &size) == 0) {
-    socket.peer = to_unmapped_endpoint(address);
-  }
+  check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
   return socket;
 }
 
 }  // namespace
-
-std::vector<TcpSocket> tcp_sockets() {
-  std::vector<TcpSocket> sockets;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end; entry != end;
-       entry.increment(error)) {
-    if (auto socket = tcp_socket_at(std::stoi(entry->path().filename()))) {
-      sockets.push_back(std::move(*socket));
-    }
-  }
-  return sockets;
-}
-
-std::vector<TcpSocket> tcp_sockets_since(const std::vector<TcpSocket>& earlier) {
-  std::set<uint64_t> known;
-  for (const TcpSocket& socket : earlier) {
-    known.insert(socket.inode);
-  }
-  std::vector<TcpSocket> sockets = tcp_sockets();
-  std::erase_if(sockets, [&](const TcpSocket& socket) { return known.contains(socket.inode); });
-  return sockets;
-}
-
-std::string Endpoint::to_string() const {
-  return (is_ipv6() ? "[" + address + "]" : address) + ":" + std::to_string(port);
-}
-
-std::optional<uint16_t> parse_port(std::string_view text) {
-  uint16_t port = 0;
-  const char* begin = text.data();
-  const char* end = begin + text.size();
-  const auto [stop, status] = std::from_chars(begin, end, port);
-  return status == std::errc() && stop == end && port != 0 ? std::optional(port) : std::nullopt;
-}
 
 std::vector<std::string> resolve(const std::string& host) {
   std::vector<std::string> addresses;
@@ -187,11 +111,7 @@ std::string network_identity() {
 }
 
 Descriptor bind_to(const Endpoint& endpoint) {
-  const AddressList address = parse(endpoint);
-  Descriptor socket = open_socket(*address, SOCK_STREAM);
-  switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
-  check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
-  return socket;
+  return bound_socket(endpoint, SOCK_STREAM, /*reuses_address=*/true);
 }
 
 Descriptor listen_on(const Endpoint& endpoint) {
@@ -201,13 +121,7 @@ Descriptor listen_on(const Endpoint& endpoint) {
 }
 
 Descriptor bind_datagram_socket(const Endpoint& endpoint, bool shared) {
-  const AddressList address = parse(endpoint);
-  Descriptor socket = open_socket(*address, SOCK_DGRAM);
-  if (shared) {
-    switch_on(socket, SOL_SOCKET, SO_REUSEADDR);
-  }
-  check_call(::bind(socket.get(), address->ai_addr, address->ai_addrlen), "bind");
-  return socket;
+  return bound_socket(endpoint, SOCK_DGRAM, shared);
 }
 
 Descriptor connect_datagram_socket(const Endpoint& endpoint) {
@@ -253,7 +167,7 @@ Descriptor try_connecting(const Endpoint& endpoint) {
     pollfd attempt{socket.get(), POLLOUT, 0};
     const bool connected = ::poll(&attempt, 1, 1000) == 1 && attempt.revents == POLLOUT;
     // With nobody listening, a socket can be given the very port that it asks for, and meet itself.
-    if (connected && local_endpoint(socket).to_string() == endpoint.to_string()) {
+    if (connected && local_endpoint(socket) == endpoint) {
       const linger at_once{1, 0};  // TIME-WAIT would keep the port from its owner.
       ::setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
       return {};

@@ -19,7 +19,7 @@ sigset_t only_sigpipe() {
   return signals;
 }
 
-/// Returns whether it was blocked before.
+/// Returns whether SIGPIPE was blocked before.
 bool mask_sigpipe(int how) {
   const sigset_t signals = only_sigpipe();
   sigset_t before;
@@ -33,7 +33,7 @@ SigpipeBlock::SigpipeBlock() : was_blocked_(mask_sigpipe(SIG_BLOCK)) {}
 
 SigpipeBlock::~SigpipeBlock() {
   if (!was_blocked_) {
-    // One that this thread has earned meanwhile would strike now.
+    // A SIGPIPE that this thread has caused meanwhile is pending, and unblocking would deliver it.
     const sigset_t signals = only_sigpipe();
     const timespec no_time{};
     ::sigtimedwait(&signals, nullptr, &no_time);
@@ -62,6 +62,22 @@ int64_t user_id() {
   return ::getuid();
 }
 
+Descriptor open_withheld(c10::function_ref<int()> open) {
+  Descriptor descriptor;  // It comes first, since closing it takes the lock.
+  const auto lock = lock_out_fork();
+  if (const int fd = open(); fd >= 0) {
+    descriptor = Descriptor(fd);
+    withhold_locked(fd);
+  }
+  return descriptor;
+}
+
+Descriptor open_withheld(const char* action, c10::function_ref<int()> open) {
+  Descriptor descriptor = open_withheld(open);
+  check_call(descriptor.get(), action);
+  return descriptor;
+}
+
 Descriptor duplicate(const Descriptor& descriptor) {
   return open_withheld("dup", [&] { return ::fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 0); });
 }
@@ -72,17 +88,17 @@ std::string boot_id() {
   return boot;
 }
 
-Alarm::Alarm()
+EventFd::EventFd()
     : descriptor_(
           open_withheld("eventfd", [] { return ::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); })) {}
 
-void Alarm::ring() const {
+void EventFd::notify() const {
   ::eventfd_write(descriptor_.get(), 1);
 }
 
-void Alarm::reset() const {
-  eventfd_t rings = 0;
-  ::eventfd_read(descriptor_.get(), &rings);
+void EventFd::reset() const {
+  eventfd_t count = 0;
+  ::eventfd_read(descriptor_.get(), &count);
 }
 
 }  // namespace tensorcall::detail

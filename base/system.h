@@ -4,6 +4,8 @@
 #include <string>
 #include <utility>
 
+#include <c10/util/FunctionRef.h>
+
 // The POSIX calls about descriptors and this process. Failures are std::system_error.
 
 namespace tensorcall::detail {
@@ -42,25 +44,30 @@ class SigpipeBlock {
   bool was_blocked_;
 };
 
-/// Differs in a forked child, which has the descriptors and none of the threads.
+/// The id differs in a forked child, which has the descriptors and none of the threads.
 int64_t process_id();
 
 /// Returns a system call's result, or throws if it is negative.
 int check_call(int result, const char* action);
 
+/// Makes a system call that returns a new descriptor at once, and withholds that from children.
+/// If the call fails, the result is empty and `errno` says why.
+Descriptor open_withheld(c10::function_ref<int()> open);
+/// This overload does the same, but a failure is a std::system_error that names `action`.
+Descriptor open_withheld(const char* action, c10::function_ref<int()> open);
 Descriptor duplicate(const Descriptor& descriptor);
 int64_t user_id();
-/// Equal for two processes under one running kernel. Empty if the system does not say.
+/// Returns an id of the running kernel's boot, which is empty if the system does not say.
 std::string boot_id();
 
 /// Lets one thread end another's wait for descriptors.
-class Alarm {
+class EventFd {
  public:
-  Alarm();
+  EventFd();
 
-  /// Has input from `ring` until `reset`.
+  /// The descriptor is readable from a `notify` until the next `reset`.
   const Descriptor& descriptor() const { return descriptor_; }
-  void ring() const;
+  void notify() const;
   void reset() const;
 
  private:

@@ -2,7 +2,13 @@
 
 #include <string>
 
-#include <tensorcall/base/durations.h>
+// Only durations and clocks are needed. In libstdc++, <chrono> also brings <format> and the
+// calendar, which take longer to parse than all of tensorcall's headers together.
+#if __has_include(<bits/chrono.h>)
+#include <bits/chrono.h>
+#else
+#include <chrono>
+#endif
 
 namespace tensorcall {
 
@@ -15,12 +21,12 @@ using Clock = std::chrono::steady_clock;
 using Deadline = Clock::time_point;
 inline constexpr Deadline kNoDeadline = Deadline::max();
 
-/// When a timeout that starts now runs out. A negative one is a UsageError.
+/// Returns when a timeout that starts now runs out. A negative one is a UsageError.
 Deadline deadline_after(Duration timeout);
-/// The same, for a caller that has read the clock already.
+/// This overload is for a caller that has read the clock already.
 Deadline deadline_after(Duration timeout, Clock::time_point now);
 
-/// "250 ms", "60 s".
+/// Returns a text such as "250 ms" or "60 s".
 std::string to_text(Duration duration);
 
 }  // namespace detail

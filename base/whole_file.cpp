@@ -68,30 +68,30 @@ fs::path replaced_file(const fs::path& path) {
 }
 
 /// A new file beside the one that it is to replace. It is removed unless it is committed.
-class Draft {
+class TemporaryFile {
  public:
-  explicit Draft(const fs::path& path)
+  explicit TemporaryFile(const fs::path& path)
       : target_(replaced_file(path)),
-        draft_(target_.parent_path() / (".draft-" + random_nonce())),
-        file_(open_file(draft_, "wbxe")) {}
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft() { ::unlink(draft_.c_str()); }
+        path_(target_.parent_path() / (".draft-" + random_nonce())),
+        file_(open_file(path_, "wbxe")) {}
+  TemporaryFile(const TemporaryFile&) = delete;
+  TemporaryFile& operator=(const TemporaryFile&) = delete;
+  ~TemporaryFile() { ::unlink(path_.c_str()); }
 
   void commit(std::string_view contents) const {
     if (fs::exists(target_)) {
-      fs::permissions(draft_, fs::status(target_).permissions());
+      fs::permissions(path_, fs::status(target_).permissions());
     }
     std::FILE* file = file_.get();
     check_system_call(std::fwrite(contents.data(), 1, contents.size(), file) == contents.size() &&
                       std::fflush(file) == 0 && ::fsync(::fileno(file)) == 0 &&
-                      std::rename(draft_.c_str(), target_.c_str()) == 0);
+                      std::rename(path_.c_str(), target_.c_str()) == 0);
     sync_folder(target_.parent_path());
   }
 
  private:
   const fs::path target_;
-  const fs::path draft_;
+  const fs::path path_;
   const File file_;
 };
 
@@ -111,11 +111,11 @@ std::string read_whole_file(const fs::path& path) {
 }
 
 void replace_whole_file(const fs::path& path, std::string_view contents) {
-  Draft(path).commit(contents);
+  TemporaryFile(path).commit(contents);
 }
 
 void check_replaceable(const fs::path& path) {
-  const Draft probe(path);
+  const TemporaryFile probe(path);
 }
 
 }  // namespace tensorcall::detail

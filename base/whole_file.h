@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-// All take regular files only, and throw a std::runtime_error with the cause alone.
+// These functions take regular files only. Their std::runtime_error names the cause, not the path.
 
 namespace tensorcall::detail {
 
@@ -13,7 +13,7 @@ std::string read_whole_file(const std::filesystem::path& path);
 /// Writes beside the file, syncs and renames, so that neither a crash nor a full disk leaves a part
 /// of `contents` in it. A link is followed, and a file that is replaced keeps its permissions.
 void replace_whole_file(const std::filesystem::path& path, std::string_view contents);
-/// Throws if that would fail before its first byte. Changes nothing.
+/// Throws if `replace_whole_file` would fail before its first byte. It changes nothing.
 void check_replaceable(const std::filesystem::path& path);
 
 }  // namespace tensorcall::detail

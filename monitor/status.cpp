@@ -7,8 +7,8 @@
 #include <thread>
 
 #include <tensorcall/agent/telemetry/job_label.h>
+#include <tensorcall/base/environment.h>
 #include <tensorcall/base/error.h>
-#include <tensorcall/base/setting_text.h>
 #include <tensorcall/monitor/inquiry.h>
 #include <tensorcall/monitor/status.h>
 #include <tensorcall/transport/rendezvous/group_store.h>
@@ -158,8 +158,8 @@ std::map<std::string, Survey> survey_this_host(
 }
 
 std::vector<Endpoint> read_listings(const StoreLocation& location, const std::string& token) {
-  MeetingPlace place({.name = {}, .store = location, .token = token});
-  place.visit();
+  GroupStore place({.name = {}, .store = location, .token = token});
+  place.connect();
   const auto listings = place.read_as<StatusListing>(kStatusKey);
   if (listings.empty() && place.saw_other_token()) {
     throw UsageError("the job at " + location.to_string() + " has another token");

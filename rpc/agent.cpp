@@ -43,12 +43,12 @@ const std::shared_ptr<detail::AgentCore>& AgentView::core() const {
   if (!core_) {
     detail::throw_empty_handle("Agent");
   }
-  core_->fork_mark().check("Agent");
+  core_->fork_guard().check("Agent");
   return core_;
 }
 
 bool AgentView::is_usable() const {
-  return core_ && !core_->fork_mark().inherited();
+  return core_ && !core_->fork_guard().inherited();
 }
 
 Agent::Agent(std::shared_ptr<detail::AgentCore> core)

@@ -46,11 +46,12 @@ Backend agree_on_backend(Rendezvous& rendezvous, Backend wanted) {
 
 Connection connect_tensorpipe(Rendezvous& rendezvous, const TransportConfig& config) {
   const GroupConfig& group = rendezvous.config();
-  Station station = open_station(group, rendezvous.local_address());
-  std::vector<Bytes> contacts = rendezvous.all_gather(pack(station.contact));
-  Connection connection{nullptr, Backend::TensorPipe, std::move(station.status_socket)};
+  WorkerSockets sockets =
+      open_worker_sockets(group.name, rendezvous.local_address(), group.addressing.port_range);
+  std::vector<Bytes> contacts = rendezvous.all_gather(pack(sockets.contact));
+  Connection connection{nullptr, Backend::TensorPipe, std::move(sockets.status_socket)};
   connection.transport =
-      make_tensorpipe_transport(group, config, rendezvous.job(), group.rank, std::move(station));
+      make_tensorpipe_transport(group, config, rendezvous.job(), group.rank, std::move(sockets));
   for (Rank peer = 0; peer < group.world_size; ++peer) {
     const auto contact = unpack<Contact>(std::move(contacts[peer]));
     connection.status_endpoints.push_back(contact.endpoint);
@@ -62,7 +63,7 @@ Connection connect_tensorpipe(Rendezvous& rendezvous, const TransportConfig& con
 }
 
 Connection connect_process_group(Rendezvous& rendezvous, const TransportConfig& config) {
-  auto [holder, socket] = bind_twin_ports(rendezvous.local_address());
+  auto [holder, socket] = bind_port_pair(rendezvous.local_address());
   Connection connection{nullptr, Backend::ProcessGroup, std::move(socket), {}, std::move(holder)};
   for (Bytes& endpoint : rendezvous.all_gather(pack(local_endpoint(connection.status_socket)))) {
     connection.status_endpoints.push_back(unpack<Endpoint>(std::move(endpoint)));
@@ -74,10 +75,10 @@ Connection connect_process_group(Rendezvous& rendezvous, const TransportConfig& 
 }  // namespace
 
 Connection connect(Directory& directory, const TransportConfig& config) {
-  Station station = directory.take_station();
-  Descriptor status_socket = std::move(station.status_socket);
+  WorkerSockets sockets = directory.take_sockets();
+  Descriptor status_socket = std::move(sockets.status_socket);
   return {make_tensorpipe_transport(directory.config(), config, directory.job(),
-                                    directory.self().id, std::move(station)),
+                                    directory.self().id, std::move(sockets)),
           Backend::TensorPipe, std::move(status_socket)};
 }
 

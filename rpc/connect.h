@@ -2,28 +2,12 @@
 
 #include <memory>
 
-#include <tensorcall/transport/backend.h>
 #include <tensorcall/transport/bulk/buffer_pool.h>
 #include <tensorcall/transport/rendezvous/directory.h>
 #include <tensorcall/transport/rendezvous/rendezvous.h>
 #include <tensorcall/transport/transport.h>
-#include <tensorcall/wire/limits.h>
 
 namespace tensorcall::detail {
-
-struct TransportConfig {
-  Backend backend = Backend::Auto;
-  bool same_host_shortcuts = true;
-  bool pipe_everything = false;
-  Limits limits;
-  std::shared_ptr<BufferPool> buffers;
-  /// Zero never gives a silent peer up.
-  Duration heartbeat_timeout = {};
-  bool device_channels = true;
-  bool cuda_gdr = false;
-  /// Those that peers may send to. Empty allows all.
-  std::vector<c10::Device> devices = {};
-};
 
 struct Connection {
   std::unique_ptr<Transport> transport;

@@ -1,6 +1,6 @@
 #include <tensorcall/agent/telemetry/tracer.h>
+#include <tensorcall/base/environment.h>
 #include <tensorcall/base/error.h>
-#include <tensorcall/base/setting_text.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
 

@@ -11,7 +11,6 @@
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/functions.h>
-#include <tensorcall/transport/process_group/introductions.h>
 #include <tensorcall/transport/process_group/process_group_transport.h>
 
 namespace tensorcall {
@@ -20,38 +19,38 @@ namespace {
 
 /// Keeps a process from starting one rank of one group twice, which would otherwise wait for peers
 /// that are busy with the first.
-class Seat {
+class RankReservation {
  public:
-  explicit Seat(const GroupConfig& group) : key_(group.store.to_string(), group.rank) {
+  explicit RankReservation(const GroupConfig& group) : key_(group.store.to_string(), group.rank) {
     const std::scoped_lock lock(table().mutex);
-    std::erase_if(table().seats, [](const auto& entry) {
+    std::erase_if(table().ranks, [](const auto& entry) {
       const auto agent = entry.second.agent.lock();
       return !entry.second.starting && (!agent || agent->stopped());
     });
-    if (!table().seats.emplace(key_, Occupant{}).second) {
+    if (!table().ranks.emplace(key_, Holder{}).second) {
       throw UsageError("this process already runs rank " + std::to_string(group.rank) + " of " +
                        key_.first + "; stop that agent before starting it again");
     }
   }
-  Seat(const Seat&) = delete;
-  Seat& operator=(const Seat&) = delete;
+  RankReservation(const RankReservation&) = delete;
+  RankReservation& operator=(const RankReservation&) = delete;
 
-  ~Seat() {
+  ~RankReservation() {
     const std::scoped_lock lock(table().mutex);
-    table().seats[key_] = {false, agent_};
+    table().ranks[key_] = {false, agent_};
   }
 
   void fill(const std::shared_ptr<AgentCore>& agent) { agent_ = agent; }
 
  private:
   using Key = std::pair<std::string, Rank>;
-  struct Occupant {
+  struct Holder {
     bool starting = true;
     std::weak_ptr<AgentCore> agent;
   };
   struct Table {
     std::mutex mutex;
-    std::map<Key, Occupant> seats;
+    std::map<Key, Holder> ranks;
   };
 
   static Table& table() { return process_local<Table>(); }
@@ -153,24 +152,24 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   }
   GroupConfig group = resolve_group(options);
   group.name = name;
-  group.marks_place_as_fixed = true;
+  group.reserves_store = true;
   const TransportConfig transport = resolve_transport(options);
   AgentConfig config = prepare_agent(options, transport.buffers);
   config.monitor.group = group;
-  Seat seat(group);
+  RankReservation reservation(group);
   std::vector<Member> members;
   Connection connection;
   explain_start_up("at " + group.store.to_string(), [&] {
     Rendezvous rendezvous(group);
     members = rendezvous.members();
-    config.mark = rendezvous.take_mark();
+    config.store_reservation = rendezvous.take_reservation();
     config.monitor.job = rendezvous.job();
     connection = connect(rendezvous, transport);
   });
   connection.transport = wrap(std::move(connection.transport));
   Agent agent = assemble_agent(members, group.rank, registry, std::move(config),
                                std::move(connection), options.startup_timeout);
-  seat.fill(agent.core());
+  reservation.fill(agent.core());
   return agent;
 }
 

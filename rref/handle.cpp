@@ -10,7 +10,7 @@ const RefHandle& checked(const RefHandlePtr& handle) {
   if (!handle) {
     throw_empty_handle("RRef");
   }
-  handle->agent()->fork_mark().check("RRef");
+  handle->agent()->fork_guard().check("RRef");
   return *handle;
 }
 

@@ -149,7 +149,7 @@ Holding::Holding(Turn turn) : turn_(std::move(turn)) {
 }
 
 Holding::~Holding() {
-  if (turn_.turnstile_->fork_mark_.inherited()) {
+  if (turn_.turnstile_->fork_guard_.inherited()) {
     return;
   }
   turn_.turnstile_->fence_ = Fence::everywhere();

@@ -1,7 +1,7 @@
 #include <tensorcall/agent/agent.h>
 #include <tensorcall/agent/calls/client.h>
 #include <tensorcall/agent/calls/flow_control.h>
-#include <tensorcall/base/hash.h>
+#include <tensorcall/base/text.h>
 #include <tensorcall/rref/owned_object.h>
 
 namespace tensorcall::detail {

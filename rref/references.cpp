@@ -15,7 +15,7 @@ RefHandle::RefHandle(std::shared_ptr<AgentCore> holder, const Claim& held, Futur
       object_(std::move(local)) {}
 
 RefHandle::~RefHandle() {
-  if (agent_->fork_mark().inherited()) {
+  if (agent_->fork_guard().inherited()) {
     std::construct_at(&object_);  // The value, and the claim on it, are the parent's to end.
     return;
   }

@@ -281,7 +281,7 @@ Turn::Turn(std::shared_ptr<Turnstile> turnstile, Turnstile::Frame& frame, CallCh
     : turnstile_(std::move(turnstile)), frame_(&frame), chain_(std::move(chain)) {}
 
 Turn::~Turn() {
-  if (turnstile_ && !turnstile_->fork_mark_.inherited()) {
+  if (turnstile_ && !turnstile_->fork_guard_.inherited()) {
     turnstile_->leave();
   }
 }

@@ -93,7 +93,7 @@ class Turnstile final : public Turns, public std::enable_shared_from_this<Turnst
   CallChain extend(CallChain chain, const Frame& frame) const;
 
   AgentCore& agent_;
-  const ForkMark fork_mark_;
+  const ForkGuard fork_guard_;
   const uint32_t identity_;
   const std::weak_ptr<WaitNode> creation_;
   bool is_open_ = false;

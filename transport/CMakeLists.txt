@@ -3,17 +3,14 @@ target_sources(tensorcall PRIVATE
   path.cpp
   bulk/buffer_pool.cpp
   bulk/manifest.cpp
-  bulk/memory_probe.cpp
   bulk/staging.cpp
   collectives/collectives.cpp
   process_group/exchange.cpp
   process_group/gloo.cpp
   process_group/group_failure.cpp
-  process_group/introductions.cpp
   process_group/peer_channel.cpp
   process_group/process_group_transport.cpp
   rendezvous/addressing.cpp
-  rendezvous/contact.cpp
   rendezvous/directory.cpp
   rendezvous/group_store.cpp
   rendezvous/rendezvous.cpp
@@ -46,7 +43,6 @@ if(TENSORCALL_WITH_TENSORPIPE)
     tensorpipe/pipe.cpp
     tensorpipe/pipe_factory.cpp
     tensorpipe/pipes.cpp
-    tensorpipe/socket_transport.cpp
     tensorpipe/tensorpipe_transport.cpp)
   if(TENSORCALL_WITH_CUDA)
     target_sources(tensorcall PRIVATE tensorpipe/cuda_channels.cpp)

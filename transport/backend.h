@@ -20,7 +20,7 @@ struct PortRange {
 
 namespace detail {
 
-/// As in TENSORCALL_BACKEND.
+/// Returns the backend's name, as TENSORCALL_BACKEND spells it.
 constexpr const char* name_of(Backend backend) {
   if (backend == Backend::Auto) {
     return "auto";

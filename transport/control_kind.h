@@ -6,7 +6,7 @@
 
 namespace tensorcall::detail {
 
-/// The messages that two TensorPipe transports exchange among themselves.
+/// The messages that two transports exchange over a link, which no service sees.
 enum class ControlKind : uint8_t {
   Hello,
   Refusal,
@@ -14,14 +14,14 @@ enum class ControlKind : uint8_t {
   Proof,
   PipeRequest,
   PipeOffer,
-  /// Holds the place in its lane of a message that goes through the pipe.
+  /// It holds the place in its lane of a message that travels outside the link.
   Placeholder,
   RingOffer,
   RingAnswer,
   Ping,
   Pong,
-  Loan,
-  LoanReturned,
+  ReadOffer,
+  ReadDone,
   ChannelQuestion,
   ChannelAnswer,
 };
@@ -29,6 +29,11 @@ enum class ControlKind : uint8_t {
 template <class T>
 Message control_message(ControlKind kind, const T& content, uint64_t id = 0) {
   return {make_header(ServiceId::Transport, kind, id), pack(content)};
+}
+
+inline bool is_control(const Message& message, ControlKind kind) {
+  return message.header.service == ServiceId::Transport &&
+         static_cast<ControlKind>(message.header.kind) == kind;
 }
 
 }  // namespace tensorcall::detail

@@ -4,23 +4,23 @@
 
 namespace tensorcall::detail {
 
-Duration Pulse::interval_for(Duration timeout) {
+Duration Heartbeat::interval_for(Duration timeout) {
   constexpr Duration kLongest = std::chrono::seconds(1);
   return timeout == Duration::zero() ? kLongest : std::min(timeout / 10, kLongest);
 }
 
-std::string Pulse::describe_silence(Duration timeout) {
+std::string Heartbeat::describe_silence(Duration timeout) {
   return "it answered no heartbeat for " + to_text(timeout);
 }
 
-Pulse::Action Pulse::tick(Duration timeout) {
+Heartbeat::Action Heartbeat::tick(Duration timeout) {
   const bool sent = sent_.exchange(false, std::memory_order_relaxed);
   if (heard_.exchange(false, std::memory_order_relaxed)) {
     silent_ticks_ = 0;
-    return sent ? Action::Rest : Action::Pong;
+    return sent ? Action::None : Action::Pong;
   }
   if (timeout == Duration::zero() || ++silent_ticks_ < 2) {
-    return Action::Rest;
+    return Action::None;
   }
   // The silence began up to one tick before the first that was counted.
   return (silent_ticks_ + 1) * interval_for(timeout) >= timeout ? Action::GiveUp : Action::Ping;

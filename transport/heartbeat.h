@@ -12,16 +12,16 @@ namespace tensorcall::detail {
 ///
 /// Silence is counted in ticks and not by the clock, so a worker that was itself frozen does not
 /// blame its peers. A silent peer is pinged and answers at once, so the two need not agree on the
-/// timeout. One that only talks gets a pong unasked, because its ping may be stuck behind its data.
+/// timeout. A peer that only sends gets a pong unasked, as its ping may be stuck behind its data.
 ///
 /// Any thread may note traffic. One thread at a time calls `tick`.
-class Pulse {
+class Heartbeat {
  public:
-  enum class Action : uint8_t { Rest, Ping, Pong, GiveUp };
+  enum class Action : uint8_t { None, Ping, Pong, GiveUp };
 
-  /// How often to call `tick` for a timeout, which is zero if peers are never given up.
+  /// Returns how often to call `tick`. The timeout is zero if peers are never given up.
   static Duration interval_for(Duration timeout);
-  /// The cause of a loss that `tick` has found.
+  /// Returns the cause to report when `tick` gives a peer up.
   static std::string describe_silence(Duration timeout);
 
   void note_heard() { heard_.store(true, std::memory_order_relaxed); }

@@ -3,45 +3,25 @@
 #include <tensorcall/transport/path.h>
 
 namespace tensorcall {
+namespace {
+
+/// A peer of a later version may report a value that has no name here.
+template <class Enum>
+std::string name_among(std::initializer_list<const char*> names, Enum value) {
+  const auto index = static_cast<size_t>(value);
+  return index < names.size() ? names.begin()[index] : "unknown";
+}
+
+}  // namespace
 
 std::string to_string(LinkKind link) {
-  switch (link) {
-    case LinkKind::None:
-      return "none";
-    case LinkKind::Local:
-      return "local";
-    case LinkKind::Ring:
-      return "ring";
-    case LinkKind::Socket:
-      return "socket";
-    case LinkKind::ProcessGroup:
-      return "process_group";
-  }
-  return "unknown";
+  return name_among({"none", "local", "ring", "socket", "process_group"}, link);
 }
 
 std::string to_string(TensorChannel channel) {
-  switch (channel) {
-    case TensorChannel::Basic:
-      return "basic";
-    case TensorChannel::Cma:
-      return "cma";
-    case TensorChannel::DirectRead:
-      return "direct_read";
-    case TensorChannel::ProcessGroup:
-      return "process_group";
-    case TensorChannel::CudaXth:
-      return "cuda_xth";
-    case TensorChannel::CudaIpc:
-      return "cuda_ipc";
-    case TensorChannel::CudaGdr:
-      return "cuda_gdr";
-    case TensorChannel::CudaBasic:
-      return "cuda_basic";
-    case TensorChannel::PinnedHost:
-      return "pinned_host";
-  }
-  return "unknown";
+  return name_among({"basic", "cma", "direct_read", "process_group", "cuda_xth", "cuda_ipc",
+                     "cuda_gdr", "cuda_basic", "pinned_host"},
+                    channel);
 }
 
 std::vector<TensorChannel> detail::ChannelSet::list() const {

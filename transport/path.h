@@ -9,7 +9,7 @@ namespace tensorcall {
 
 /// What carries the small messages to a peer.
 enum class LinkKind : uint8_t {
-  /// Nothing yet, or not any more.
+  /// There is no link yet, or not any more.
   None,
   /// The peer is this worker itself.
   Local,
@@ -19,8 +19,7 @@ enum class LinkKind : uint8_t {
   ProcessGroup,
 };
 
-/// What carries large tensors, and those of devices. Later versions may add to these, up to 32 in
-/// all.
+/// What carries large tensors, and those of devices. Later versions may have up to 32 kinds.
 enum class TensorChannel : uint8_t {
   /// A TensorPipe pipe over a socket.
   Basic,
@@ -39,20 +38,38 @@ enum class TensorChannel : uint8_t {
   PinnedHost,
 };
 
-/// "ring", "direct_read" and so on.
+/// These return "ring", "direct_read" and so on.
 std::string to_string(LinkKind link);
 std::string to_string(TensorChannel channel);
 
 /// The ways between a worker and one peer.
 struct Path {
   LinkKind link = LinkKind::None;
-  /// Those that have been set up or used, in either direction.
+  /// The channels that have been set up or used, in either direction.
   std::vector<TensorChannel> channels = {};
+};
+
+/// What a worker has sent to its peers, by the way it went.
+struct Traffic {
+  /// Messages over control links.
+  uint64_t link_messages = 0;
+  /// Messages through TensorPipe, and their bytes.
+  uint64_t pipe_messages = 0;
+  uint64_t pipe_bytes = 0;
+  /// Messages over the ProcessGroup backend.
+  uint64_t process_group_messages = 0;
+  /// The link messages that went straight into shared memory.
+  uint64_t ring_messages = 0;
+  /// Bytes of messages with tensors of middling size, which a peer on this host read in place.
+  uint64_t direct_bytes = 0;
+  /// Bytes of devices' tensors that went through a channel between devices, and by way of the host.
+  uint64_t device_bytes = 0;
+  uint64_t staged_bytes = 0;
 };
 
 namespace detail {
 
-/// Any thread may call any method.
+/// The channels that have been used with one peer. Any thread may call any method.
 class ChannelSet {
  public:
   void add(TensorChannel channel) {

@@ -31,7 +31,7 @@ class PeerTable {
     return entry != nullptr ? *entry : add(rank);
   }
 
-  /// Null for one that was never used, whatever the number.
+  /// Returns null if the rank has no entry. Any number may be asked for.
   T* find(int64_t rank) const {
     if (rank < 0 || rank >= kMaxRanks) {
       return nullptr;

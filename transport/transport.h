@@ -1,34 +1,32 @@
 #pragma once
 
-#include <cstdint>
+#include <memory>
 #include <string>
 
+#include <tensorcall/base/time.h>
+#include <tensorcall/transport/backend.h>
 #include <tensorcall/transport/path.h>
+#include <tensorcall/wire/limits.h>
 #include <tensorcall/wire/message.h>
 
-namespace tensorcall {
+namespace tensorcall::detail {
 
-/// What a worker has sent to its peers, by the way it went.
-struct Traffic {
-  /// Messages over control links.
-  uint64_t link_messages = 0;
-  /// Messages through TensorPipe, and their bytes.
-  uint64_t pipe_messages = 0;
-  uint64_t pipe_bytes = 0;
-  /// Messages over the ProcessGroup backend.
-  uint64_t process_group_messages = 0;
-  /// Those of the link messages that went straight into shared memory.
-  uint64_t ring_messages = 0;
-  /// Bytes of messages with tensors of middling size, which a peer on this host read in place.
-  uint64_t direct_bytes = 0;
-  /// Bytes of devices' tensors that went through a channel between devices, and by way of the host.
-  uint64_t device_bytes = 0;
-  uint64_t staged_bytes = 0;
-};
-
-namespace detail {
-
+class BufferPool;
 struct Contact;
+
+struct TransportConfig {
+  Backend backend = Backend::Auto;
+  bool same_host_shortcuts = true;
+  bool pipe_everything = false;
+  Limits limits = {};
+  std::shared_ptr<BufferPool> buffers = {};
+  /// With zero, a silent peer is never given up.
+  Duration heartbeat_timeout = {};
+  bool device_channels = true;
+  bool cuda_gdr = false;
+  /// The devices that peers may send to. An empty list allows all.
+  std::vector<c10::Device> devices = {};
+};
 
 /// Moves messages between the workers of a group. Any thread may call any method.
 ///
@@ -36,12 +34,12 @@ struct Contact;
 /// their order. The host's blobs of one message are read from the sender's memory in their order.
 class Transport {
  public:
-  /// Is called by one thread at a time, which may be any. It may send, and must not block.
+  /// One thread at a time, which may be any, calls the receiver. It may send, and must not block.
   class Receiver {
    public:
     virtual ~Receiver() = default;
     virtual void on_message(Rank from, Message message) = 0;
-    /// Comes at most once for a peer, and no message of that peer follows.
+    /// This is called at most once for a peer, and no message of that peer follows.
     virtual void on_peer_lost(Rank peer, const std::string& cause) = 0;
   };
 
@@ -49,16 +47,16 @@ class Transport {
 
   virtual void start(Receiver& receiver) = 0;
 
-  /// For a transport whose members can change. Call these two only before `start`, or from inside
-  /// `Receiver::on_message`.
+  /// These two are for a group whose members can change. Call them only before `start`, or from
+  /// inside `Receiver::on_message`.
   virtual void add_peer(Rank /*peer*/, const Contact& /*contact*/) {}
   /// Reports a peer other than the message's sender lost, for this cause.
   virtual void drop_peer(Rank /*peer*/, const std::string& /*cause*/) {}
 
-  /// Whether it can take those of the message's blobs that are on a device. If not, they must be
-  /// copied to the host first.
+  /// Returns whether the transport can send the message's blobs straight from their devices. If
+  /// not, they must be copied to the host first.
   virtual bool carries_from_device(Rank /*to*/, const Message& /*message*/) { return false; }
-  /// Sends to another worker without blocking. Blobs are borrowed until they have been sent.
+  /// Sends to another worker without blocking. Blobs must not change until they have been sent.
   virtual void send(Rank to, Message message) = 0;
 
   /// A thread with nothing else to do can take over the receiving, which saves waking another:
@@ -75,5 +73,4 @@ class Transport {
   virtual Path path_to(Rank /*peer*/) const { return {}; }
 };
 
-}  // namespace detail
-}  // namespace tensorcall
+}  // namespace tensorcall::detail

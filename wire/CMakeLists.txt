@@ -2,7 +2,6 @@ target_sources(tensorcall PRIVATE
   blas_workspace.cpp
   codec.cpp
   dense_tensor.cpp
-  device_map.cpp
   devices.cpp
   fence.cpp
   frame.cpp

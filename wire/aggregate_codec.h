@@ -1,11 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <type_traits>
 #include <utility>
 
 #include <boost/pfr/core.hpp>
 
-#include <tensorcall/wire/field_names.h>
 #include <tensorcall/wire/reader.h>
 #include <tensorcall/wire/writer.h>
 
@@ -58,6 +58,41 @@ template <class T>
 concept PlainAggregate = std::is_class_v<T> && std::is_aggregate_v<T> && !requires {
   std::tuple_size<T>::value;
 } && std::is_move_constructible_v<T> && !has_base_class<T>() && has_only_plain_fields<T>();
+
+// The names of an aggregate's fields, which compilers spell out in a function's pretty name.
+// boost::pfr::get_name would need Boost 1.84, and refuses a struct that is local to a function.
+
+/// Room for a `T` that is never constructed. Only the addresses of its fields are taken.
+template <class T>
+union Unconstructed {
+  constexpr Unconstructed() : nothing{} {}
+  ~Unconstructed() {}  // NOLINT(modernize-use-equals-default): that would be deleted.
+
+  char nothing;
+  T value;
+};
+
+template <class T>
+inline constinit const Unconstructed<T> kUnconstructed;
+
+/// Clang before 18 takes a field's address as a template argument only inside a struct.
+template <class Field>
+struct FieldAddress {
+  const Field* field;
+};
+
+/// `T` gives an instance the linkage of the struct, which may be local to its file.
+template <class T, auto Address>
+const char* pretty_name_with() {
+  return __PRETTY_FUNCTION__;
+}
+
+template <class T, size_t I>
+std::string field_name() {
+  using Address = FieldAddress<boost::pfr::tuple_element_t<I, T>>;
+  return last_identifier_in(
+      pretty_name_with<T, Address{std::addressof(boost::pfr::get<I>(kUnconstructed<T>.value))}>());
+}
 
 template <class T, class Indices = std::make_index_sequence<boost::pfr::tuple_size_v<T>>>
 struct AggregateCodec;

@@ -23,8 +23,8 @@ class Attachment {
  public:
   virtual ~Attachment() = default;
 
-  /// Offers a tensor that required gradients on its sender, where it was on the device `source`, in
-  /// the order they were written. Returns whether the attachment has made it part of a graph.
+  /// The reader calls this, in order, for each tensor that required gradients on the sender's
+  /// device `source`. It returns whether the attachment has made the tensor part of a graph.
   virtual bool adopt_gradient(at::Tensor& /*tensor*/, c10::Device /*source*/) { return false; }
 };
 

@@ -1,9 +1,5 @@
-
-#include <c10/util/Type.h>
-
 #include <tensorcall/base/text.h>
 #include <tensorcall/wire/codec.h>
-#include <tensorcall/wire/field_names.h>
 
 namespace tensorcall::detail {
 
@@ -27,12 +23,6 @@ std::string compose_name(std::string_view name, std::vector<std::string> parts,
 std::string last_identifier_in(std::string_view text) {
   text = text.substr(0, text.find_last_not_of(")}]") + 1);
   return std::string(text.substr(text.find_last_of(".:") + 1));
-}
-
-std::string demangled_name(const std::type_info& type) {
-  std::string name = c10::demangle(type.name());
-  replace_all(name, "> >", ">>");
-  return name;
 }
 
 std::string pointee_name(const std::type_info& pointer) {

@@ -57,11 +57,13 @@ concept Sendable = detail::is_sendable<std::remove_cvref_t<T>>();
 
 namespace detail {
 
-/// "name<a, b>", or just "name" with no parts. With labels it is "name<x: a, y: b>".
+/// Returns "name<a, b>", or just "name" with no parts. With labels it is "name<x: a, y: b>".
 std::string compose_name(std::string_view name, std::vector<std::string> parts,
                          const std::vector<std::string>& labels = {});
-/// "a, b".
+/// Returns "a, b".
 std::string join(const std::vector<std::string>& parts);
+/// Returns the field's name that ends a compiler's spelling of a field's address.
+std::string last_identifier_in(std::string_view text);
 /// The C++ name of a pointer's target, spelled alike under GCC and Clang.
 std::string pointee_name(const std::type_info& pointer);
 

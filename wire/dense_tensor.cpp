@@ -13,7 +13,7 @@
 namespace tensorcall::detail {
 namespace {
 
-/// The same values with no lazy flag, in memory without gaps or overlaps.
+/// Returns the same values with no lazy flag, in memory without gaps or overlaps.
 at::Tensor packed(const at::Tensor& tensor) {
   const bool lazy = tensor.is_conj() || tensor.is_neg() || tensor._is_zerotensor();
   if (!lazy && tensor.is_non_overlapping_and_dense()) {
@@ -27,8 +27,8 @@ at::Tensor packed(const at::Tensor& tensor) {
   return resolved.is_non_overlapping_and_dense() ? resolved : resolved.contiguous();
 }
 
-/// A device's tensor is copied in its turn on the current stream. The host cannot tell when a
-/// transfer has read it, so it could never know when a borrowed one may change again.
+/// A device's tensor is always copied, on the current stream. The host cannot tell when a transfer
+/// has read it, so a caller could never know when the original may change again.
 at::Tensor packed_copy(const at::Tensor& tensor) {
   const c10::NoGradGuard no_grad;
   const at::Tensor result = packed(tensor);
@@ -39,7 +39,7 @@ bool is_blob(uint64_t size, c10::Device source) {
   return size > (source.is_cpu() ? kMaxInlineTensorBytes : 0);
 }
 
-/// The bytes that a tensor of this geometry covers. They must have no gap or overlap.
+/// Returns the bytes that a tensor of this geometry covers. They must have no gap or overlap.
 uint64_t checked_size(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) {
   if (sizes.size() != strides.size()) {
     Reader::fail("a tensor's sizes and strides differ in number");

@@ -17,9 +17,9 @@ c10::DimVector read_extents(Reader& in);
 at::Tensor tensor_over(Blob blob, c10::ScalarType dtype, c10::IntArrayRef sizes,
                        c10::IntArrayRef strides);
 
-/// `target` is the receiver's device for it.
+/// `target` is the device that the receiver is to put the tensor on.
 void write_dense(Writer& out, const at::Tensor& tensor, c10::Device target);
-/// `source` is the device that it was on. It comes wherever the transport has put its data.
+/// `source` is the sender's device. The result is wherever the transport has put the data.
 at::Tensor read_dense(Reader& in, c10::Device source);
 
 }  // namespace tensorcall::detail

@@ -9,9 +9,20 @@
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/wire/devices.h>
-#include <tensorcall/wire/reader.h>
 
-namespace tensorcall::detail {
+namespace tensorcall {
+
+DevicePair::DevicePair(c10::Device on_caller, c10::Device on_callee)
+    : from(detail::with_index(on_caller)), to(detail::with_index(on_callee)) {}
+
+DevicePair::DevicePair(const std::string& on_caller, const std::string& on_callee)
+    : DevicePair(detail::parse_device(on_caller), detail::parse_device(on_callee)) {}
+
+DevicePair::DevicePair(int gpu_on_caller, int gpu_on_callee)
+    : DevicePair("cuda:" + std::to_string(gpu_on_caller), "cuda:" + std::to_string(gpu_on_callee)) {
+}
+
+namespace detail {
 namespace {
 
 void start_device(c10::Device device) {
@@ -69,7 +80,7 @@ c10::Device device_of_code(uint16_t code) {
     return c10::kCPU;
   }
   if (!is_accelerator_type(device_type) || index < 0) {
-    Reader::fail("it names a device that cannot be");
+    throw ProtocolError("bad message: it names a device that cannot be");
   }
   return {device_type, index};
 }
@@ -93,4 +104,5 @@ void use_device(c10::Device device) {
   }
 }
 
-}  // namespace tensorcall::detail
+}  // namespace detail
+}  // namespace tensorcall

@@ -1,6 +1,6 @@
 #pragma once
 
-// Whether memory can be kept or changed without a copy, because nothing else can see it.
+// These tell whether memory can be kept or changed without a copy, because nothing else can see it.
 
 #include <atomic>
 #include <cstddef>
@@ -22,7 +22,7 @@ inline bool is_exclusive(const c10::Storage& storage, size_t handles = 1) {
   return exclusive;
 }
 
-/// Only a dense tensor can be.
+/// Only a dense tensor can be exclusive.
 inline bool is_exclusive(const at::Tensor& tensor) {
   if (tensor.layout() != at::kStrided || tensor.is_nested() || tensor._is_zerotensor() ||
       !tensor.has_storage() || tensor.use_count() != 1 || !tensor.is_non_overlapping_and_dense()) {

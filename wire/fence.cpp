@@ -21,7 +21,7 @@ const c10::impl::DeviceGuardImplInterface& runtime_of(c10::Device device) {
 // Whatever touches an event does so with its device current. Otherwise c10 ends by selecting the
 // thread's own device, and CUDA then makes a context on a GPU that this worker may never use.
 struct Fence::State {
-  struct Mark {
+  struct Record {
     c10::Stream stream;
     c10::Event event;
 
@@ -29,25 +29,25 @@ struct Fence::State {
   };
 
   ~State() {
-    for (Mark& mark : marks) {
+    for (Record& record : records) {
       try {
-        const c10::DeviceGuard on_device(mark.device());
-        const c10::Event destroyed = std::move(mark.event);
+        const c10::DeviceGuard on_device(record.device());
+        const c10::Event destroyed = std::move(record.event);
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): see Fence.
       }
     }
   }
 
-  void mark(c10::Device device) {
-    if (std::ranges::find(marks, device, &Mark::device) == marks.end()) {
+  void record(c10::Device device) {
+    if (std::ranges::find(records, device, &Record::device) == records.end()) {
       const c10::DeviceGuard on_device(device);
       const c10::Stream stream = current_stream(device);
-      marks.push_back({stream, c10::Event(device.type())});
-      marks.back().event.record(stream);
+      records.push_back({stream, c10::Event(device.type())});
+      records.back().event.record(stream);
     }
   }
 
-  std::vector<Mark> marks;
+  std::vector<Record> records;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
   std::exception_ptr error;
 };
@@ -60,10 +60,10 @@ Fence::Fence(c10::ArrayRef<c10::Device> devices, c10::ArrayRef<c10::Storage> sto
   state_ = state;
   try {
     for (const c10::Device device : devices) {
-      state->mark(device);
+      state->record(device);
     }
     for (const c10::Storage& storage : storages) {
-      state->mark(storage.device());
+      state->record(storage.device());
       state->storages.push_back(storage.getWeakStorageImpl());
     }
   } catch (...) {
@@ -80,13 +80,13 @@ Fence Fence::after(const at::Tensor& tensor) {
 std::vector<c10::Device> Fence::devices() const {
   std::vector<c10::Device> devices;
   if (state_) {
-    std::ranges::transform(state_->marks, std::back_inserter(devices), &State::Mark::device);
+    std::ranges::transform(state_->records, std::back_inserter(devices), &State::Record::device);
   }
   return devices;
 }
 
 void Fence::hold_back_current_streams() const noexcept try {
-  for (const auto& [producer, event] : state_->marks) {
+  for (const auto& [producer, event] : state_->records) {
     if (const c10::Stream consumer = current_stream(producer.device()); consumer != producer) {
       const c10::DeviceGuard on_device(consumer.device());
       event.block(consumer);
@@ -108,7 +108,7 @@ bool Fence::passed() const {
   if (state_->error) {
     std::rethrow_exception(state_->error);
   }
-  return std::ranges::all_of(state_->marks, &c10::Event::query, &State::Mark::event);
+  return std::ranges::all_of(state_->records, &c10::Event::query, &State::Record::event);
 }
 
 void add_device_storages(const at::Tensor& tensor, std::vector<c10::Storage>& storages) {

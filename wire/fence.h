@@ -14,20 +14,20 @@ class Tensor;
 
 namespace tensorcall::detail {
 
-/// How far the work on some streams had been queued at one moment. It goes along wherever a
-/// device's tensors pass from one thread or stream to another: the producer makes it, and each
+/// A fence records how far the work on some streams had been queued at one moment. Wherever a
+/// device's tensors pass from one thread or stream to another, the producer makes a fence and each
 /// consumer waits on it. It is empty, and free, where there is no device.
 ///
 /// A fence never changes, so any thread may use it. Only `passed` reports an error of the device.
-/// Those are sticky, so the next user of the device meets it in any case.
+/// Such errors are sticky, so the next user of the device meets them in any case.
 class Fence {
  public:
   Fence() = default;
-  /// On this thread's current streams of the devices, and of those that hold the storages.
+  /// Records this thread's current stream on each of the devices, and on each storage's device.
   explicit Fence(c10::ArrayRef<c10::Device> devices,
                  c10::ArrayRef<c10::Storage> storages = {}) noexcept;
 
-  /// On all devices in use, for a value whose tensors cannot be seen.
+  /// Returns a fence on all devices in use, for a value whose tensors cannot be seen.
   static Fence everywhere() {
     const auto devices = devices_in_use();
     return devices.empty() ? Fence() : Fence(devices);
@@ -44,7 +44,7 @@ class Fence {
       hold_back_current_streams();
     }
   }
-  /// Whether the devices have done all the work that came before it.
+  /// Returns whether the devices have done all the work that came before the fence.
   bool passed() const;
 
  private:
@@ -58,7 +58,7 @@ class Fence {
 void add_device_storages(const at::Tensor& tensor, std::vector<c10::Storage>& storages);
 
 c10::Stream current_stream(c10::Device device);
-/// A stream on each device for transfers, so that they overlap with the work of their callers.
+/// Returns a stream for transfers on each device, so that they overlap with their callers' work.
 std::vector<c10::Stream> side_streams(c10::ArrayRef<c10::Device> devices);
 /// Puts this thread back on the default streams, which then wait for those that it leaves.
 void return_to_default_streams() noexcept;

@@ -24,18 +24,18 @@ inline bool fits_frame(const Message& message) {
 
 using FramePrefix = std::array<char, kFramePrefixBytes>;
 
-/// What comes before the body.
+/// Returns the part of the frame that comes before the body.
 FramePrefix frame_prefix(const Message& message);
 void append_frame(Bytes& stream, const Message& message);
 
 /// Cuts a stream into messages, however its bytes were split on the way.
 class FrameParser {
  public:
-  /// Room for the next bytes of the stream. Never empty.
+  /// Returns room for the next bytes of the stream, which is never empty.
   std::span<char> space();
   /// Says how much of `space()` was filled.
   void commit(size_t size) { end_ += size; }
-  /// The next whole message, if there is one. A body over `max_body` is a ProtocolError.
+  /// Returns the next whole message, if any. A body over `max_body` is a ProtocolError.
   std::optional<Message> next(size_t max_body = kMaxFrameBodyBytes);
 
  private:

@@ -21,7 +21,7 @@ struct Limits {
   /// tensors; and as many of replies that it has not received. A message counts as at least 4 KiB.
   /// Beyond it a caller waits for room, and gets an OverloadedError at its deadline.
   uint64_t max_queued_bytes = uint64_t{1} << 30U;
-  /// Connections that have not yet shown the token, beyond one for each peer. The oldest makes way.
+  /// Connections yet to show the token, beyond one for each peer. The oldest is closed.
   size_t max_unauthenticated_connections = 128;
 };
 

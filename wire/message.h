@@ -20,7 +20,7 @@ static_assert(std::endian::native == std::endian::little, "the wire format is li
 inline constexpr uint32_t kWireVersion = 4;
 
 /// The number by which the library knows a worker. In a fixed group it is the worker's rank. In a
-/// dynamic one each life of a member has a new one, whatever rank its users see.
+/// dynamic group a member gets a new number each time it joins, whatever rank its users see.
 using Rank = int32_t;
 inline constexpr unsigned kRankBits = 20;
 inline constexpr Rank kMaxRanks = 1U << kRankBits;
@@ -36,11 +36,11 @@ struct Blob {
   c10::Storage storage;
   size_t offset = 0;
   size_t size = 0;
-  /// The receiver's device for it. Unset if it goes from CPU to CPU.
+  /// The receiver's device for the blob. It is unset if the blob goes from CPU to CPU.
   std::optional<c10::Device> target = {};
-  /// Whether the sender's program may still change it. A copy that was made for the message
+  /// Whether the sender's program may still change the memory. A copy that was made for the message
   /// cannot change, and neither can memory that the program has lent to a call.
-  bool is_borrowed = true;
+  bool may_change = true;
 
   bool is_on_device() const { return storage.device_type() != c10::kCPU; }
   char* data() const { return static_cast<char*>(const_cast<void*>(storage.data())) + offset; }
@@ -70,7 +70,7 @@ inline constexpr size_t kServiceCount = static_cast<size_t>(ServiceId::Clocks) +
 inline constexpr size_t kFirstAttachingService = static_cast<size_t>(ServiceId::RRef);
 inline constexpr size_t kLastAttachingService = static_cast<size_t>(ServiceId::Autograd);
 
-/// What a message is counted against while it is queued.
+/// The flow-control window that a message counts against while it is queued.
 enum class Window : uint8_t { None, SmallCalls, LargeCalls, Replies };
 
 struct Header {
@@ -81,7 +81,7 @@ struct Header {
   uint8_t window_bits = 0;
   /// The body ends with this many bytes of attachments.
   uint32_t trailer_size = 0;
-  /// Pairs a reply with its request.
+  /// The id pairs a reply with its request.
   uint64_t id = 0;
   /// Messages to one peer that share a lane other than 0 arrive in the order they were sent.
   uint64_t lane = 0;
@@ -92,10 +92,10 @@ struct Message {
   Header header;
   Bytes body = {};
   std::vector<Blob> blobs = {};
-  /// Behind the work that fills the blobs, if a device has any of that to do.
+  /// The blobs are ready once this fence has passed. It is empty unless a device fills them.
   Fence fence = {};
-  /// For the sending transport alone: the receiver may not know of the sender yet.
-  bool may_meet_stranger = false;
+  /// Only the sending transport reads this. It says that the receiver may not know the sender yet.
+  bool precedes_introduction = false;
 
   bool has_device_blobs() const { return std::ranges::any_of(blobs, &Blob::is_on_device); }
 

@@ -4,7 +4,7 @@
 
 #include <tensorcall/wire/codecs.h>
 
-// For the library's own small records, which hold no tensors or references.
+// These encode and decode the library's own small records, which hold no tensors or references.
 
 namespace tensorcall::detail {
 

@@ -9,7 +9,7 @@
 
 #include <tensorcall/wire/attachment.h>
 #include <tensorcall/wire/codec.h>
-#include <tensorcall/wire/device_map.h>
+#include <tensorcall/wire/devices.h>
 #include <tensorcall/wire/limits.h>
 #include <tensorcall/wire/message.h>
 
@@ -54,7 +54,7 @@ class Reader {
 
   // The rest is for the library's own codecs and services.
 
-  /// The next bytes, valid while the reader stays where it is.
+  /// Consumes the next bytes. The view is valid until the reader is moved or destroyed.
   std::string_view view(size_t size) {
     if (size > remaining()) {
       fail("it is cut short");
@@ -64,10 +64,10 @@ class Reader {
   }
   size_t remaining() const { return end_ - position_; }
   detail::Blob read_blob();
-  /// Takes the last blob away from the values. It is empty if there is none.
+  /// Removes the last blob, which belongs to no value. The result is empty if none is left.
   detail::Blob take_last_blob();
   using Supplier = std::function<at::Tensor()>;
-  /// The other half of `Writer::only_collect`: the tensors are not read, and come from
+  /// This mirrors `Writer::only_collect`: tensors are not read from the message, and come from
   /// `next_tensor`, which must outlive the reading.
   void supply(const Supplier& next_tensor) { supplier_ = &next_tensor; }
   const Supplier* supplier() const { return supplier_; }
@@ -79,17 +79,17 @@ class Reader {
   std::string_view trailer() const { return std::string_view(message_.body).substr(end_); }
   detail::Attachments& attachments() { return attachments_; }
 
-  /// Of a call: the map by which its caller has placed the tensors.
+  /// If the message is a call, this is the map by which its caller has placed the tensors.
   DeviceMap& device_map() { return device_map_; }
   const DeviceMap& device_map() const { return device_map_; }
-  /// Unless that map leads to the device, moves the tensors that would be on the CPU there.
+  /// Moves the tensors that would arrive on the CPU to the device, unless the map leads there.
   void bring_to(c10::Device device);
-  /// What `bring_to` has chosen, or else the CPU.
+  /// Returns the device that `bring_to` has chosen, or else the CPU.
   c10::Device host_target() const { return host_target_; }
   /// Makes this thread's current streams wait for the sender's work, once.
   void await_devices();
   void note_device_tensor(const at::Tensor& tensor);
-  /// Behind the sender's work and all that was read, for those who use the values on other streams.
+  /// Returns a fence after the sender's work and all reading, for other streams to wait on.
   detail::Fence fence_after_reading();
 
  private:

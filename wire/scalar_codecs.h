@@ -8,7 +8,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tensorcall/base/durations.h>
+#include <tensorcall/base/time.h>
 #include <tensorcall/wire/reader.h>
 #include <tensorcall/wire/writer.h>
 

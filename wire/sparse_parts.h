@@ -6,7 +6,7 @@
 
 namespace tensorcall::detail {
 
-/// The dense tensors that a sparse one consists of: its indices, and last its values.
+/// Returns the dense tensors that a sparse one consists of: its indices, and last its values.
 inline std::vector<at::Tensor> parts_of_sparse(const at::Tensor& sparse) {
   const at::Tensor tensor = sparse.detach();
   switch (tensor.layout()) {

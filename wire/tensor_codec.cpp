@@ -20,7 +20,7 @@ namespace {
 
 using detail::read_dense;
 
-/// `Placed` comes before the true form of a tensor that leaves or reaches a device, with the two.
+/// A tensor that leaves or reaches a device starts with `Placed` and both devices, then its form.
 enum class Form : uint8_t { Undefined, Dense, Coo, Csr, Csc, Bsr, Bsc, Placed };
 
 /// Whether a tensor requires gradients, and if so whether it comes from an operation.
@@ -66,8 +66,8 @@ c10::Layout layout_of(Form form) {
   Reader::fail("a tensor has an unknown layout");
 }
 
-/// Its parts go to the receiver's CPU, to be checked there: a check that fails on a GPU ruins the
-/// process's whole context.
+/// A sparse tensor's parts go to the receiver's CPU, to be checked there: a check that fails on a
+/// GPU ruins the process's whole context.
 void write_sparse(Writer& out, const at::Tensor& tensor, Form form) {
   detail::write_extents(out, tensor.sizes());
   std::vector<at::Tensor> parts = detail::parts_of_sparse(tensor);

@@ -28,13 +28,13 @@ void Writer::write_size(uint64_t size) {
 
 void Writer::write_blob(detail::Blob blob) {
   detail::Blob& added = message_.blobs.emplace_back(std::move(blob));
-  if (!added.is_borrowed) {
+  if (!added.may_change) {
     return;
   }
   const bool is_owned = detail::owns_its_memory(added.storage);
   if (lending_ == detail::Lending::AnyMemory ||
       (lending_ == detail::Lending::OwnedMemory && is_owned)) {
-    added.is_borrowed = false;
+    added.may_change = false;
     lent_.push_back(added.storage);
   } else if (!is_owned) {
     if (added.size > limits_.max_message_bytes) {

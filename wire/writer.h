@@ -9,20 +9,20 @@
 
 #include <tensorcall/wire/attachment.h>
 #include <tensorcall/wire/codec.h>
-#include <tensorcall/wire/device_map.h>
+#include <tensorcall/wire/devices.h>
 #include <tensorcall/wire/limits.h>
 #include <tensorcall/wire/message.h>
 
 namespace tensorcall {
 namespace detail {
 
-/// Which large tensors their caller promises to leave alone, so that they need no copy.
+/// Says which large tensors the caller lends: it promises to leave them alone, so none is copied.
 enum class Lending : uint8_t {
   Nothing,
-  /// Those that keep their memory alive, unlike one from `from_blob`.
+  /// A tensor is lent if it keeps its memory alive, which one from `from_blob` does not.
   OwnedMemory,
   AnyMemory,
-  /// Nothing, whatever is asked for later: the receiver would get the memory itself.
+  /// Nothing is lent, whatever is asked for later, since the receiver would get the memory itself.
   Never
 };
 
@@ -60,7 +60,7 @@ class Writer {
 
   // The rest is for the library's own codecs and services.
 
-  /// Applies to the tensors that follow. Returns what applied before.
+  /// Sets the lending of the tensors that follow, and returns the earlier setting.
   detail::Lending set_lending(detail::Lending lending) {
     return lending_ == detail::Lending::Never ? lending_ : std::exchange(lending_, lending);
   }
@@ -81,11 +81,11 @@ class Writer {
   c10::ArrayRef<DevicePair> device_map() const { return device_map_; }
   /// From here on, a tensor whose device the map lacks goes to the CPU, and is no error.
   void send_unmapped_to_cpu() { sends_unmapped_to_cpu_ = true; }
-  /// The receiver's device for a tensor on this one. Throws a UsageError if there is none.
+  /// Returns the receiver's device for a tensor on `source`, or throws a UsageError if it has none.
   c10::Device target_for(c10::Device source) const;
   using Collector = std::function<void(const at::Tensor&)>;
-  /// Makes this a search of a value: its tensors are not written, and are given to `collect`, which
-  /// must outlive the writing.
+  /// Makes the writer search a value: its tensors are not written, and are given to `collect`,
+  /// which must outlive the writing.
   void only_collect(const Collector& collect) { collector_ = &collect; }
   const Collector* collector() const { return collector_; }
 

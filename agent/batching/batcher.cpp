@@ -100,7 +100,7 @@ class BatchQueue::Core : public std::enable_shared_from_this<Core> {
     const std::shared_ptr<AgentCore> agent = scope_agent();
     agent->check_running();
     if (source_ == Source::Other) {
-      fork_mark_.check("Batcher");
+      fork_guard_.check("Batcher");
       copy_shared_tensors(arguments);
     }
     auto result = std::make_shared<FutureState>(agent);
@@ -131,14 +131,14 @@ class BatchQueue::Core : public std::enable_shared_from_this<Core> {
   }
 
   void set_max_size(int64_t max_size) {
-    fork_mark_.check("Batcher");
+    fork_guard_.check("Batcher");
     Lock lock(mutex_);
     max_size_ = checked_batch_size(max_size);
     wake_drivers(std::move(lock));
   }
 
   void close() {
-    if (fork_mark_.inherited()) {
+    if (fork_guard_.inherited()) {
       return;
     }
     Lock lock(mutex_);
@@ -296,7 +296,7 @@ class BatchQueue::Core : public std::enable_shared_from_this<Core> {
       driver.in_body = std::this_thread::get_id();
     }
     const auto leave = c10::make_scope_exit([&] {
-      driver.agent->fork_mark().exit_if_inherited();
+      driver.agent->fork_guard().exit_if_inherited();
       const Lock lock(mutex_);
       driver.in_body = {};
       body_returned_.notify_all();
@@ -306,7 +306,7 @@ class BatchQueue::Core : public std::enable_shared_from_this<Core> {
 
   const BatchFunction function_;
   const Source source_;
-  const ForkMark fork_mark_;
+  const ForkGuard fork_guard_;
   const Duration max_delay_;
 
   std::mutex mutex_;

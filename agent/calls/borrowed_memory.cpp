@@ -23,7 +23,7 @@ std::shared_ptr<BorrowedMemory> BorrowedMemory::guard(Writer& out, AgentCore& ag
   c10::DataPtr flag(&memory->flag_, new std::shared_ptr(memory), &on_message_freed, c10::kCPU);
   out.write_blob({.storage = {c10::Storage::use_byte_size_t(), kIntactFlagBytes, std::move(flag)},
                   .size = kIntactFlagBytes,
-                  .is_borrowed = false});
+                  .may_change = false});
   return memory;
 }
 

@@ -98,7 +98,7 @@ std::exception_ptr Call::wait_until_sendable(Window window) {
     }
     time_left_ = time_until(deadline_);
   }
-  // This is the last moment: what a sealed message has attached waits for the peer or its loss.
+  // This is the last moment: what a finished message has attached waits for the peer or its loss.
   if (agent.members().standing(to_) == Membership::Standing::Leaving) {
     return refusal(agent.members().failure_from_loss(to_));
   }
@@ -118,7 +118,7 @@ FuturePtr Call::send(Decoder decode, std::shared_ptr<const void> held) && {
   auto borrowed = BorrowedMemory::guard(out_, agent);
   fill_in_terms(out_, {static_cast<uint64_t>(time_left_.count()), ticks_of(deadline_),
                        blocks_a_handler_, borrowed != nullptr});
-  Message message = agent.seal(std::move(out_), to_, scope_);
+  Message message = agent.finish(std::move(out_), to_, scope_);
   agent.service<Windows>().charge(to_, window, message);
   agent.service<Caller>().start(
       {future, decode, &operation_, to_, timeout_, started_, std::move(held), std::move(borrowed),

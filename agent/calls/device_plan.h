@@ -3,7 +3,7 @@
 #include <vector>
 
 #include <tensorcall/agent/runtime/worker.h>
-#include <tensorcall/wire/device_map.h>
+#include <tensorcall/wire/devices.h>
 
 namespace tensorcall {
 

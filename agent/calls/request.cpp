@@ -171,7 +171,7 @@ void Request::run(const Value& object, std::function<void(Result)> finish) {
     const WaitNode::Working working(scope_.cancellation.get());
     trace(TraceKind::HandlerBegin);
     const auto traced = c10::make_scope_exit([this] {
-      agent_.fork_mark().exit_if_inherited();
+      agent_.fork_guard().exit_if_inherited();
       trace(TraceKind::HandlerEnd);
     });
     modes_.enter();
@@ -223,7 +223,7 @@ void Request::reply(Result result, uint64_t lane) {
       value->type->encode(out, value->object.get());
       out.check_size();
       *value = {};  // What only the result held need not be copied.
-      message = agent_.seal(std::move(out), from(), scope_);
+      message = agent_.finish(std::move(out), from(), scope_);
     } catch (...) {
       result = failure_to("send the result");
     }

@@ -13,7 +13,7 @@ using Standing = Membership::Standing;
 
 /// It is through these messages that members come to know each other.
 Message group_message(const Header& header, Bytes body) {
-  return {.header = header, .body = std::move(body), .may_meet_stranger = true};
+  return {.header = header, .body = std::move(body), .precedes_introduction = true};
 }
 
 /// Why the two cannot both be members. Empty if they can.

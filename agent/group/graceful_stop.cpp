@@ -19,20 +19,20 @@ void GracefulStop::run(Deadline deadline) {
     const Lock lock(mutex_);
     return verdict_;
   };
-  auto casualties = verdict();
-  for (Rank leader = 0; !casualties; ++leader, casualties = verdict()) {
+  auto lost_workers = verdict();
+  for (Rank leader = 0; !lost_workers; ++leader, lost_workers = verdict()) {
     if (leader == agent_.rank()) {
       lead();
     } else {
       follow(leader);
     }
   }
-  if (!casualties->empty()) {
+  if (!lost_workers->empty()) {
     std::string text = "the group did not stop cleanly";
-    for (const Casualty& casualty : *casualties) {
-      text += "; " + casualty.description;
+    for (const LostWorker& worker : *lost_workers) {
+      text += "; " + worker.description;
     }
-    throw PeerLostError(text, agent_.members().name(casualties->front().rank));
+    throw PeerLostError(text, agent_.members().name(lost_workers->front().rank));
   }
 }
 
@@ -65,17 +65,17 @@ void GracefulStop::lead() {
     }
     previous = std::move(latest);
   }
-  std::vector<Casualty> casualties;
+  std::vector<LostWorker> lost_workers;
   const Membership& members = agent_.members();
   for (const Rank rank : members.visible()) {
     if (members.is_lost(rank)) {
-      casualties.push_back({rank, members.describe_loss(rank)});
+      lost_workers.push_back({rank, members.describe_loss(rank)});
     }
   }
   // Closing before all have heard would look to them like the leader's death.
-  ask_all(Kind::Done, pack(casualties));
+  ask_all(Kind::Done, pack(lost_workers));
   const Lock lock(mutex_);
-  verdict_ = std::move(casualties);
+  verdict_ = std::move(lost_workers);
 }
 
 GracefulStop::Epochs GracefulStop::run_wave() {
@@ -153,7 +153,7 @@ void GracefulStop::on_message(Inbound message) {
       answers_[message.from] = unpack<uint64_t>(message.in);
       break;
     case Kind::Done:
-      verdict_ = unpack<std::vector<Casualty>>(message.in);
+      verdict_ = unpack<std::vector<LostWorker>>(message.in);
       send(message.from, Kind::Goodbye);
       break;
     case Kind::Goodbye:

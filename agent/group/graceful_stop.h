@@ -41,7 +41,7 @@ class GracefulStop final : public Service {
   using Epochs = std::map<Rank, uint64_t>;
   using Lock = std::unique_lock<std::mutex>;
 
-  struct Casualty {
+  struct LostWorker {
     Rank rank;
     std::string description;
   };
@@ -66,7 +66,7 @@ class GracefulStop final : public Service {
   std::condition_variable changed_;
   Epochs answers_;
   std::set<Rank> probed_by_;
-  std::optional<std::vector<Casualty>> verdict_;
+  std::optional<std::vector<LostWorker>> verdict_;
 };
 
 }  // namespace tensorcall::detail

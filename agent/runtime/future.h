@@ -135,7 +135,7 @@ class Future {
     if (!state_) {
       detail::throw_empty_handle("Future");
     }
-    state_->fork_mark().check("Future");
+    state_->fork_guard().check("Future");
     return state_;
   }
 
@@ -212,7 +212,7 @@ class CoroutineBase {
   // The future completes only here, after the coroutine's locals are gone: completing it can free
   // what they refer to.
   ~CoroutineBase() {
-    if (future()->fork_mark().inherited()) {
+    if (future()->fork_guard().inherited()) {
       return;
     }
     if (error_) {

@@ -16,7 +16,7 @@ namespace tensorcall::detail {
 FutureState::FutureState(std::shared_ptr<AgentCore> agent) : agent_(std::move(agent)) {}
 
 FutureState::~FutureState() {
-  if (fork_mark_.inherited()) {
+  if (fork_guard_.inherited()) {
     // Destroying these would wait for the parent's waiters, and end the parent's requests.
     std::construct_at(&completed_);
     std::construct_at(&callbacks_);
@@ -53,7 +53,7 @@ void FutureState::add_waiter(const CallScope& scope) {
 
 template <class Store>
 bool FutureState::complete(Store store) {
-  fork_mark_.exit_if_inherited();  // Only a child that returns from a continuation comes here.
+  fork_guard_.exit_if_inherited();  // Only a child that returns from a continuation comes here.
   std::unique_lock lock(mutex_);
   if (done()) {
     return false;
@@ -253,21 +253,21 @@ void forward(const FuturePtr& source, const FuturePtr& target) {
 }
 
 PromiseState::~PromiseState() {
-  if (!future_->done() && !future_->fork_mark().inherited()) {
+  if (!future_->done() && !future_->fork_guard().inherited()) {
     future_->set_error(std::make_exception_ptr(
         CancelledError("the promise was destroyed before it was completed")));
   }
 }
 
 const FuturePtr& PromiseState::hand_out_future() const {
-  future_->fork_mark().check("Promise");
+  future_->fork_guard().check("Promise");
   future_->is_promised_ = true;
   future_->add_waiter(current_scope());
   return future_;
 }
 
 bool PromiseState::is_abandoned() const {
-  future_->fork_mark().check("Promise");
+  future_->fork_guard().check("Promise");
   const std::scoped_lock lock(future_->mutex_);
   const auto has_gone = [](const auto& call) { return call && call->caller_gave_up(); };
   return !future_->waiters_.empty() &&

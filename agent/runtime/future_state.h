@@ -56,7 +56,7 @@ class FutureState : public WaitNode {
   bool cancel();
 
   const std::shared_ptr<AgentCore>& agent() const { return agent_; }
-  const ForkMark& fork_mark() const { return fork_mark_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
 
   /// Notes that the call which `scope` serves waits for this, if it is a promise's future.
   void add_waiter(const CallScope& scope);
@@ -86,7 +86,7 @@ class FutureState : public WaitNode {
   void decode();
 
   const std::shared_ptr<AgentCore> agent_;
-  const ForkMark fork_mark_;
+  const ForkGuard fork_guard_;
   uint64_t call_ = 0;
   std::atomic<bool> done_ = false;
   /// Whether a Promise has given this future out.

@@ -8,7 +8,7 @@ namespace tensorcall::detail {
 
 CallScope& current_scope() {
   thread_local CallScope scope;
-  if (scope.agent && scope.agent->fork_mark().inherited()) [[unlikely]] {
+  if (scope.agent && scope.agent->fork_guard().inherited()) [[unlikely]] {
     scope = {};
   }
   return scope;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include <tensorcall/agent/runtime/worker.h>
-#include <tensorcall/transport/transport.h>
+#include <tensorcall/transport/path.h>
 
 namespace tensorcall {
 

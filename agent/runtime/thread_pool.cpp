@@ -116,7 +116,7 @@ void ThreadPool::work(std::list<std::thread>::iterator self) {
   pool_of_this_thread = this;
   wait_interrupter() = stop_.get_token();
   const Worker worker(*this);
-  const ForkMark fork_mark;
+  const ForkGuard fork_guard;
   TaskThreadState state;
 
   Lock lock(mutex_);
@@ -130,7 +130,7 @@ void ThreadPool::work(std::list<std::thread>::iterator self) {
       lock.unlock();
       state.before_task();
       taken->task();
-      fork_mark.exit_if_inherited();
+      fork_guard.exit_if_inherited();
       state.after_task();
       release_spare_blas_workspaces();
       lock.lock();

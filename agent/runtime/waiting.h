@@ -30,7 +30,7 @@ class WaitObserver {
   virtual ~WaitObserver();
 
   /// An observer that a forked child has inherited hears nothing.
-  bool is_inherited() const { return fork_mark_.inherited(); }
+  bool is_inherited() const { return fork_guard_.inherited(); }
 
  private:
   friend class Waiting;
@@ -40,7 +40,7 @@ class WaitObserver {
   virtual void after_wait() = 0;
 
   WaitObserver* outer_;
-  ForkMark fork_mark_;
+  ForkGuard fork_guard_;
 };
 
 /// Marks a stretch in which this thread waits. No task is postponed past its end, since the wait

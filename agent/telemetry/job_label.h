@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include <tensorcall/base/hash.h>
+#include <tensorcall/base/text.h>
 
 namespace tensorcall::detail {
 

@@ -58,7 +58,7 @@ void Monitor::add_stats(Stats& stats) const {
   add_oldest_calls(std::move(spans), members, stats);
 }
 
-void Monitor::start(const Descriptor& mark) {
+void Monitor::start(const Descriptor& store_reservation) {
   const Membership& members = agent_.members();
   const std::string& name = members.self().name;
   log_info(name,
@@ -69,7 +69,8 @@ void Monitor::start(const Descriptor& mark) {
   Descriptor socket = std::move(config_.status_socket);
   try {
     if (config_.serves_status) {
-      status_ = std::make_unique<StatusServer>(agent_, config_, std::move(socket), mark);
+      status_ =
+          std::make_unique<StatusServer>(agent_, config_, std::move(socket), store_reservation);
     }
   } catch (const std::exception& error) {
     log_warning(name, std::string("tensorcall-status will not see this worker: ") + error.what());

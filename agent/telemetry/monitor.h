@@ -61,8 +61,8 @@ class Monitor {
   Phase phase() const { return phase_; }
   void add_stats(Stats& stats) const;
 
-  /// `mark` is `AgentConfig::mark`.
-  void start(const Descriptor& mark);
+  /// `store_reservation` is `AgentConfig::store_reservation`.
+  void start(const Descriptor& store_reservation);
   void on_join(Rank peer);
   /// After the membership has the cause.
   void on_loss(Rank peer);

@@ -23,7 +23,7 @@ std::string place_of(const MonitorConfig& config) {
 }  // namespace
 
 StatusServer::StatusServer(AgentCore& agent, const MonitorConfig& config, Descriptor own_socket,
-                           const Descriptor& mark)
+                           const Descriptor& store_reservation)
     : agent_(agent), config_(config), signer_(config.group ? config.group->token : "") {
   sockets_.push_back(
       bind_local_socket(local_status_name(config.job, place_of(config), agent.rank())));
@@ -33,7 +33,7 @@ StatusServer::StatusServer(AgentCore& agent, const MonitorConfig& config, Descri
   }
   own_sockets_ = sockets_.size();
   if (config.group) {
-    attend_meeting_place(*config.group, mark);
+    attend_meeting_place(*config.group, store_reservation);
   }
   thread_ = std::thread([this] { serve(); });
 }
@@ -42,24 +42,25 @@ StatusServer::~StatusServer() {
   stop_thread();
 }
 
-void StatusServer::attend_meeting_place(const GroupConfig& group, const Descriptor& mark) {
+void StatusServer::attend_meeting_place(const GroupConfig& group,
+                                        const Descriptor& store_reservation) {
   if (!group.dynamic && agent_.rank() != 0 && !group.store.is_file()) {
     return;
   }
   GroupConfig impatient = group;
   impatient.timeout = Duration(1);  // The worker is needed now, even if a name server has failed.
-  MeetingPlace place(std::move(impatient));
+  GroupStore place(std::move(impatient));
   if (group.store.is_file()) {
-    place.visit();
+    place.connect();
     place.append(kStatusKey, pack(StatusListing{config_.job, own_endpoint_}));
     return;
   }
-  if (mark) {
-    sockets_.push_back(duplicate(mark));
+  if (store_reservation) {
+    sockets_.push_back(duplicate(store_reservation));
   }
   // To other hosts, the store's name may mean the address that this worker listens on.
   std::vector<std::string> addresses;
-  if (!mark && (group.dynamic || group.store.is_persistent())) {
+  if (!store_reservation && (group.dynamic || group.store.is_persistent())) {
     addresses.push_back(place.server().address);
   }
   if (own_endpoint_.address != place.server().address && place.serves_every_interface()) {
@@ -88,15 +89,15 @@ void StatusServer::leave_meeting_place() {
 
 void StatusServer::stop_thread() {
   if (thread_.joinable()) {
-    alarm_.ring();
+    wakeup_.notify();
     thread_.join();
-    alarm_.reset();
+    wakeup_.reset();
   }
 }
 
 void StatusServer::serve() {
   c10::setThreadName("tensorcall-stat");
-  std::vector<const Descriptor*> watched{&alarm_.descriptor()};
+  std::vector<const Descriptor*> watched{&wakeup_.descriptor()};
   for (const Descriptor& socket : sockets_) {
     watched.push_back(&socket);
   }

@@ -16,9 +16,9 @@ namespace tensorcall::detail {
 /// The state is that thread's, which the methods stop before they touch it.
 class StatusServer {
  public:
-  /// `own_socket` and `mark` may be empty. `config` must outlive this.
+  /// `own_socket` and `store_reservation` may be empty. `config` must outlive this.
   StatusServer(AgentCore& agent, const MonitorConfig& config, Descriptor own_socket,
-               const Descriptor& mark);
+               const Descriptor& store_reservation);
   StatusServer(const StatusServer&) = delete;
   StatusServer& operator=(const StatusServer&) = delete;
   ~StatusServer();
@@ -32,7 +32,7 @@ class StatusServer {
     Bytes report;
   };
 
-  void attend_meeting_place(const GroupConfig& group, const Descriptor& mark);
+  void attend_meeting_place(const GroupConfig& group, const Descriptor& store_reservation);
   void stop_thread();
   void serve();
   void answer(const Descriptor& socket, const Datagram& question);
@@ -47,7 +47,7 @@ class StatusServer {
   std::vector<Descriptor> sockets_;
   size_t own_sockets_ = 0;
   std::deque<Snapshot> snapshots_;
-  Alarm alarm_;
+  EventFd wakeup_;
   std::thread thread_;
 };
 

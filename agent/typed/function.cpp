@@ -1,5 +1,4 @@
 #include <tensorcall/agent/typed/function.h>
-#include <tensorcall/base/hash.h>
 #include <tensorcall/base/text.h>
 
 namespace tensorcall::detail {

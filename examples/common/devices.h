@@ -4,7 +4,7 @@
 
 #include <c10/core/Device.h>
 
-#include <tensorcall/wire/device_map.h>
+#include <tensorcall/wire/devices.h>
 
 namespace examples {
 

@@ -9,7 +9,7 @@
 
 #include <c10/util/Exception.h>
 
-#include <tensorcall/base/hash.h>
+#include <tensorcall/base/text.h>
 
 #include "target.h"
 

@@ -27,8 +27,8 @@ class PipeEnd final : public Pipes::Owner {
 
   /// Returns the memory that was sent.
   c10::Storage send_blob() {
-    const Blob blob = buffers_->allocate(2 * kMaxInlineTensorBytes);
-    pipes.send(kPeer, Parcel::whole(0, {.header = {}, .blobs = {blob}}));
+    const Blob blob = config_.buffers->allocate(2 * kMaxInlineTensorBytes);
+    pipes.send(kPeer, PipeMessage::whole(0, {.header = {}, .blobs = {blob}}));
     return blob.storage;
   }
 
@@ -57,19 +57,20 @@ class PipeEnd final : public Pipes::Owner {
       }
     });
   }
-  void on_pipe_message(Rank /*from*/, uint64_t /*ticket*/, Message /*message*/) override {
+  void on_pipe_message(Rank /*from*/, uint64_t /*placeholder*/, Message /*message*/) override {
     ++delivered;
   }
   void on_pipe_open(Rank /*peer*/, TensorChannel opened) override { channel = opened; }
   void on_pipe_failed(Rank /*peer*/, const std::string& /*cause*/) override { give_up(); }
 
   PipeEnd* peer_ = nullptr;
-  std::shared_ptr<BufferPool> buffers_ = std::make_shared<BufferPool>(0);
-  Arrivals arrivals_;
+  const TransportConfig config_{.buffers = std::make_shared<BufferPool>(0)};
+  Reassembler reassembler_;
 
  public:
   Poller poller;
-  Pipes pipes{0, *this, poller, arrivals_, buffers_, {}, {"self", {kAddress, 0}, ""}, std::nullopt};
+  const Pipes::Shared shared{*this, poller, reassembler_, config_, {"self", {kAddress, 0}, ""}, {}};
+  Pipes pipes{0, shared};
   std::atomic<TensorChannel> channel = TensorChannel::Basic;
   std::atomic<int> delivered = 0;
   std::atomic<bool> has_given_up = false;
@@ -105,13 +106,13 @@ TEST_CASE("half of a message keeps no memory if it comes after its sender was gi
   const auto pool = std::make_shared<BufferPool>(0);
   const Blob blob = pool->allocate(2 * kMaxInlineTensorBytes);
   const auto make_room = [&] { return Message{.header = {}, .blobs = {blob}}; };
-  Arrivals arrivals;
-  arrivals.meet(1, 7, make_room);
+  Reassembler reassembler;
+  reassembler.reassemble(1, 7, make_room);
   CHECK(blob.storage.use_count() == 2);
-  arrivals.drop(1);
-  CHECK_THROWS_AS(arrivals.meet(1, 7, make_room), PeerLostError);
+  reassembler.drop(1);
+  CHECK_THROWS_AS(reassembler.reassemble(1, 7, make_room), PeerLostError);
   CHECK(blob.storage.use_count() == 1);
-  CHECK(arrivals.meet(2, 7, make_room) == arrivals.meet(2, 7, make_room));
+  CHECK(reassembler.reassemble(2, 7, make_room) == reassembler.reassemble(2, 7, make_room));
 }
 
 TEST_CASE_METHOD(PipePair, "a copy out of a sender that has given its receiver up is not delivered",
@@ -133,7 +134,7 @@ TEST_CASE_METHOD(PipePair, "the memory of a failed write is kept until the recei
   open_cross_memory_pipe();
   c10::Storage sent;
   {
-    const auto frozen = sender.freeze();  // Its marker still vouches for what it has sent.
+    const auto frozen = sender.freeze();  // Its marker still says that what it has sent is valid.
     receiver.poller.stop();
     receiver.pipes.close();
     sent = sender.send_blob();

@@ -26,7 +26,7 @@ TEST_CASE("each lane keeps its order however link and pipe interleave", "[turns]
       sent[header.lane].push_back(id);
       if (random() % 3 == 0) {
         link.emplace_back([&, header] { resequencer.on_placeholder(header.lane, header.id); });
-        pipe.emplace_back([&, header] { resequencer.on_pipe_message(header.id, {header}); });
+        pipe.emplace_back([&, header] { resequencer.on_bulk_message(header.id, {header}); });
       } else {
         link.emplace_back([&, header] { resequencer.on_link_message({header}); });
       }
@@ -49,7 +49,7 @@ TEST_CASE("a large message holds back only its own lane", "[traffic]") {
   resequencer.on_link_message({{.id = 3, .lane = 6}});
   resequencer.on_link_message({{.id = 4, .lane = 0}});
   CHECK(delivered == std::vector<uint64_t>{3, 4});
-  resequencer.on_pipe_message(100, {{.id = 1, .lane = 5}});
+  resequencer.on_bulk_message(100, {{.id = 1, .lane = 5}});
   CHECK(delivered == std::vector<uint64_t>{3, 4, 1, 2});
 }
 

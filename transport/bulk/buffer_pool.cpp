@@ -2,11 +2,8 @@
 #include <bit>
 #include <cstring>
 #include <new>
-#include <vector>
-
-#ifdef __linux__
 #include <sys/mman.h>
-#endif
+#include <vector>
 
 #include <c10/core/CPUAllocator.h>
 
@@ -49,11 +46,9 @@ Blob BufferPool::allocate(size_t size) {
   if (!buffer) {
     buffer.reset(new Buffer{nullptr, capacity, weak_from_this()});
     buffer->data = ::operator new(capacity, alignment_for(capacity));
-#ifdef __linux__
     if (capacity >= kHugePageBytes) {
       ::madvise(buffer->data, capacity, MADV_HUGEPAGE);  // Only a hint, so a refusal is fine.
     }
-#endif
   }
   void* data = buffer->data;
   c10::DataPtr pointer(data, buffer.release(), &give_back, c10::kCPU);
@@ -64,7 +59,7 @@ Blob BufferPool::allocate(size_t size) {
 
 void BufferPool::snapshot(Message& message) {
   for (Blob& blob : message.blobs) {
-    if (blob.is_borrowed && !is_exclusive(blob.storage)) {
+    if (blob.may_change && !is_exclusive(blob.storage)) {
       Blob copy = allocate(blob.size);
       std::memcpy(copy.data(), blob.data(), blob.size);
       copy.target = blob.target;

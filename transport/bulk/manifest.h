@@ -12,37 +12,37 @@ namespace tensorcall::detail {
 
 /// Where a blob goes that leaves or reaches a device.
 struct BlobPlace {
-  /// See `code_of`.
+  /// The receiver's device, as `code_of` encodes it.
   uint16_t target;
-  /// Whether it travels from device to device, and not through the host.
+  /// Whether the blob travels from device to device, and not through the host.
   bool is_on_device;
 };
 
-/// All of a message but its bulk, for a backend that moves the bulk by itself. The receiver makes
+/// A manifest is a message without its bulk (its blobs, and a large body). The receiver makes
 /// room from the manifest, and the two sides then agree on `bulk_of`.
 struct Manifest {
   std::array<uint64_t, 3> header;
   Bytes small_body;
   uint64_t large_body_size;
   std::vector<uint64_t> blob_sizes;
-  /// One for each blob, or none if all stay on CPUs.
+  /// There is a place for each blob, or none at all if every blob stays on a CPU.
   std::vector<std::optional<BlobPlace>> blob_places = {};
 };
 
 /// Moves a small body out of the message, into its manifest.
 Manifest take_manifest(Message& message);
 
-/// Those to which its blobs come straight from a device.
+/// Returns the receiver's devices to which blobs come straight from a device.
 std::vector<c10::Device> devices_of(const Manifest& manifest);
 
-/// The message, its bulk not yet filled in. Throws a ProtocolError if it is over `max_bytes`, or
-/// needs room on other devices than these, where it belongs to the current streams. A blob for
-/// which its device has no memory left gets an empty storage, and reading it fails that one call.
+/// Allocates the message for its bulk to be read into, on the current streams of `devices`. Throws
+/// a ProtocolError if it is over `max_bytes` or needs another device. A blob for which its device
+/// has no memory left gets an empty storage, and reading it fails that one call.
 Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes,
                   c10::ArrayRef<c10::Device> devices = {});
 
-/// A large body and the blobs on the host, in pieces. By default their lengths fit the 32 bits that
-/// some backends have.
+/// Returns a large body and the host's blobs in pieces. By default their lengths fit the 32 bits
+/// that some backends have.
 std::vector<std::span<char>> bulk_of(Message& message, size_t piece_bytes = size_t{1} << 30U);
 
 }  // namespace tensorcall::detail

@@ -18,8 +18,8 @@ namespace tensorcall::detail {
 /// pinned, so this bounds what has ever been taken, and not only what is in use.
 inline constexpr size_t kMostPinnedBytes = size_t{256} << 20U;
 
-/// At least `size` bytes of host memory for copies from a device of this type. It is pinned, which
-/// makes those copies faster, unless that would pass kMostPinnedBytes.
+/// Returns at least `size` bytes of host memory for copies from this type of device. It is pinned,
+/// which makes those copies faster, unless that would pass kMostPinnedBytes.
 c10::Storage staging_memory(size_t size, c10::DeviceType type);
 
 /// Holds a message with a device's tensors back until the device has computed them, and with it
@@ -31,7 +31,7 @@ c10::Storage staging_memory(size_t size, c10::DeviceType type);
 /// inside the channel. So a thread of this class waits instead. It polls, because a wait for one
 /// event could be neither overtaken by another nor interrupted.
 ///
-/// Any thread may call any method. `mutex_` guards the list. Its entries are the thread's.
+/// Any thread may call any method. `mutex_` guards the list. Only that thread uses its entries.
 class Staging {
  public:
   /// Takes the blobs out of a message whose device has failed, for this cause.
@@ -62,7 +62,7 @@ class Staging {
 
   bool take(Rank to, Message& message);
   void run();
-  /// Returns whether there were any.
+  /// Returns whether any message was ready.
   bool send_ready_messages(std::unique_lock<std::mutex>& lock);
   bool send_if_ready(Entry& entry);
   /// Replaces the blobs that are on a device by copies on the host.

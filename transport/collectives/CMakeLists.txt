@@ -1,4 +1,4 @@
-# The optional sources of collectives. See plugin.h.
+# The optional sources of collectives. See collectives.h.
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI 3 QUIET COMPONENTS CXX)

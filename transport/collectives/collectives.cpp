@@ -3,7 +3,6 @@
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/transport/collectives/collectives.h>
-#include <tensorcall/transport/collectives/plugin.h>
 #include <tensorcall/transport/process_group/gloo.h>
 
 namespace tensorcall::detail {

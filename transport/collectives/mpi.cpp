@@ -11,8 +11,7 @@
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/fork.h>
-#include <tensorcall/base/time.h>
-#include <tensorcall/transport/collectives/plugin.h>
+#include <tensorcall/transport/collectives/collectives.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -10,7 +10,7 @@
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/fork.h>
 #include <tensorcall/base/log.h>
-#include <tensorcall/transport/collectives/plugin.h>
+#include <tensorcall/transport/collectives/collectives.h>
 #include <tensorcall/transport/process_group/detachable_store.h>
 #include <tensorcall/transport/rendezvous/rendezvous.h>
 
@@ -111,11 +111,11 @@ c10::intrusive_ptr<c10d::Backend> connect_group(Rendezvous& rendezvous,
 
   const auto options = NcclGroup::Options::create();
   options->timeout = timeout;
-  // The constructor keeps hold of the store behind this one, so ours is lent only after it.
-  const auto store = c10::make_intrusive<LentStore>(rendezvous.job() + "/nccl");
+  // The constructor keeps hold of the store behind this one, so ours is attached only after it.
+  const auto store = c10::make_intrusive<DetachableStore>(rendezvous.job() + "/nccl");
   auto group = c10::make_intrusive<NcclGroup>(store, config.rank, config.world_size, options);
-  store->lend(rendezvous.store());
-  const auto take_back = c10::make_scope_exit([&] { store->take_back(); });
+  store->attach(rendezvous.store());
+  const auto detach = c10::make_scope_exit([&] { store->detach(); });
   group->setBoundDeviceId(device);  // From libtorch 2.16 this connects, so it needs the store.
   group->eagerConnectSingleDevice(device);
   return group;

@@ -45,22 +45,19 @@ Message Handshake::refusal(const std::string& reason) {
 }
 
 std::optional<Message> Handshake::receive(Message message) {
-  const auto kind = static_cast<ControlKind>(message.header.kind);
-  if (message.header.service == ServiceId::Transport) {
-    if (kind == ControlKind::Refusal) {
-      throw ProtocolError("it refused the connection: " +
-                          printable(unpack<std::string>(std::move(message.body))));
-    }
-    if (kind == ControlKind::Hello && state_ == State::AwaitingHello) {
-      return on_hello(std::move(message.body));
-    }
-    if (kind == ControlKind::Challenge && state_ == State::AwaitingChallenge) {
-      return on_challenge(std::move(message.body));
-    }
-    if (kind == ControlKind::Proof && state_ == State::AwaitingProof) {
-      on_proof(std::move(message.body));
-      return std::nullopt;
-    }
+  if (is_control(message, ControlKind::Refusal)) {
+    throw ProtocolError("it refused the connection: " +
+                        printable(unpack<std::string>(std::move(message.body))));
+  }
+  if (is_control(message, ControlKind::Hello) && state_ == State::AwaitingHello) {
+    return on_hello(std::move(message.body));
+  }
+  if (is_control(message, ControlKind::Challenge) && state_ == State::AwaitingChallenge) {
+    return on_challenge(std::move(message.body));
+  }
+  if (is_control(message, ControlKind::Proof) && state_ == State::AwaitingProof) {
+    on_proof(std::move(message.body));
+    return std::nullopt;
   }
   throw ProtocolError("the connection did not open with a handshake");
 }

@@ -28,10 +28,10 @@ class Handshake {
  public:
   static constexpr size_t kMaxBodyBytes = 512;
 
-  /// With a peer, this side dials. Without, it accepts.
+  /// This side dials if a peer is given, and otherwise accepts.
   Handshake(const Credentials& credentials, std::optional<Rank> peer);
 
-  /// The dialer's first message.
+  /// Returns the dialer's first message.
   Message hello() const;
   /// Takes the other side's message and returns the answer, if one is due. A ProtocolError says why
   /// the link must be refused.
@@ -39,7 +39,7 @@ class Handshake {
   static Message refusal(const std::string& reason);
 
   bool done() const { return state_ == State::Done; }
-  /// Known from the start to a dialer, and to an acceptor once it is done.
+  /// A dialer knows its peer from the start, and an acceptor once the handshake is done.
   std::optional<Rank> peer() const { return peer_; }
 
  private:

@@ -13,7 +13,7 @@ Link::Link(Owner& owner, Poller& poller, const Credentials& credentials, std::op
       poller_(poller),
       is_dialer_(peer.has_value()),
       handshake_(credentials, peer),
-      outlet_(socket_, [this](bool wanted) { poller_.watch_writes(socket_, *this, wanted); }) {}
+      writer_(socket_, [this](bool wanted) { poller_.watch_writes(socket_, *this, wanted); }) {}
 
 void Link::start(Descriptor socket, bool wants_ring) {
   wants_ring_ = wants_ring;
@@ -21,8 +21,8 @@ void Link::start(Descriptor socket, bool wants_ring) {
   poller_.watch(socket_, *this);
   if (is_dialer_) {
     // Writing before the connection is made could swallow the reason that it failed.
-    outlet_.wait_for_socket();
-    outlet_.send_before_open(handshake_.hello());
+    writer_.wait_for_socket();
+    writer_.send_before_open(handshake_.hello());
   }
 }
 
@@ -31,7 +31,7 @@ void Link::close() {
     poller_.count_busy_sockets(-1);
   }
   watch_ring(false);
-  outlet_.close();
+  writer_.close();
   if (socket_) {
     poller_.forget(socket_);
     // A sender may still be using the descriptor, so only the destructor gives up its number.
@@ -49,7 +49,7 @@ void Link::on_ready(bool readable, bool writable) {
     owner_.on_link_failed(*this, error.what());
   }
   if (writable || state_ == State::OnRing) {
-    outlet_.on_room();
+    writer_.on_room();
   }
 }
 
@@ -63,14 +63,14 @@ int Link::poll_ring() try {
   return 0;
 }
 
-bool Link::rest_ring() {
+bool Link::request_wakeup() {
   ring_->ask_for_waking(true);
   return !ring_->has_data();
 }
 
 void Link::on_tick() {
   // Pollers look at every ring that is watched, so one that has gone quiet is left to its socket.
-  if (ring_is_watched_ && !std::exchange(ring_was_used_, false) && rest_ring()) {
+  if (ring_is_watched_ && !std::exchange(ring_was_used_, false) && request_wakeup()) {
     watch_ring(false);
   }
 }
@@ -116,7 +116,7 @@ bool Link::receive_from_ring() {
   ring_was_used_ = true;
   parser_.commit(ring_->read_some(parser_.space()));
   if (ring_->writer_needs_waking()) {
-    outlet_.wake_peer();
+    writer_.wake_peer();
   }
   deliver_frames();
   return true;
@@ -142,11 +142,11 @@ void Link::deliver_frames() {
 void Link::continue_handshake(Message message) {
   try {
     if (const auto answer = handshake_.receive(std::move(message))) {
-      outlet_.send_before_open(*answer);
+      writer_.send_before_open(*answer);
     }
   } catch (const ProtocolError& error) {
     if (!is_dialer_) {
-      outlet_.send_before_open(Handshake::refusal(error.what()));
+      writer_.send_before_open(Handshake::refusal(error.what()));
     }
     throw;
   }
@@ -156,7 +156,7 @@ void Link::continue_handshake(Message message) {
   state_ = State::Choosing;
   if (is_dialer_) {
     ring_ = wants_ring_ ? Ring::create() : nullptr;
-    outlet_.send_before_open(control_message(
+    writer_.send_before_open(control_message(
         ControlKind::RingOffer, ring_ ? std::optional(ring_->address()) : std::nullopt));
     if (!ring_) {
       open();
@@ -165,9 +165,7 @@ void Link::continue_handshake(Message message) {
 }
 
 void Link::choose_carrier(Message message) {
-  const auto expected = is_dialer_ ? ControlKind::RingAnswer : ControlKind::RingOffer;
-  if (message.header.service != ServiceId::Transport ||
-      static_cast<ControlKind>(message.header.kind) != expected) {
+  if (!is_control(message, is_dialer_ ? ControlKind::RingAnswer : ControlKind::RingOffer)) {
     Reader::fail("it comes before the link is open");
   }
   if (is_dialer_) {
@@ -180,7 +178,7 @@ void Link::choose_carrier(Message message) {
     if (const auto from = peer(); wants_ring_ && !ring_ && from) {
       owner_.on_ring_failed(*from);
     }
-    outlet_.send_before_open(control_message(ControlKind::RingAnswer, ring_ != nullptr));
+    writer_.send_before_open(control_message(ControlKind::RingAnswer, ring_ != nullptr));
   }
   open();
 }
@@ -188,13 +186,13 @@ void Link::choose_carrier(Message message) {
 void Link::open() {
   if (ring_) {
     state_ = State::OnRing;
-    parser_ = {};  // Whatever else has come was there to wake us.
+    parser_ = {};  // Any further bytes on the socket were only wakeups.
     watch_ring(true);
   } else {
     state_ = State::OnSocket;
     poller_.count_busy_sockets(1);
   }
-  outlet_.open(ring_.get());
+  writer_.open(ring_.get());
   owner_.on_link_open(*this);
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
@@ -30,20 +29,20 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
     virtual void on_ring_failed(Rank peer) = 0;
   };
 
-  /// With a peer, this side dials. Without, it accepts.
+  /// This side dials if a peer is given, and otherwise accepts.
   Link(Owner& owner, Poller& poller, const Credentials& credentials, std::optional<Rank> peer);
 
   /// Begins the handshake on a socket that is connected or connecting.
   void start(Descriptor socket, bool wants_ring);
-  /// Messages wait until the link is open. Returns whether it is, and on a ring.
-  bool send(const Message& message) { return outlet_.send(message); }
+  /// Messages wait until the link is open. Returns whether the message took the ring.
+  bool send(const Message& message) { return writer_.send(message); }
   /// Delivers what has already arrived, as a last act before the link is closed.
   void drain();
   void on_tick();
   void close();
 
   std::optional<Rank> peer() const { return handshake_.peer(); }
-  /// Of one that is open.
+  /// The result holds only once the link is open.
   LinkKind kind() const { return ring_ ? LinkKind::Ring : LinkKind::Socket; }
 
  private:
@@ -51,9 +50,9 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
 
   void on_ready(bool readable, bool writable) override;
   int poll_ring() override;
-  bool rest_ring() override;
+  bool request_wakeup() override;
 
-  /// Both return whether there was anything.
+  /// Both return whether any bytes had arrived.
   bool receive_from_socket();
   bool receive_from_ring();
   void deliver_frames();
@@ -71,10 +70,10 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   std::unique_ptr<Ring> ring_;
   bool ring_is_watched_ = false;
   bool ring_was_used_ = false;
-  int delivered_ = 0;  // Since the ring was last polled.
+  int delivered_ = 0;  // It counts the messages since the ring was last polled.
   Handshake handshake_;
   FrameParser parser_;
-  Outlet outlet_;
+  LinkWriter writer_;
 };
 
 }  // namespace tensorcall::detail

@@ -9,12 +9,12 @@ namespace {
 
 // No round trip over a socket fits into this gap, so sends that are closer are part of a burst.
 constexpr std::chrono::microseconds kBurstGap{4};
-// A call and the few messages that go with it are not one.
+// A call and the few messages that go with it do not count as a burst.
 constexpr unsigned kShortestBurst = 4;
 
 }  // namespace
 
-bool Outlet::send(const Message& message) {
+bool LinkWriter::send(const Message& message) {
   Lock lock(mutex_);
   const bool on_ring = ring_ != nullptr;
   if (closed_) {
@@ -38,7 +38,7 @@ bool Outlet::send(const Message& message) {
 
 // A write to a socket costs several times what the rest of a call does. So in a burst the writing
 // is left to the loop, and all that is sent until the loop gets to it leaves together.
-void Outlet::send_on_socket(Lock& lock) {
+void LinkWriter::send_on_socket(Lock& lock) {
   streak_ = Clock::now() - last_send_ < kBurstGap ? streak_ + 1 : 0;
   if (streak_ >= kShortestBurst && output_ == Output::Idle) {
     output_ = Output::Full;
@@ -48,13 +48,13 @@ void Outlet::send_on_socket(Lock& lock) {
   last_send_ = Clock::now();
 }
 
-void Outlet::send_before_open(const Message& message) {
+void LinkWriter::send_before_open(const Message& message) {
   Lock lock(mutex_);
   append_frame(queued_, message);
   flush_to_socket(lock);
 }
 
-void Outlet::open(Ring* ring) {
+void LinkWriter::open(Ring* ring) {
   Lock lock(mutex_);
   open_ = true;
   ring_ = ring;
@@ -62,18 +62,18 @@ void Outlet::open(Ring* ring) {
   flush(lock);
 }
 
-void Outlet::close() {
+void LinkWriter::close() {
   const Lock lock(mutex_);
   closed_ = true;
 }
 
-void Outlet::wait_for_socket() {
+void LinkWriter::wait_for_socket() {
   const Lock lock(mutex_);
   output_ = Output::Full;
   watch_writes_(true);
 }
 
-void Outlet::on_room() {
+void LinkWriter::on_room() {
   Lock lock(mutex_);
   if (output_ == Output::Full && !closed_) {
     output_ = Output::Idle;
@@ -82,16 +82,16 @@ void Outlet::on_room() {
   }
 }
 
-void Outlet::wake_peer() const {
+void LinkWriter::wake_peer() const {
   // If this fails, either other such bytes are waiting or the reading side will report why.
   ::send(socket_.get(), "", 1, MSG_NOSIGNAL);
 }
 
-void Outlet::flush(Lock& lock) {
+void LinkWriter::flush(Lock& lock) {
   ring_ != nullptr ? flush_to_ring(lock) : flush_to_socket(lock);
 }
 
-void Outlet::flush_to_socket(Lock& lock) {
+void LinkWriter::flush_to_socket(Lock& lock) {
   while (output_ == Output::Idle && !closed_ && !(writing_.empty() && queued_.empty())) {
     if (writing_.empty()) {
       writing_.swap(queued_);
@@ -107,7 +107,7 @@ void Outlet::flush_to_socket(Lock& lock) {
   }
 }
 
-void Outlet::flush_to_ring(Lock& lock) {
+void LinkWriter::flush_to_ring(Lock& lock) {
   while (output_ == Output::Idle && !(writing_.empty() && queued_.empty())) {
     if (writing_.empty()) {
       writing_.swap(queued_);
@@ -122,7 +122,7 @@ void Outlet::flush_to_ring(Lock& lock) {
   }
 }
 
-bool Outlet::write_to_socket() {
+bool LinkWriter::write_to_socket() {
   const ssize_t size =
       ::send(socket_.get(), writing_.data() + written_, writing_.size() - written_, MSG_NOSIGNAL);
   if (size < 0) {
@@ -136,7 +136,7 @@ bool Outlet::write_to_socket() {
   return true;
 }
 
-void Outlet::note_written(size_t size) {
+void LinkWriter::note_written(size_t size) {
   written_ += size;
   if (written_ == writing_.size()) {
     written_ = 0;

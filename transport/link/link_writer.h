@@ -13,23 +13,23 @@ namespace tensorcall::detail {
 /// otherwise leaves it to go out with the others.
 ///
 /// Any thread may call any method. `mutex_` guards the state.
-class Outlet {
+class LinkWriter {
  public:
   /// `watch_writes` says whether `on_room` should be called once the socket is writable.
-  Outlet(const Descriptor& socket, std::function<void(bool)> watch_writes)
+  LinkWriter(const Descriptor& socket, std::function<void(bool)> watch_writes)
       : socket_(socket), watch_writes_(std::move(watch_writes)) {}
 
-  /// Returns whether the outlet is open, and on a ring.
+  /// Never blocks: what does not fit is queued. Returns whether the link is open on a ring.
   bool send(const Message& message);
-  /// For the few small frames that open a link, which a fresh socket always has room for.
+  /// Sends one of the few small frames that open a link. A fresh socket always has room for them.
   void send_before_open(const Message& message);
-  /// Lets the messages go that `send` has held back: through the ring, or if null the socket.
+  /// Sends what `send` has held back, and all later messages, on the ring or, if null, the socket.
   void open(Ring* ring);
   void close();
 
   /// Writes nothing until `on_room`.
   void wait_for_socket();
-  /// There may be room again.
+  /// Resumes writing, since the socket or the ring may have room again.
   void on_room();
   /// Makes the other side look at the ring.
   void wake_peer() const;
@@ -42,7 +42,7 @@ class Outlet {
   void flush(Lock& lock);
   void flush_to_socket(Lock& lock);
   void flush_to_ring(Lock& lock);
-  /// Returns whether the socket took any.
+  /// Returns whether the socket took any bytes.
   bool write_to_socket();
   void note_written(size_t size);
 

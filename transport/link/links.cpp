@@ -36,7 +36,7 @@ std::shared_ptr<Link> Links::make_link(std::optional<Rank> peer) {
 
 bool Links::send(Rank to, const Message& message) {
   Route& route = routes_[to];
-  route.pulse.note_sent();
+  route.heartbeat.note_sent();
   std::unique_lock lock(route.mutex);
   if (route.dropped) {
     return false;
@@ -69,21 +69,21 @@ void Links::on_ready(bool /*readable*/, bool /*writable*/) {
       const auto link = make_link(std::nullopt);
       link->start(std::move(socket), config_.same_host_shortcuts);
       entries_[link.get()] = {link, Clock::now() + kHandshakeTimeout};
-      limit_strangers();
+      limit_unauthenticated();
     }
   } catch (const std::system_error&) {
-    // Out of descriptors, most likely. The connection stays queued, and would spin the loop.
+    // Descriptors have most likely run out. The connection stays queued, and would spin the loop.
     poller_.forget(listener_);
     listener_paused_ = true;
   }
 }
 
-void Links::limit_strangers() {
+void Links::limit_unauthenticated() {
   const auto expiry = [](const auto& entry) { return entry.second.expiry; };
-  const auto strangers =
+  const auto unauthenticated =
       std::ranges::count_if(entries_, [](Deadline when) { return when != kNoDeadline; }, expiry);
   const size_t allowed = config_.limits.max_unauthenticated_connections;
-  if (std::cmp_greater(strangers - static_cast<ptrdiff_t>(live_peers_), allowed)) {
+  if (std::cmp_greater(unauthenticated - static_cast<ptrdiff_t>(live_peers_), allowed)) {
     remove(*std::ranges::min_element(entries_, {}, expiry)->first);
   }
 }
@@ -96,7 +96,7 @@ void Links::on_link_open(Link& link) {
     remove(link);
     return;
   }
-  route.pulse.note_heard();
+  route.heartbeat.note_heard();
   log_debug(own_name_, "opened a " + to_string(link.kind()) + " link with " +
                            (route.contact.name.empty() ? "a new member" : route.contact.name));
   const std::scoped_lock lock(route.mutex);
@@ -114,14 +114,10 @@ LinkKind Links::kind(Rank peer) const {
 }
 
 void Links::on_link_message(Rank from, Message message) {
-  routes_[from].pulse.note_heard();
-  const auto is = [&](ControlKind kind) {
-    return message.header.service == ServiceId::Transport &&
-           static_cast<ControlKind>(message.header.kind) == kind;
-  };
-  if (is(ControlKind::Ping)) {
+  routes_[from].heartbeat.note_heard();
+  if (is_control(message, ControlKind::Ping)) {
     send(from, {make_header(ServiceId::Transport, ControlKind::Pong)});
-  } else if (!is(ControlKind::Pong)) {
+  } else if (!is_control(message, ControlKind::Pong)) {
     receiver_.on_message(from, std::move(message));
   }
 }
@@ -192,7 +188,7 @@ void Links::on_tick() {
   for (const auto& [link, entry] : entries_) {
     link->on_tick();
   }
-  routes_.for_each([this](Rank peer, Route& route) { check_pulse(peer, route); });
+  routes_.for_each([this](Rank peer, Route& route) { check_heartbeat(peer, route); });
   if (listener_paused_) {
     try {
       poller_.watch(listener_, *this);
@@ -202,21 +198,21 @@ void Links::on_tick() {
   }
 }
 
-void Links::check_pulse(Rank peer, Route& route) {
+void Links::check_heartbeat(Rank peer, Route& route) {
   if (const std::scoped_lock lock(route.mutex); !route.link) {
     return;  // Whoever depends on a peer in any way has a link to it.
   }
-  switch (route.pulse.tick(config_.heartbeat_timeout)) {
-    case Pulse::Action::Rest:
+  switch (route.heartbeat.tick(config_.heartbeat_timeout)) {
+    case Heartbeat::Action::None:
       break;
-    case Pulse::Action::Ping:
+    case Heartbeat::Action::Ping:
       send(peer, {make_header(ServiceId::Transport, ControlKind::Ping)});
       break;
-    case Pulse::Action::Pong:
+    case Heartbeat::Action::Pong:
       send(peer, {make_header(ServiceId::Transport, ControlKind::Pong)});
       break;
-    case Pulse::Action::GiveUp:
-      report_loss(peer, Pulse::describe_silence(config_.heartbeat_timeout));
+    case Heartbeat::Action::GiveUp:
+      report_loss(peer, Heartbeat::describe_silence(config_.heartbeat_timeout));
       break;
   }
 }

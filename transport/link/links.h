@@ -4,10 +4,11 @@
 #include <mutex>
 #include <unordered_map>
 
-#include <tensorcall/rpc/connect.h>
 #include <tensorcall/transport/heartbeat.h>
 #include <tensorcall/transport/link/link.h>
 #include <tensorcall/transport/peer_table.h>
+#include <tensorcall/transport/rendezvous/addressing.h>
+#include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {
 
@@ -23,25 +24,25 @@ class Links final : private Link::Owner, private Poller::Watcher {
   Links(Poller& poller, Transport::Receiver& receiver, const TransportConfig& config,
         std::string own_name, Credentials credentials, Descriptor listener);
 
-  /// `nearby` says whether sharing memory with it is worth a try.
+  /// `nearby` says whether the peer seems to be on this host, so that a ring is worth a try.
   void add_peer(Rank peer, Contact contact, bool nearby);
-  /// Returns whether it went through a ring.
+  /// Returns whether the message went through a ring.
   bool send(Rank to, const Message& message);
   LinkKind kind(Rank peer) const;
-  /// Delivers what has already arrived from a peer. Its last words may be on any link.
+  /// Delivers what has already arrived from a peer. Its last messages may be on any link.
   void drain(Rank peer);
   /// Closes the links to a peer, for good.
   void drop(Rank peer);
-  /// Comes at the interval of the heartbeats.
+  /// The owner calls this at the interval of the heartbeats.
   void on_tick();
-  /// After the loop has stopped.
+  /// Call this only after the loop has stopped.
   void close();
 
  private:
   struct Route {
     Contact contact;
     bool nearby = false;
-    Pulse pulse;
+    Heartbeat heartbeat;
     std::atomic<LinkKind> kind = LinkKind::None;
 
     std::mutex mutex;  // Guards the rest. The loop, which alone sets `dropped`, reads it freely.
@@ -56,8 +57,8 @@ class Links final : private Link::Owner, private Poller::Watcher {
 
   std::shared_ptr<Link> make_link(std::optional<Rank> peer);
   void dial(Rank peer, const std::shared_ptr<Link>& link);
-  void limit_strangers();
-  void check_pulse(Rank peer, Route& route);
+  void limit_unauthenticated();
+  void check_heartbeat(Rank peer, Route& route);
   void report_loss(Rank peer, const std::string& cause);
   void remove(Link& link);
   template <class Predicate>

@@ -6,7 +6,6 @@
 
 #include <c10/util/thread_name.h>
 
-#include <tensorcall/base/fork.h>
 #include <tensorcall/transport/link/poller.h>
 
 namespace tensorcall::detail {
@@ -42,11 +41,11 @@ void Poller::start(Duration interval, std::function<void()> tick) {
 
 void Poller::stop() {
   {
-    const std::scoped_lock turn(turn_);
+    const std::scoped_lock lock(loop_mutex_);
     stopped_ = true;
   }
   if (thread_.joinable()) {
-    stop_signal_.ring();
+    stop_signal_.notify();
     thread_.join();
   }
 }
@@ -74,7 +73,7 @@ void Poller::post(std::function<void()> task) {
   const bool is_first = !has_tasks_.exchange(true);
   lock.unlock();
   if (is_first && pollers_ == 0) {  // The last poller looks for tasks after it has left.
-    wake_signal_.ring();
+    wake_signal_.notify();
   }
 }
 
@@ -98,13 +97,13 @@ void Poller::end_polling() {
     }
     hand_sockets_to_pollers(false);
   }
-  const std::scoped_lock turn(turn_);
-  if (stopped_ || rest()) {
+  const std::scoped_lock lock(loop_mutex_);
+  if (stopped_ || prepare_to_sleep()) {
     return;
   }
   dispatch_memory();
-  if (!rest()) {  // A flood must not keep this thread from its own work.
-    wake_signal_.ring();
+  if (!prepare_to_sleep()) {  // A flood must not keep this thread from its own work.
+    wake_signal_.notify();
   }
 }
 
@@ -116,7 +115,7 @@ void Poller::hand_sockets_to_pollers(bool wanted) {
 }
 
 void Poller::poll() {
-  if (const std::unique_lock turn(turn_, std::try_to_lock); turn && !stopped_) {
+  if (const std::unique_lock lock(loop_mutex_, std::try_to_lock); lock && !stopped_) {
     if (pollers_have_sockets_) {
       dispatch_sockets();
     }
@@ -134,7 +133,7 @@ void Poller::run(Duration interval, const std::function<void()>& tick) {
     } else if (epoll_event ignored{}; may_sleep && time.count() > 0) {
       ::epoll_wait(sleep_.get(), &ignored, 1, static_cast<int>(time.count()));
     }
-    const std::scoped_lock turn(turn_);
+    const std::scoped_lock lock(loop_mutex_);
     if (stopped_) {
       return;
     }
@@ -145,16 +144,16 @@ void Poller::run(Duration interval, const std::function<void()>& tick) {
       tick();
       std::erase(rings_, nullptr);
     }
-    may_sleep = rest();
+    may_sleep = prepare_to_sleep();
   }
 }
 
-bool Poller::rest() {
+bool Poller::prepare_to_sleep() {
   if (pollers_ != 0 || napping_) {
-    return true;  // Another comes here again.
+    return true;  // The last poller, or the own thread after its short sleep, comes here again.
   }
   return std::ranges::all_of(
-             rings_, [](RingWatcher* ring) { return ring == nullptr || ring->rest_ring(); }) &&
+             rings_, [](RingWatcher* ring) { return ring == nullptr || ring->request_wakeup(); }) &&
          !has_tasks_;
 }
 

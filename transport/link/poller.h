@@ -6,22 +6,22 @@
 #include <thread>
 #include <vector>
 
-#include <tensorcall/base/socket.h>
+#include <tensorcall/base/system.h>
 #include <tensorcall/base/time.h>
 
 namespace tensorcall::detail {
 
-/// An event loop that any thread can take a turn at.
+/// An event loop that has a thread of its own, and that any idle thread can run in its place.
 ///
 /// Waking a thread costs more than a whole small call. So a thread that would only wait polls the
 /// loop itself, and meanwhile the loop's own thread is not woken. Rings and tasks are polled in
 /// memory. Sockets are in one epoll set, and the own thread sleeps on a second that holds the first
 /// only while nobody polls it.
 ///
-/// While messages come in bursts, the own thread does not ask to be woken for each. It naps, and
-/// takes what has gathered.
+/// While messages come in bursts, the own thread does not ask to be woken for each. It sleeps for
+/// 50 microseconds at a time, and takes what has gathered.
 ///
-/// Watchers, rings, posted tasks and the tick run "on the loop": one at a time, under `turn_`.
+/// Watchers, rings, tasks and the tick run "on the loop": one at a time, under `loop_mutex_`.
 class Poller {
  public:
   class Watcher {
@@ -37,7 +37,7 @@ class Poller {
     /// Takes what has come, and withdraws the request to be woken. Returns the number of messages.
     virtual int poll_ring() = 0;
     /// Asks to be woken. Returns false if something has come meanwhile.
-    virtual bool rest_ring() = 0;
+    virtual bool request_wakeup() = 0;
   };
 
   Poller();
@@ -55,14 +55,14 @@ class Poller {
   void watch_writes(const Descriptor& fd, Watcher& watcher, bool wanted);
   void forget(const Descriptor& fd);
 
-  // On the loop. A ring that is not watched must be at rest.
+  // These three run on the loop. A ring that is not watched must have requested a wakeup.
   void watch(RingWatcher& ring) { rings_.push_back(&ring); }
   void forget(RingWatcher& ring);
   /// Counts the sockets that carry messages. With none, polling makes no system call.
   void count_busy_sockets(int change) { busy_sockets_ += change; }
 
   void post(std::function<void()> task);
-  /// After `stop`: frees what the tasks that never ran hold.
+  /// Frees the tasks that never ran, and what they hold. Call it after `stop`.
   void discard_tasks() { take_tasks(); }
 
   void begin_polling();
@@ -72,22 +72,22 @@ class Poller {
  private:
   void run(Duration interval, const std::function<void()>& tick);
   void dispatch_sockets();
-  /// Returns the number of messages.
+  /// Polls the rings and runs the posted tasks. Returns the number of messages from the rings.
   int dispatch_memory();
-  /// Returns whether the loop can be left until it is woken.
-  bool rest();
+  /// Asks each ring for a wakeup. Returns whether the loop can be left alone until it is woken.
+  bool prepare_to_sleep();
   std::vector<std::function<void()>> take_tasks();
   void hand_sockets_to_pollers(bool wanted);
 
   Descriptor events_;
   Descriptor sleep_;
-  Alarm wake_signal_;
-  Alarm stop_signal_;
+  EventFd wake_signal_;
+  EventFd stop_signal_;
 
-  std::mutex turn_;
+  std::mutex loop_mutex_;
   bool stopped_ = false;
   bool napping_ = false;
-  std::vector<RingWatcher*> rings_;  // Null where one was forgotten.
+  std::vector<RingWatcher*> rings_;  // A forgotten ring leaves a null entry.
   std::atomic<int> busy_sockets_ = 0;
 
   std::mutex tasks_mutex_;

@@ -10,14 +10,14 @@ void Resequencer::on_link_message(Message message) {
   }
 }
 
-void Resequencer::on_placeholder(uint64_t lane, uint64_t ticket) {
-  held_by_lane_[lane].emplace_back(ticket);
+void Resequencer::on_placeholder(uint64_t lane, uint64_t placeholder) {
+  held_by_lane_[lane].emplace_back(placeholder);
   drain(lane);
 }
 
-void Resequencer::on_pipe_message(uint64_t ticket, Message message) {
+void Resequencer::on_bulk_message(uint64_t placeholder, Message message) {
   const uint64_t lane = message.header.lane;
-  piped_by_ticket_.emplace(ticket, std::move(message));
+  bulk_by_placeholder_.emplace(placeholder, std::move(message));
   drain(lane);
 }
 
@@ -29,8 +29,8 @@ void Resequencer::drain(uint64_t lane) {
   for (auto& held = found->second; !held.empty(); held.pop_front()) {
     if (auto* message = std::get_if<Message>(&held.front())) {
       deliver_(std::move(*message));
-    } else if (auto piped = piped_by_ticket_.extract(std::get<uint64_t>(held.front()))) {
-      deliver_(std::move(piped.mapped()));
+    } else if (auto bulk = bulk_by_placeholder_.extract(std::get<uint64_t>(held.front()))) {
+      deliver_(std::move(bulk.mapped()));
     } else {
       return;
     }

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include <tensorcall/base/socket.h>
+#include <tensorcall/base/system.h>
 
 namespace tensorcall::detail {
 
@@ -37,7 +37,7 @@ class Ring {
   Ring& operator=(const Ring&) = delete;
   ~Ring();
 
-  /// Of a ring from `create`, and valid until `withdraw_address`.
+  /// Only a ring from `create` has an address, which is valid until `withdraw_address`.
   const Address& address() const { return address_; }
   void withdraw_address() { file_ = Descriptor(); }
 
@@ -45,12 +45,12 @@ class Ring {
   bool write_whole(std::initializer_list<std::string_view> parts);
   /// Returns how much there was room for. After 0, the reader reports when it has made some.
   size_t write_some(std::string_view bytes);
-  /// After a write: whether the other side must be woken.
+  /// Call this after a write. It returns whether the caller must wake the other side.
   bool reader_needs_waking();
 
   bool has_data() const;
   size_t read_some(std::span<char> room);
-  /// After a read: whether the other side must be woken.
+  /// Call this after a read. It returns whether the caller must wake the other side.
   bool writer_needs_waking();
   /// Says whether the next write has to wake this side. Look at `has_data` after asking for it.
   void ask_for_waking(bool wanted);
@@ -71,10 +71,9 @@ class Ring {
   Descriptor file_;
   Address address_;
 
-  // The writer's.
+  // The writing thread owns the first two counters, and the reading thread the third.
   uint64_t written_ = 0;
   uint64_t known_read_ = 0;
-  // The reader's.
   uint64_t read_ = 0;
 };
 

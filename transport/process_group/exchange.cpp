@@ -7,7 +7,6 @@
 #include <tensorcall/transport/process_group/gloo.h>
 
 namespace tensorcall::detail {
-
 namespace {
 
 struct Posted {

@@ -34,14 +34,15 @@ class Exchange {
 
   using Owner = std::shared_ptr<void>;
 
+  Rank peer() const { return peer_; }
   void send(std::span<char> data, int tag, Owner owner);
   /// What the peer sends may be shorter than `room`. If it is longer, Gloo ends the process.
   void receive(std::span<char> room, int tag, Owner owner = nullptr);
-  /// Starts a send of one byte, and waits for nothing. Once only, and before `interrupt`.
+  /// Starts a send of one byte, and waits for nothing. Call it once, before `interrupt`.
   void signal(int tag);
   /// Fails the transfers under way, and all later ones.
   void interrupt();
-  /// Lets go of all that is the backend's, which must come before the backend's own end.
+  /// Frees the transfers that were kept. It must be called before the backend is destroyed.
   void release() { kept_.clear(); }
 
  private:

@@ -66,9 +66,9 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo(Rendezvous& rendezvous, Duration 
       while_connecting.push_back(withhold_sockets_to(listener));
     }
   }
-  const auto store = c10::make_intrusive<LentStore>(rendezvous.job() + "/gloo");
-  store->lend(rendezvous.store());
-  const auto take_back = c10::make_scope_exit([&] { store->take_back(); });
+  const auto store = c10::make_intrusive<DetachableStore>(rendezvous.job() + "/gloo");
+  store->attach(rendezvous.store());
+  const auto detach = c10::make_scope_exit([&] { store->detach(); });
   c10::intrusive_ptr<c10d::Backend> group =
       c10::make_intrusive<c10d::ProcessGroupGloo>(store, config.rank, config.world_size, options);
   for (const TcpSocket& socket : tcp_sockets()) {

@@ -6,14 +6,14 @@
 
 namespace tensorcall::detail {
 
-/// A connected Gloo group of the rendezvous' members, every one of which must call this.
+/// Connects a Gloo group of the rendezvous' members, every one of which must call this.
 /// `timeout` is that of an operation with none of its own; zero is unlimited.
 c10::intrusive_ptr<c10d::Backend> connect_gloo(Rendezvous& rendezvous, Duration timeout);
 
-/// As good as unlimited for Gloo, which overflows on the largest duration.
+/// This stands for no timeout, since Gloo overflows on the largest duration.
 inline constexpr std::chrono::milliseconds kLongestGlooWait = std::chrono::years(50);
 
-/// One of our timeouts, as Gloo takes it.
+/// Converts one of our timeouts, of which zero is unlimited, into one that Gloo can take.
 std::chrono::milliseconds gloo_timeout(Duration timeout);
 
 }  // namespace tensorcall::detail

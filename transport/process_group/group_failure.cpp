@@ -12,8 +12,8 @@ constexpr int kProbeTag = INT_MAX;
 /// them, and again before it closes its own, which others would take for a further death.
 constexpr auto kSettlingTime = std::chrono::milliseconds(200);
 
-/// Gloo has no call for either half of this. But it refuses a receive on a closed connection, and a
-/// wait that times out closes all the others.
+/// Returns the ranks whose connections have closed, and closes the rest. Gloo has no call for that,
+/// but it refuses a receive on a closed connection, and a wait that times out closes all others.
 std::vector<int> close_gloo(c10d::Backend& group) {
   std::this_thread::sleep_for(kSettlingTime);
   std::vector<int> closed;

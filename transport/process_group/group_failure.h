@@ -13,8 +13,8 @@ struct GroupFailure {
   std::vector<int> lost = {};
 };
 
-/// For a group in which a collective has failed with the text `cause`. Finds out what it can, and
-/// closes the group, so that ranks which wait for this one fail too.
+/// Closes a group in which a collective has failed with the text `cause`, so that ranks which wait
+/// for this one fail too. Returns what the backend shows of the failure.
 GroupFailure abandon_group(c10d::Backend& group, const std::string& cause);
 
 }  // namespace tensorcall::detail

@@ -20,10 +20,10 @@ constexpr uint64_t kMaxBatchBytes = uint64_t{64} << 20U;
 // Heartbeats queue behind a large message, so each of its pieces counts as one.
 constexpr size_t kPieceBytes = size_t{8} << 20U;
 
-enum class Heartbeat : uint8_t { Ping, Pong };
+enum class HeartbeatKind : uint8_t { Ping, Pong };
 
 // After a failure, how long the receiver has to deliver what came before it.
-constexpr std::chrono::seconds kLastWords{1};
+constexpr std::chrono::seconds kTimeToDrain{1};
 
 struct Batch {
   std::vector<Manifest> manifests;
@@ -42,10 +42,10 @@ std::string current_failure() {
 }  // namespace
 
 PeerChannel::PeerChannel(SharedBackend& shared, Rank peer, const TransportConfig& config,
-                         Callbacks callbacks)
+                         Transport::Receiver& receiver)
     : exchange_(shared, peer),
       config_(config),
-      callbacks_(std::move(callbacks)),
+      receiver_(receiver),
       envelope_(std::make_unique_for_overwrite<char[]>(kEnvelopeBytes)) {}
 
 void PeerChannel::start() {
@@ -63,23 +63,23 @@ PeerChannel::~PeerChannel() {
 }
 
 void PeerChannel::send(Message message) {
-  pulse_.note_sent();
+  heartbeat_.note_sent();
   if (const std::scoped_lock lock(mutex_); !closing_) {
     queue_.push_back(std::move(message));
   }
   queued_.notify_one();
 }
 
-void PeerChannel::check_pulse() {
-  const Pulse::Action action = pulse_.tick(config_.heartbeat_timeout);
+void PeerChannel::check_heartbeat() {
+  const Heartbeat::Action action = heartbeat_.tick(config_.heartbeat_timeout);
   std::unique_lock lock(mutex_);
-  if (action == Pulse::Action::GiveUp && !receiver_done_) {
-    cause_ = Pulse::describe_silence(config_.heartbeat_timeout);
+  if (action == Heartbeat::Action::GiveUp && !receiver_done_) {
+    cause_ = Heartbeat::describe_silence(config_.heartbeat_timeout);
     lock.unlock();
     exchange_.interrupt();
-  } else if (action != Pulse::Action::Rest && queue_.empty()) {
+  } else if (action != Heartbeat::Action::None && queue_.empty()) {
     lock.unlock();
-    const auto kind = action == Pulse::Action::Ping ? Heartbeat::Ping : Heartbeat::Pong;
+    const auto kind = action == Heartbeat::Action::Ping ? HeartbeatKind::Ping : HeartbeatKind::Pong;
     send({make_header(ServiceId::Transport, kind)});
   }
 }
@@ -143,7 +143,7 @@ void PeerChannel::send_batch(const std::shared_ptr<std::vector<Message>>& batch,
   for (Message& message : *batch) {
     for (const std::span<char> piece : bulk_of(message, kPieceBytes)) {
       exchange_.send(piece, kDataTag, batch);
-      pulse_.note_heard();  // It has asked for this piece.
+      heartbeat_.note_heard();  // The peer has posted a receive for this piece, so it lives.
     }
   }
 }
@@ -168,7 +168,7 @@ void PeerChannel::keep_receiving() {
   queued_.notify_one();
   ended_.notify_all();
   exchange_.interrupt();
-  callbacks_.on_end(cause);
+  receiver_.on_peer_lost(exchange_.peer(), cause);
 }
 
 bool PeerChannel::receive_batch() {
@@ -178,7 +178,7 @@ bool PeerChannel::receive_batch() {
   if (size > kMaxBatchBytes) {
     Reader::fail("a batch claims " + std::to_string(size) + " bytes");
   }
-  pulse_.note_heard();
+  heartbeat_.note_heard();
   const auto packed = std::make_shared<Bytes>(envelope_.get() + sizeof size,
                                               std::min(size, kEnvelopeBytes - sizeof size));
   if (const size_t received = packed->size(); received < size) {
@@ -191,7 +191,7 @@ bool PeerChannel::receive_batch() {
         make_room(std::move(manifest), *config_.buffers, config_.limits.max_message_bytes));
     for (const std::span<char> piece : bulk_of(*message, kPieceBytes)) {
       exchange_.receive(piece, kDataTag, message);
-      pulse_.note_heard();
+      heartbeat_.note_heard();
     }
     deliver(std::move(*message));
   }
@@ -200,9 +200,9 @@ bool PeerChannel::receive_batch() {
 
 void PeerChannel::deliver(Message message) {
   if (message.header.service != ServiceId::Transport) {
-    callbacks_.on_message(std::move(message));
-  } else if (static_cast<Heartbeat>(message.header.kind) == Heartbeat::Ping) {
-    send({make_header(ServiceId::Transport, Heartbeat::Pong)});
+    receiver_.on_message(exchange_.peer(), std::move(message));
+  } else if (static_cast<HeartbeatKind>(message.header.kind) == HeartbeatKind::Ping) {
+    send({make_header(ServiceId::Transport, HeartbeatKind::Pong)});
   }
 }
 
@@ -217,7 +217,7 @@ void PeerChannel::watch() {
 
 void PeerChannel::give_up(const std::string& cause) {
   std::unique_lock lock(mutex_);
-  if (!ended_.wait_for(lock, kLastWords, [this] { return receiver_done_; })) {
+  if (!ended_.wait_for(lock, kTimeToDrain, [this] { return receiver_done_; })) {
     cause_ = cause;
     lock.unlock();
     exchange_.interrupt();

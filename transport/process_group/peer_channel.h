@@ -2,14 +2,13 @@
 
 #include <condition_variable>
 #include <deque>
-#include <functional>
 #include <mutex>
 #include <string>
 #include <thread>
 
-#include <tensorcall/rpc/connect.h>
 #include <tensorcall/transport/heartbeat.h>
 #include <tensorcall/transport/process_group/exchange.h>
+#include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {
 
@@ -23,13 +22,9 @@ namespace tensorcall::detail {
 /// Any thread may call any method. `mutex_` guards the queue and the flags.
 class PeerChannel {
  public:
-  struct Callbacks {
-    std::function<void(Message)> on_message;
-    /// Comes once, after the last message.
-    std::function<void(const std::string& cause)> on_end;
-  };
-
-  PeerChannel(SharedBackend& shared, Rank peer, const TransportConfig& config, Callbacks callbacks);
+  /// `receiver` hears of the channel's end as a loss: once, after the last message.
+  PeerChannel(SharedBackend& shared, Rank peer, const TransportConfig& config,
+              Transport::Receiver& receiver);
   PeerChannel(const PeerChannel&) = delete;
   PeerChannel& operator=(const PeerChannel&) = delete;
   /// Drops what has not been sent, and joins the threads.
@@ -38,8 +33,8 @@ class PeerChannel {
   /// Starts the threads. Messages can be queued before.
   void start();
   void send(Message message);
-  /// Comes at the interval of the heartbeats, from one thread.
-  void check_pulse();
+  /// One thread calls this at the interval of the heartbeats.
+  void check_heartbeat();
   /// Tells the peer, after what is queued, that nothing more will come.
   void say_goodbye();
   void wait_until_sent(Deadline deadline);
@@ -57,11 +52,11 @@ class PeerChannel {
 
   Exchange exchange_;
   const TransportConfig config_;
-  const Callbacks callbacks_;
+  Transport::Receiver& receiver_;
   // An interrupted receive stays posted, so what it points at is kept.
   std::unique_ptr<char[]> envelope_;
   char watched_byte_ = 0;
-  Pulse pulse_;
+  Heartbeat heartbeat_;
 
   std::mutex mutex_;
   std::condition_variable queued_;

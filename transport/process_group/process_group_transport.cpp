@@ -1,6 +1,7 @@
 #include <atomic>
 #include <future>
 
+#include <ATen/ops/zeros.h>
 #include <c10/util/thread_name.h>
 
 #include <tensorcall/transport/process_group/gloo.h>
@@ -14,7 +15,7 @@ namespace {
 constexpr std::chrono::milliseconds kGoodbyeTime{500};
 
 /// A channel for each peer. `delivery_` makes their threads take turns at the receiver.
-class ProcessGroupTransport final : public Transport {
+class ProcessGroupTransport final : public Transport, private Transport::Receiver {
  public:
   ProcessGroupTransport(c10::intrusive_ptr<c10d::Backend> backend, TransportConfig config)
       : config_(std::move(config)), channels_(backend->getSize()) {
@@ -23,19 +24,19 @@ class ProcessGroupTransport final : public Transport {
 
   ~ProcessGroupTransport() override { close(); }
 
-  void start(Receiver& receiver) override {
+  void start(Transport::Receiver& receiver) override {
     receiver_ = &receiver;
     for (Rank peer = 0; peer < std::ssize(channels_); ++peer) {
       if (peer != shared_.backend->getRank()) {
-        channels_[peer] =
-            std::make_unique<PeerChannel>(shared_, peer, config_, callbacks_for(peer));
+        channels_[peer] = std::make_unique<PeerChannel>(shared_, peer, config_,
+                                                        static_cast<Transport::Receiver&>(*this));
       }
     }
     try {
       const SigpipeBlock block;
-      // Only now, since what arrives on one channel may be sent on through any other.
+      // All channels must exist first, since what arrives on one may be sent on through another.
       for_each_channel([](PeerChannel& channel) { channel.start(); });
-      pulse_thread_ = std::thread([this] { check_pulses(); });
+      heartbeat_thread_ = std::thread([this] { check_heartbeats(); });
     } catch (...) {
       close();
       throw;
@@ -52,9 +53,9 @@ class ProcessGroupTransport final : public Transport {
       const std::scoped_lock lock(delivery_);
       receiver_ = nullptr;
     }
-    if (pulse_thread_.joinable()) {
+    if (heartbeat_thread_.joinable()) {
       closed_.set_value();
-      pulse_thread_.join();
+      heartbeat_thread_.join();
     }
     const Deadline deadline = Clock::now() + kGoodbyeTime;
     for_each_channel([](PeerChannel& channel) { channel.say_goodbye(); });
@@ -69,26 +70,25 @@ class ProcessGroupTransport final : public Transport {
   }
 
  private:
-  void check_pulses() {
+  void check_heartbeats() {
     c10::setThreadName("tensorcall-beat");
     const auto closed = closed_.get_future();
-    const Duration interval = Pulse::interval_for(config_.heartbeat_timeout);
+    const Duration interval = Heartbeat::interval_for(config_.heartbeat_timeout);
     while (closed.wait_for(interval) == std::future_status::timeout) {
-      for_each_channel([](PeerChannel& channel) { channel.check_pulse(); });
+      for_each_channel([](PeerChannel& channel) { channel.check_heartbeat(); });
     }
   }
 
-  PeerChannel::Callbacks callbacks_for(Rank peer) {
-    return {[this, peer](Message message) {
-              if (const std::scoped_lock lock(delivery_); receiver_ != nullptr) {
-                receiver_->on_message(peer, std::move(message));
-              }
-            },
-            [this, peer](const std::string& cause) {
-              if (const std::scoped_lock lock(delivery_); receiver_ != nullptr) {
-                receiver_->on_peer_lost(peer, cause);
-              }
-            }};
+  void on_message(Rank from, Message message) override {
+    if (const std::scoped_lock lock(delivery_); receiver_ != nullptr) {
+      receiver_->on_message(from, std::move(message));
+    }
+  }
+
+  void on_peer_lost(Rank peer, const std::string& cause) override {
+    if (const std::scoped_lock lock(delivery_); receiver_ != nullptr) {
+      receiver_->on_peer_lost(peer, cause);
+    }
   }
 
   template <class Visit>
@@ -103,12 +103,31 @@ class ProcessGroupTransport final : public Transport {
   const TransportConfig config_;
   SharedBackend shared_;
   std::mutex delivery_;
-  Receiver* receiver_ = nullptr;
+  Transport::Receiver* receiver_ = nullptr;
   std::vector<std::unique_ptr<PeerChannel>> channels_;  // Null for this worker.
   std::atomic<uint64_t> messages_ = 0;
   std::promise<void> closed_;
-  std::thread pulse_thread_;
+  std::thread heartbeat_thread_;
 };
+
+/// Returns every rank's text, by rank. None may be longer than a worker's name.
+std::vector<std::string> gather_texts(c10d::Backend& group, const std::string& text,
+                                      Duration timeout) {
+  constexpr int64_t kRoom = kLongestWorkerName + 1;
+  std::vector mine{at::zeros({kRoom}, at::kByte)};
+  text.copy(static_cast<char*>(mine[0].data_ptr()), kRoom);
+  std::vector<std::vector<at::Tensor>> all{at::zeros({group.getSize(), kRoom}, at::kByte).unbind()};
+  c10d::AllgatherOptions options;
+  options.timeout = gloo_timeout(timeout);
+  group.allgather(all, mine, options)->wait();
+
+  std::vector<std::string> texts;
+  for (const at::Tensor& row : all[0]) {
+    const std::string padded(static_cast<const char*>(row.data_ptr()), kRoom);
+    texts.push_back(padded.substr(0, padded.find('\0')));
+  }
+  return texts;
+}
 
 }  // namespace
 
@@ -120,6 +139,21 @@ std::unique_ptr<Transport> make_process_group_transport(c10::intrusive_ptr<c10d:
 std::unique_ptr<Transport> make_gloo_transport(Rendezvous& rendezvous,
                                                const TransportConfig& config) {
   return make_process_group_transport(connect_gloo(rendezvous, Duration::zero()), config);
+}
+
+std::vector<Member> meet_over(c10d::Backend& group, const std::string& name, Duration timeout) {
+  const auto names = gather_texts(group, name, timeout);
+  const auto greetings =
+      gather_texts(group, std::to_string(kWireVersion) + " " + random_nonce(), timeout);
+  std::vector<Member> members;
+  members.reserve(greetings.size());
+  for (const std::string& greeting : greetings) {
+    members.push_back({.name = names[members.size()],
+                       .rank = static_cast<Rank>(members.size()),
+                       .nonce = greeting.substr(greeting.find(' ') + 1),
+                       .version = static_cast<uint32_t>(std::stoul(greeting))});
+  }
+  return members;
 }
 
 }  // namespace tensorcall::detail

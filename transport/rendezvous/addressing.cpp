@@ -39,6 +39,21 @@ std::string own_address(const std::string& host) {
                    join(addresses));
 }
 
+/// Repeats `bind` while it picks a TCP port whose number is taken for UDP.
+template <class Bind>
+auto retry_while_port_is_taken(Bind bind) {
+  constexpr int kMostTries = 100;
+  for (int tries = 1;; ++tries) {
+    try {
+      return bind();
+    } catch (const std::system_error& error) {
+      if (error.code() != std::errc::address_in_use || tries == kMostTries) {
+        throw;
+      }
+    }
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> Addressing::chosen_address() const {
@@ -80,6 +95,25 @@ PortLease::PortLease(const std::string& address, const std::optional<PortRange>&
   }
   throw OverloadedError("every port from " + std::to_string(range->first) + " to " +
                         std::to_string(range->last) + " is taken on " + address);
+}
+
+WorkerSockets open_worker_sockets(const std::string& name, const std::string& address,
+                                  const std::optional<PortRange>& range) {
+  return retry_while_port_is_taken([&] {
+    PortLease lease(address, range);
+    Descriptor listener = listen_on(lease.endpoint);
+    Contact contact{name, local_endpoint(listener), network_identity()};
+    Descriptor status = lease.lock ? std::move(lease.lock) : bind_datagram_socket(contact.endpoint);
+    return WorkerSockets{std::move(listener), std::move(contact), std::move(status)};
+  });
+}
+
+std::pair<Descriptor, Descriptor> bind_port_pair(const std::string& address) {
+  return retry_while_port_is_taken([&] {
+    Descriptor holder = bind_to({address, 0});
+    Descriptor datagrams = bind_datagram_socket(local_endpoint(holder));
+    return std::pair(std::move(holder), std::move(datagrams));
+  });
 }
 
 }  // namespace tensorcall::detail

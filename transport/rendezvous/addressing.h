@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 
 #include <tensorcall/base/socket.h>
 #include <tensorcall/transport/backend.h>
@@ -14,20 +15,41 @@ struct Addressing {
   std::optional<std::string> address = {};
   std::optional<PortRange> port_range = {};
 
-  /// The address that was asked for, if any. Throws a UsageError if this host does not have it.
+  /// Returns the address that was asked for, if any, or throws a UsageError if this host lacks it.
   std::optional<std::string> chosen_address() const;
 };
 
-/// An address of this host that others can reach, for when there is no route to go by.
+/// Returns an address of this host that others can reach, for when there is no route to go by.
 std::string outward_address();
 
 /// A port that is free, and that no other worker on this host picks while this lives.
 struct PortLease {
-  /// Port 0, for the system to pick, if there is no range. If all are taken, an OverloadedError.
+  /// With no range the port is 0, for the system to pick. A full range is an OverloadedError.
   PortLease(const std::string& address, const std::optional<PortRange>& range);
 
   Endpoint endpoint;
   Descriptor lock;
 };
+
+/// How to reach a worker of the TensorPipe backend.
+struct Contact {
+  std::string name;
+  Endpoint endpoint;
+  /// The worker's `network_identity()`, which tells whether it is on this host.
+  std::string network;
+};
+
+/// The sockets that a worker listens on, and the contact that tells its peers of them.
+struct WorkerSockets {
+  Descriptor listener;
+  Contact contact;
+  /// The UDP port of the same number, where the worker is asked for its status.
+  Descriptor status_socket;
+};
+
+WorkerSockets open_worker_sockets(const std::string& name, const std::string& address,
+                                  const std::optional<PortRange>& range);
+/// Binds a TCP port without listening, and the UDP port of its number, for a worker with no links.
+std::pair<Descriptor, Descriptor> bind_port_pair(const std::string& address);
 
 }  // namespace tensorcall::detail

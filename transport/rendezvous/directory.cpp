@@ -25,59 +25,60 @@ bool can_bind(const Endpoint& endpoint) {
 }  // namespace
 
 Directory::Directory(GroupConfig config)
-    : place_(std::move(config)),
-      is_on_stores_host_(!place_.config().store.is_persistent() &&
-                         can_bind({place_.server().address, 0})) {
-  if (const auto trouble = place_.keep_trying([this] { return try_to_sign_up(); })) {
-    place_.time_out(*trouble + "; a group of fixed size takes no newcomer");
+    : store_(std::move(config)),
+      is_on_stores_host_(!store_.config().store.is_persistent() &&
+                         can_bind({store_.server().address, 0})) {
+  if (const auto trouble = store_.retry([this] { return try_to_sign_up(); })) {
+    store_.time_out(*trouble + "; a group of fixed size takes no newcomer");
   }
 }
 
 bool Directory::try_to_sign_up() {
   const StoreLocation& location = config().store;
-  if (place_.is_marked_as_fixed()) {
+  if (store_.is_reserved()) {
     throw UsageError("a dynamic worker cannot join the group of fixed size at " +
                      location.to_string() +
                      (location.is_file() ? "; if that has ended, remove the file" : ""));
   }
-  if (!place_.store()) {
+  if (!store_.client()) {
     open_store();
-    return false;  // The store, too, may be marked.
+    return false;  // The next attempt looks for a fixed group's reservation in the store too.
   }
-  const std::vector<Bytes> jobs = place_.read(MeetingPlace::kDynamicJobKey);
+  const std::vector<Bytes> jobs = store_.read(GroupStore::kDynamicJobKey);
   if (jobs.empty()) {
-    if (location.is_persistent() && place_.saw_other_token()) {
+    if (location.is_persistent() && store_.saw_other_token()) {
       throw UsageError("the group at " + location.to_string() + " has another token" +
                        (location.is_file() ? "; if it has ended, remove the file" : ""));
     }
     if (location.is_persistent() || serves_) {
-      place_.append(MeetingPlace::kDynamicJobKey, random_nonce());
+      store_.append(GroupStore::kDynamicJobKey, random_nonce());
     }
     return false;
   }
   job_ = jobs.front();
-  if (!station_.listener) {
-    station_ = open_station(config(), choose_local_address());
+  if (!sockets_.listener) {
+    sockets_ =
+        open_worker_sockets(config().name, choose_local_address(), config().addressing.port_range);
   }
   read_listings();
   check_reach();
-  self_ = {listings_.empty() ? 0 : listings_.rbegin()->first + 1, choose_rank(), station_.contact,
+  self_ = {listings_.empty() ? 0 : listings_.rbegin()->first + 1, choose_rank(), sockets_.contact,
            random_nonce()};
   if (self_.id >= kMaxRanks) {
     throw OverloadedError("the group at " + location.to_string() + " has had " +
                           std::to_string(kMaxRanks) + " members, which is all that it can");
   }
-  place_.append(kListingsKey, pack(self_));
+  store_.append(kListingsKey, pack(self_));
   read_listings();
-  place_.quicken();
+  store_.reset_backoff();
   const auto claimed = listings_.find(self_.id);
   return claimed != listings_.end() && claimed->second.nonce == self_.nonce;
 }
 
 void Directory::open_store() {
   serves_ = false;
-  if (config().store.is_persistent() || try_connecting(place_.server())) {
-    place_.visit();
+  if (config().store.is_persistent() || try_connecting(store_.server())) {
+    store_.connect();
   } else if (config().rank <= 0) {
     try_to_serve();
   }
@@ -86,7 +87,7 @@ void Directory::open_store() {
 bool Directory::try_to_serve() {
   try {
     if (may_take_over()) {
-      place_.serve();
+      store_.serve();
       serves_ = true;
     }
   } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): another has the port.
@@ -96,7 +97,7 @@ bool Directory::try_to_serve() {
 
 void Directory::read_listings() {
   listings_.clear();
-  for (const Listing& listing : place_.read_as<Listing>(kListingsKey)) {
+  for (const Listing& listing : store_.read_as<Listing>(kListingsKey)) {
     listings_.try_emplace(listing.id, listing).first->second.gone |= listing.gone;
   }
 }
@@ -119,23 +120,23 @@ int Directory::choose_rank() const {
 }
 
 std::string Directory::choose_local_address() const {
-  const std::string& server = place_.server().address;
+  const std::string& server = store_.server().address;
   std::string address;
-  if (const auto& chosen = place_.chosen_address()) {
+  if (const auto& chosen = store_.chosen_address()) {
     address = *chosen;
   } else if (server.empty()) {
     address = "127.0.0.1";
   } else if (!is_loopback(server)) {
     address = local_address_towards(server);
   } else {
-    address = place_.serves_every_interface() ? outward_address() : server;
+    address = store_.serves_every_interface() ? outward_address() : server;
   }
-  place_.require_token_for(address);
+  store_.require_token_for(address);
   return address;
 }
 
 void Directory::check_reach() const {
-  const Contact& mine = station_.contact;
+  const Contact& mine = sockets_.contact;
   for (const auto& [id, listing] : listings_) {
     const Contact& other = listing.contact;
     if (!listing.gone && other.network != mine.network &&
@@ -161,19 +162,19 @@ void Directory::finish_joining(const std::vector<Rank>& gone) {
   try {
     for (const Rank id : gone) {
       listings_.at(id).gone = true;
-      place_.append(kListingsKey, pack(listings_.at(id)));
+      store_.append(kListingsKey, pack(listings_.at(id)));
     }
   } catch (const c10::DistError&) {  // NOLINT(bugprone-empty-catch): it only saves others time.
   }
   if (!serves_) {
-    place_.close();
+    store_.close();
   }
 }
 
 void Directory::add(const Listing& listing) {
   listings_.try_emplace(listing.id, listing);
   if (serves_) {
-    place_.append(kListingsKey, pack(listing));
+    store_.append(kListingsKey, pack(listing));
   }
 }
 
@@ -181,20 +182,20 @@ bool Directory::take_over_if_vacant() {
   if (!may_take_over() || !try_to_serve()) {
     return may_take_over();
   }
-  Rank place_in_line = 0;  // So that two successors in a row do not skip to the same id.
+  Rank position = 0;  // So that two successors in a row do not skip to the same id.
   for (const auto& [id, listing] : listings_) {
-    place_.append(kListingsKey, pack(listing));
-    place_in_line += id <= self_.id && !listing.gone ? 1 : 0;
+    store_.append(kListingsKey, pack(listing));
+    position += id <= self_.id && !listing.gone ? 1 : 0;
   }
-  const Rank skipped = listings_.rbegin()->first + place_in_line * kIdsSkippedByNewStore;
-  place_.append(kListingsKey, pack(Listing{.id = skipped, .rank = -1, .gone = true}));
-  place_.append(MeetingPlace::kDynamicJobKey, job_);  // Last, because newcomers wait for it.
+  const Rank skipped = listings_.rbegin()->first + position * kIdsSkippedByNewStore;
+  store_.append(kListingsKey, pack(Listing{.id = skipped, .rank = -1, .gone = true}));
+  store_.append(GroupStore::kDynamicJobKey, job_);  // Last, because newcomers wait for it.
   return false;
 }
 
 void Directory::close() {
   is_on_stores_host_ = false;
-  place_.close();
+  store_.close();
 }
 
 }  // namespace tensorcall::detail

@@ -4,20 +4,19 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/transport/rendezvous/contact.h>
 #include <tensorcall/transport/rendezvous/group_store.h>
 
 namespace tensorcall::detail {
 
-/// One life of a dynamic group's member.
+/// The record of a dynamic group's member. A worker that joins again gets a new one.
 struct Listing {
   Rank id = 0;
-  /// What its users see.
+  /// The rank that users see, which unlike the id may stay the same when a worker rejoins.
   int rank = 0;
   Contact contact = {};
-  /// Tells apart two workers that ask for one id.
+  /// The nonce tells apart two workers that ask for one id.
   std::string nonce = {};
-  /// Nobody need try to reach it any more.
+  /// This is set once the member is known to have left or died.
   bool gone = false;
 };
 
@@ -31,20 +30,19 @@ class Directory {
   /// Returns once this worker listens, and is listed.
   explicit Directory(GroupConfig config);
 
-  const GroupConfig& config() const { return place_.config(); }
-  Deadline deadline() const { return place_.deadline(); }
+  const GroupConfig& config() const { return store_.config(); }
+  Deadline deadline() const { return store_.deadline(); }
   const std::string& job() const { return job_; }
   const Listing& self() const { return self_; }
-  /// Those listed before, unless they are known to be gone.
+  /// Returns the members that were listed before this one, unless they are known to be gone.
   std::vector<Listing> earlier_members() const;
-  Station take_station() { return std::move(station_); }
+  WorkerSockets take_sockets() { return std::move(sockets_); }
 
-  /// Spares later newcomers the search for these, and lets go of the store unless it is served
-  /// here.
+  /// Lists these members as gone, and closes the store unless this worker serves it.
   void finish_joining(const std::vector<Rank>& gone);
 
-  /// A member that has introduced itself. A store served here lists it, in case it signed up at an
-  /// earlier one.
+  /// Records a member that has introduced itself. A store served here lists it too, in case it
+  /// signed up at an earlier store.
   void add(const Listing& listing);
   /// Serves the store if nobody does. Returns whether that may still become necessary.
   bool take_over_if_vacant();
@@ -61,11 +59,11 @@ class Directory {
   std::string choose_local_address() const;
   void check_reach() const;
 
-  MeetingPlace place_;
+  GroupStore store_;
   bool is_on_stores_host_;
   bool serves_ = false;
   std::string job_;
-  Station station_;
+  WorkerSockets sockets_;
   Listing self_;
   std::map<Rank, Listing> listings_;
 };

@@ -22,7 +22,7 @@ struct GroupConfig {
   std::string name;
   /// In a dynamic group, it may be `kAnyRank`.
   int rank = 0;
-  /// Of a fixed group.
+  /// Only a fixed group has a world size.
   int world_size = 1;
   StoreLocation store = {};
   Duration timeout = {};
@@ -30,8 +30,8 @@ struct GroupConfig {
   bool allow_unauthenticated = false;
   Addressing addressing = {};
   bool dynamic = false;
-  /// See `MeetingPlace::mark_as_fixed`. A group for collectives alone needs no mark.
-  bool marks_place_as_fixed = false;
+  /// See `GroupStore::reserve`. A group for collectives alone reserves nothing.
+  bool reserves_store = false;
 };
 
 }  // namespace tensorcall::detail

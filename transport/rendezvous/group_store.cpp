@@ -32,7 +32,7 @@ std::string address_of_store_host(const std::string& host) {
   return addresses.front();
 }
 
-MeetingPlace::MeetingPlace(GroupConfig config)
+GroupStore::GroupStore(GroupConfig config)
     : config_(std::move(config)),
       signer_(config_.token),
       deadline_(deadline_after(config_.timeout)),
@@ -48,10 +48,10 @@ MeetingPlace::MeetingPlace(GroupConfig config)
   }
 }
 
-MeetingPlace::~MeetingPlace() = default;
+GroupStore::~GroupStore() = default;
 
 // Kubernetes, for one, publishes a name only some time after its pod has started.
-std::string MeetingPlace::wait_for_store_address() const {
+std::string GroupStore::wait_for_store_address() const {
   using namespace std::chrono_literals;
   constexpr Duration kFirstPause = 50ms;
   const std::string& host = config_.store.host;
@@ -69,18 +69,18 @@ std::string MeetingPlace::wait_for_store_address() const {
   }
 }
 
-bool MeetingPlace::may_leave_loopback() const {
+bool GroupStore::may_leave_loopback() const {
   return !config_.token.empty() || config_.allow_unauthenticated;
 }
 
-bool MeetingPlace::serves_every_interface() const {
+bool GroupStore::serves_every_interface() const {
   // A name can mean another address to other hosts. Here it often means 127.0.1.1.
   const std::string& host = config_.store.host;
   return host != server_.address && host != "localhost" && host.find(':') == std::string::npos &&
          may_leave_loopback();
 }
 
-void MeetingPlace::require_token_for(const std::string& address) const {
+void GroupStore::require_token_for(const std::string& address) const {
   if (!is_loopback(address) && !may_leave_loopback()) {
     throw UsageError(
         "this job reaches beyond loopback (" + address +
@@ -89,32 +89,32 @@ void MeetingPlace::require_token_for(const std::string& address) const {
   }
 }
 
-void MeetingPlace::serve() {
+void GroupStore::serve() {
   ServedStore served = serve_store(server_, serves_every_interface());
   store_ = std::move(served.store);
   server_rule_ = std::move(served.rule);
 }
 
-void MeetingPlace::visit() {
+void GroupStore::connect() {
   store_ = config_.store.is_file() ? open_file_store(config_.store.path)
                                    : reach_store(server_, deadline_);
 }
 
-void MeetingPlace::close() {
+void GroupStore::close() {
   store_.reset();
   server_rule_.reset();
 }
 
-Descriptor MeetingPlace::mark_as_fixed() {
+Descriptor GroupStore::reserve() {
   set(kFixedKey, {});
   try {
     return config_.store.is_persistent() ? Descriptor() : bind_datagram_socket(server_);
   } catch (const std::system_error&) {
-    return {};  // Most likely another fixed group has it, which says the same.
+    return {};  // Most likely another fixed group has the port, which reserves it as well.
   }
 }
 
-bool MeetingPlace::is_marked_as_fixed() const {
+bool GroupStore::is_reserved() const {
   try {
     if (!config_.store.is_persistent()) {
       bind_datagram_socket(server_, /*shared=*/true);
@@ -127,20 +127,20 @@ bool MeetingPlace::is_marked_as_fixed() const {
   return store_ && store_->check({kFixedKey});
 }
 
-std::vector<uint8_t> MeetingPlace::sign(const std::string& key, const Bytes& record) const {
+std::vector<uint8_t> GroupStore::sign(const std::string& key, const Bytes& record) const {
   const Bytes bytes = pack(SignedRecord{record, signer_.sign(pack(std::pair(key, record)))});
   return {bytes.begin(), bytes.end()};
 }
 
-void MeetingPlace::append(const std::string& key, const Bytes& record) {
+void GroupStore::append(const std::string& key, const Bytes& record) {
   store_->append(key, sign(key, record));
 }
 
-void MeetingPlace::set(const std::string& key, const Bytes& record) {
+void GroupStore::set(const std::string& key, const Bytes& record) {
   store_->set(key, sign(key, record));
 }
 
-std::vector<Bytes> MeetingPlace::read(const std::string& key) {
+std::vector<Bytes> GroupStore::read(const std::string& key) {
   if (!store_->check({key})) {
     return {};
   }
@@ -156,7 +156,7 @@ std::vector<Bytes> MeetingPlace::read(const std::string& key) {
   return records;
 }
 
-std::optional<std::string> MeetingPlace::keep_trying(c10::function_ref<bool()> attempt) {
+std::optional<std::string> GroupStore::retry(c10::function_ref<bool()> attempt) {
   std::string trouble = "rank 0 did not answer";
   do {
     try {
@@ -171,18 +171,18 @@ std::optional<std::string> MeetingPlace::keep_trying(c10::function_ref<bool()> a
     if (saw_other_token_ && !config_.store.is_persistent()) {
       throw UsageError("rank 0 at " + config_.store.to_string() + " has another token");
     }
-  } while (pause());
+  } while (back_off());
   return trouble;
 }
 
-bool MeetingPlace::pause() {
+bool GroupStore::back_off() {
   using namespace std::chrono_literals;
   pause_ = std::clamp<Duration>(pause_ * 3 / 2, 500us, 25ms);
   std::this_thread::sleep_for(pause_);
   return Clock::now() < deadline_;
 }
 
-void MeetingPlace::time_out(const std::string& reason) const {
+void GroupStore::time_out(const std::string& reason) const {
   throw TimeoutError("start-up at " + config_.store.to_string() + " timed out after " +
                      to_text(config_.timeout) + ": " + reason +
                      (saw_other_token_ ? "; the store has entries made with another token" : ""));

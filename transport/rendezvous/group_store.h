@@ -13,24 +13,24 @@
 
 namespace tensorcall::detail {
 
-/// Throws a UsageError if it has none.
+/// Resolves the name of a store's host, or throws a UsageError.
 std::string address_of_store_host(const std::string& host);
 
 /// A group's store, as lists of records that are signed with the token, and the time that start-up
 /// may take. One thread at a time may use it.
-class MeetingPlace {
+class GroupStore {
  public:
-  /// Has a record once a dynamic group meets here.
+  /// This key has a record once a dynamic group meets here.
   static constexpr const char* kDynamicJobKey = "tensorcall/1/dynamic/job";
 
   /// Checks the addresses, and waits for the store's name to resolve. It opens nothing yet.
-  explicit MeetingPlace(GroupConfig config);
-  MeetingPlace(const MeetingPlace&) = delete;
-  MeetingPlace& operator=(const MeetingPlace&) = delete;
-  ~MeetingPlace();
+  explicit GroupStore(GroupConfig config);
+  GroupStore(const GroupStore&) = delete;
+  GroupStore& operator=(const GroupStore&) = delete;
+  ~GroupStore();
 
   const GroupConfig& config() const { return config_; }
-  /// Empty for a file.
+  /// The endpoint is empty if the store is a file.
   const Endpoint& server() const { return server_; }
   /// The address that the user asked this worker to listen on.
   const std::optional<std::string>& chosen_address() const { return chosen_address_; }
@@ -42,20 +42,20 @@ class MeetingPlace {
   /// Starts the store's server. A port that is taken is a UsageError.
   void serve();
   /// Opens the file, or waits for the server.
-  void visit();
+  void connect();
   void close();
-  /// Null unless it is open.
-  const StorePtr& store() const { return store_; }
+  /// The client is null unless the store is open.
+  const StorePtr& client() const { return store_; }
 
-  /// Tells dynamic workers that a fixed group has this place. A server closes after start-up, so
+  /// Tells dynamic workers that a fixed group has this store. A server closes after start-up, so
   /// the UDP port of the same number stands in for as long as the descriptor is kept.
-  Descriptor mark_as_fixed();
-  bool is_marked_as_fixed() const;
+  Descriptor reserve();
+  bool is_reserved() const;
 
   void append(const std::string& key, const Bytes& record);
   /// Replaces the list by one record.
   void set(const std::string& key, const Bytes& record);
-  /// Leaves out records of another token.
+  /// Returns the key's records, but for those that were signed with another token.
   std::vector<Bytes> read(const std::string& key);
   template <class T>
   std::vector<T> read_as(const std::string& key) {
@@ -69,11 +69,11 @@ class MeetingPlace {
 
   /// Repeats `attempt` until it returns true, and closes the store whenever that fails. Once the
   /// time is up, returns what the trouble was.
-  std::optional<std::string> keep_trying(c10::function_ref<bool()> attempt);
+  std::optional<std::string> retry(c10::function_ref<bool()> attempt);
   /// Sleeps between two looks at the store, longer each time. Returns false once the time is up.
-  bool pause();
+  bool back_off();
   /// Makes the pauses short again.
-  void quicken() { pause_ = {}; }
+  void reset_backoff() { pause_ = {}; }
   Deadline deadline() const { return deadline_; }
   void set_deadline(Deadline deadline) { deadline_ = deadline; }
   [[noreturn]] void time_out(const std::string& reason) const;

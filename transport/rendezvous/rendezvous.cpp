@@ -4,9 +4,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <tensorcall/base/error.h>
-#include <tensorcall/base/socket.h>
 #include <tensorcall/transport/rendezvous/rendezvous.h>
-#include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -15,18 +13,18 @@ using namespace std::chrono_literals;
 
 constexpr const char* kJobKey = "tensorcall/1/job";
 // After a conflict, how long rank 0 lets the others come and hear of it too.
-constexpr auto kCourtesy = 3s;
+constexpr auto kTimeToReportConflict = 3s;
 // Only a rank that died after joining uses this up.
-constexpr auto kLongestFarewell = 15s;
+constexpr auto kLongestLeave = 15s;
 
 struct Contribution {
   Rank rank;
-  /// Or else why it cannot go on.
+  /// If the rank has failed, this is the cause.
   Bytes value;
   bool has_failed = false;
 };
 
-/// What makes this list no group, apart from missing ranks. Empty if nothing does.
+/// Returns why these members cannot be one group, missing ranks aside, or else an empty string.
 std::string find_conflict(const std::vector<Member>& members) {
   std::map<Rank, const Member*> by_rank;
   std::map<std::string, const Member*> by_name;
@@ -73,9 +71,9 @@ void check_no_conflict(const std::vector<Member>& members) {
   }
 }
 
-Rendezvous::Rendezvous(GroupConfig group) : place_(std::move(group)) {
+Rendezvous::Rendezvous(GroupConfig group) : store_(std::move(group)) {
   const Member self{config().name,      config().rank,           config().world_size,
-                    network_identity(), place_.server().address, random_nonce()};
+                    network_identity(), store_.server().address, random_nonce()};
   try {
     if (config().rank == 0) {
       join_as_leader(self);
@@ -84,9 +82,9 @@ Rendezvous::Rendezvous(GroupConfig group) : place_(std::move(group)) {
     }
     check_members();
     together([this] {
-      const auto& chosen = place_.chosen_address();
+      const auto& chosen = store_.chosen_address();
       local_address_ = chosen ? *chosen : choose_local_address();
-      place_.require_token_for(local_address_);
+      store_.require_token_for(local_address_);
     });
   } catch (...) {
     leave();
@@ -99,58 +97,58 @@ Rendezvous::~Rendezvous() {
 }
 
 void Rendezvous::join_as_leader(const Member& self) {
-  config().store.is_persistent() ? place_.visit() : place_.serve();
-  if (config().marks_place_as_fixed) {
-    mark_ = place_.mark_as_fixed();
+  config().store.is_persistent() ? store_.connect() : store_.serve();
+  if (config().reserves_store) {
+    reservation_ = store_.reserve();
   }
   job_ = random_nonce();
-  place_.append(job_ + "/members", pack(self));
-  place_.set(kJobKey, job_);
+  store_.append(job_ + "/members", pack(self));
+  store_.set(kJobKey, job_);
   bool conflict = false;
   do {
-    if (place_.read(kJobKey) != std::vector{job_}) {
+    if (store_.read(kJobKey) != std::vector{job_}) {
       throw UsageError("rank 0 is claimed by another process at " + config().store.to_string());
     }
-    members_ = place_.read_as<Member>(job_ + "/members");
+    members_ = store_.read_as<Member>(job_ + "/members");
     if (!conflict && !find_conflict(members_).empty()) {
       conflict = true;
-      place_.set_deadline(std::min(place_.deadline(), Clock::now() + kCourtesy));
+      store_.set_deadline(std::min(store_.deadline(), Clock::now() + kTimeToReportConflict));
     }
-  } while (std::ssize(members_) < config().world_size && place_.pause());
-  place_.append(job_ + "/roster", pack(members_));
+  } while (std::ssize(members_) < config().world_size && store_.back_off());
+  store_.append(job_ + "/roster", pack(members_));
 }
 
 void Rendezvous::join_as_follower(const Member& self) {
-  const auto trouble = place_.keep_trying([&] {
+  const auto trouble = store_.retry([&] {
     if (!store()) {
-      place_.visit();
+      store_.connect();
     }
     return follow_current_job(self);
   });
   if (trouble) {
-    place_.time_out(
+    store_.time_out(
         store() && !job_.empty()
-            ? missing_ranks(place_.read_as<Member>(job_ + "/members"), config().world_size)
+            ? missing_ranks(store_.read_as<Member>(job_ + "/members"), config().world_size)
             : *trouble);
   }
 }
 
 bool Rendezvous::follow_current_job(const Member& self) {
-  // The roster comes first: rank 0 may already have named the next job.
+  // The final list is read first: rank 0 may already have named the next job.
   if (!job_.empty()) {
-    for (auto& roster : place_.read_as<std::vector<Member>>(job_ + "/roster")) {
-      if (std::ranges::find(roster, self.nonce, &Member::nonce) != roster.end()) {
-        members_ = std::move(roster);
+    for (auto& final_list : store_.read_as<std::vector<Member>>(job_ + "/roster")) {
+      if (std::ranges::find(final_list, self.nonce, &Member::nonce) != final_list.end()) {
+        members_ = std::move(final_list);
         return true;
       }
     }
   }
-  if (const auto jobs = place_.read(kJobKey); !jobs.empty() && jobs.front() != job_) {
+  if (const auto jobs = store_.read(kJobKey); !jobs.empty() && jobs.front() != job_) {
     job_ = jobs.front();
-    place_.append(job_ + "/members", pack(self));
-    place_.quicken();
+    store_.append(job_ + "/members", pack(self));
+    store_.reset_backoff();
   } else if (jobs.empty() && !config().store.is_persistent() &&
-             !place_.read(MeetingPlace::kDynamicJobKey).empty()) {
+             !store_.read(GroupStore::kDynamicJobKey).empty()) {
     throw UsageError("the group at " + config().store.to_string() +
                      " is dynamic: set options.dynamic and no world size, or use another address");
   }
@@ -160,7 +158,7 @@ bool Rendezvous::follow_current_job(const Member& self) {
 void Rendezvous::check_members() {
   check_no_conflict(members_);
   if (std::ssize(members_) < config().world_size) {
-    place_.time_out(missing_ranks(members_, config().world_size));
+    store_.time_out(missing_ranks(members_, config().world_size));
   }
   std::ranges::sort(members_, {}, &Member::rank);
 }
@@ -169,7 +167,7 @@ std::string Rendezvous::choose_local_address() const {
   const Member& self = members_[config().rank];
   if (std::ranges::count(members_, self.network_identity, &Member::network_identity) ==
       config().world_size) {
-    return is_loopback(place_.server().address) ? place_.server().address : "127.0.0.1";
+    return is_loopback(store_.server().address) ? store_.server().address : "127.0.0.1";
   }
   // The way to the store is one that works. On the store's own host, another member shows it.
   const auto is_outside = [](const std::string& address) {
@@ -189,19 +187,19 @@ std::string Rendezvous::next_round() {
 void Rendezvous::report_failure() noexcept {
   try {
     const std::string cause = Failure::thrown(std::current_exception()).message;
-    place_.append(next_round(), pack(Contribution{config().rank, cause, true}));
+    store_.append(next_round(), pack(Contribution{config().rank, cause, true}));
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the store may be the cause.
   }
 }
 
 std::vector<Bytes> Rendezvous::all_gather(const Bytes& mine) {
   const std::string key = next_round();
-  place_.append(key, pack(Contribution{config().rank, mine}));
-  place_.quicken();
+  store_.append(key, pack(Contribution{config().rank, mine}));
+  store_.reset_backoff();
   std::vector<Contribution> contributions;
-  while (std::ssize(contributions = place_.read_as<Contribution>(key)) < config().world_size) {
-    if (!place_.pause()) {
-      place_.time_out(missing_ranks(contributions, config().world_size));
+  while (std::ssize(contributions = store_.read_as<Contribution>(key)) < config().world_size) {
+    if (!store_.back_off()) {
+      store_.time_out(missing_ranks(contributions, config().world_size));
     }
   }
   std::vector<Bytes> values(config().world_size);
@@ -224,17 +222,17 @@ void Rendezvous::leave() noexcept {
     // An append is not acknowledged, so the server's closing cannot fail it.
     if (config().rank != 0) {
       // Staying until the server has gone keeps the next rendezvous on this port from meeting it.
-      const Descriptor witness = try_connecting(place_.server());
+      const Descriptor connection = try_connecting(store_.server());
       store()->append(key, {0});
-      if (witness) {
-        wait_for_hangup(witness, kLongestFarewell);
+      if (connection) {
+        wait_for_hangup(connection, kLongestLeave);
       }
       return;
     }
-    place_.set_deadline(Clock::now() + kLongestFarewell);
-    place_.quicken();
+    store_.set_deadline(Clock::now() + kLongestLeave);
+    store_.reset_backoff();
     store()->append(key, {0});
-    while (store()->get(key).size() < members_.size() && place_.pause()) {
+    while (store()->get(key).size() < members_.size() && store_.back_off()) {
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): whoever is gone has left.
   }

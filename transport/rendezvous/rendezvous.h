@@ -7,13 +7,13 @@
 
 namespace tensorcall::detail {
 
-/// Every version must be able to read this, in order to refuse another.
+/// A fixed group's member. Every version must be able to read this, in order to refuse another.
 struct Member {
   std::string name;
   Rank rank = 0;
   int world_size = 0;
   std::string network_identity = {};
-  /// What the store's host is to this member. Empty for a file.
+  /// The address that the store's host has for this member. It is empty for a file.
   std::string store_address = {};
   std::string nonce = {};
   uint32_t version = kWireVersion;
@@ -26,28 +26,28 @@ void check_no_conflict(const std::vector<Member>& members);
 /// The meeting of a fixed group at its store, used by one thread.
 ///
 /// The store may hold keys of an earlier run. So rank 0 names a fresh job, the others sign up under
-/// that name with a nonce each, and they believe only a roster that shows their nonce.
+/// that name with a nonce each, and they believe only a list of members with their nonce.
 class Rendezvous {
  public:
   /// Returns once all ranks have joined and agree on the group.
   explicit Rendezvous(GroupConfig group);
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
-  /// Where rank 0 serves the store, waits until all have left and it has closed.
+  /// If rank 0 serves the store, this waits until all ranks have left and the store has closed.
   ~Rendezvous();
 
-  const GroupConfig& config() const { return place_.config(); }
+  const GroupConfig& config() const { return store_.config(); }
   const std::string& job() const { return job_; }
-  /// By rank.
+  /// The members are ordered by rank.
   const std::vector<Member>& members() const { return members_; }
-  /// Where this worker should listen: on loopback, unless the group reaches beyond it.
+  /// Returns the address to listen on, which is loopback unless the group reaches beyond it.
   const std::string& local_address() const { return local_address_; }
 
-  const StorePtr& store() const { return place_.store(); }
-  /// See `MeetingPlace::mark_as_fixed`.
-  Descriptor take_mark() { return std::move(mark_); }
+  const StorePtr& store() const { return store_.client(); }
+  /// See `GroupStore::reserve`.
+  Descriptor take_reservation() { return std::move(reservation_); }
 
-  /// Every rank's value, by rank. All ranks must make the same calls.
+  /// Returns every rank's value, by rank. All ranks must make the same calls.
   std::vector<Bytes> all_gather(const Bytes& mine);
   /// Runs a step of start-up. What it throws also ends the others' next `all_gather`.
   template <class Step>
@@ -68,8 +68,8 @@ class Rendezvous {
   void check_members();
   std::string choose_local_address() const;
 
-  MeetingPlace place_;
-  Descriptor mark_;
+  GroupStore store_;
+  Descriptor reservation_;
   std::string job_;
   std::vector<Member> members_;
   std::string local_address_;

@@ -6,7 +6,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <tensorcall/base/error.h>
-#include <tensorcall/base/fork.h>
+#include <tensorcall/base/socket.h>
 #include <tensorcall/transport/rendezvous/store.h>
 
 namespace tensorcall::detail {
@@ -14,7 +14,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// For one operation. The rendezvous polls, so none of them waits for another worker.
+// This limits one operation. The rendezvous polls, so no operation waits for another worker.
 constexpr auto kStoreOperationTimeout = 30s;
 
 c10d::TCPStoreOptions tcp_options(uint16_t port) {

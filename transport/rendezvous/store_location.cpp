@@ -2,10 +2,10 @@
 #include <locale>
 #include <optional>
 
+#include <tensorcall/base/environment.h>
 #include <tensorcall/base/error.h>
-#include <tensorcall/base/hash.h>
-#include <tensorcall/base/setting_text.h>
 #include <tensorcall/base/socket.h>
+#include <tensorcall/base/text.h>
 #include <tensorcall/transport/rendezvous/store_location.h>
 
 namespace tensorcall::detail {

@@ -27,11 +27,11 @@ struct DeviceChannels {
   struct Kind {
     TensorChannel channel;
     Use use;
-    /// May give null, or a channel with no devices, where it cannot work.
+    /// It may return null, or a channel with no devices, where it cannot work.
     std::shared_ptr<tensorpipe::channel::Context> (*create)();
-    /// It knows a peer by its process alone, and would take a second agent there for the first.
+    /// Such a channel knows a peer by its process, and would take a second agent there for it.
     bool serves_one_peer_per_process = false;
-    /// For a channel that opens handles to the sender's memory, which can fail although the
+    /// A channel that opens handles to the sender's memory has these, as that can fail although the
     /// descriptors agree. The sender makes such a handle, and the receiver throws unless it opens.
     std::string (*make_trial_handle)(c10::Device source) = nullptr;
     void (*open_trial_handle)(const std::string& handle, c10::Device target) = nullptr;
@@ -40,7 +40,7 @@ struct DeviceChannels {
   c10::DeviceType type;
   /// TensorPipe's name for the type, which must be libtorch's too.
   std::string type_name;
-  /// The best first. All workers must have the same list.
+  /// The best kind comes first. All workers must have the same list.
   std::vector<Kind> kinds;
   /// A channel queues its copies from or to this memory on the stream.
   tensorpipe::Buffer (*buffer)(void* data, c10::Stream stream);
@@ -53,7 +53,7 @@ using KindSet = std::bitset<8>;
 struct DeviceChannelChoice {
   const DeviceChannels* channels = nullptr;
   KindSet kinds = {};
-  /// Is set when one of them throws.
+  /// This flag is set when one of the channels throws.
   std::shared_ptr<std::atomic<bool>> has_failed = {};
 
   std::vector<const DeviceChannels::Kind*> list() const;
@@ -62,17 +62,17 @@ struct DeviceChannelChoice {
 /// A device's tensors travel in pieces of at most this size, which is that of cuda_ipc's chunks.
 inline constexpr size_t kDevicePieceBytes = size_t{8} << 20U;
 
-/// Memory for one piece, which the current stream may overwrite and nobody reads. TensorPipe cannot
-/// skip a tensor, so one for which the device has no room is read into this, piece by piece.
+/// Returns memory for one piece, which the current stream may overwrite and nobody reads. A pipe
+/// cannot skip a tensor, so one for which the device has no room is read into this, piece by piece.
 /// The first call for a device allocates it, for the life of the process.
 char* discard_buffer(c10::Device device);
 
-/// Only in a build with CUDA.
+/// Only a build with CUDA defines this.
 const DeviceChannels& cuda_channels();
 
-/// Those that agents start with: CUDA's if this build has them, and otherwise null.
+/// Returns the channels that agents start with: CUDA's if this build has them, and otherwise null.
 const DeviceChannels* device_channels();
-/// Gives the agents that start from now on another device's. They must live for ever.
+/// Gives the agents that start from now on another device's channels, which must live for ever.
 void set_device_channels(const DeviceChannels& channels);
 
 }  // namespace tensorcall::detail

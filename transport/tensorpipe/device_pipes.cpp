@@ -10,17 +10,6 @@
 
 namespace tensorcall::detail {
 
-DevicePipes::DevicePipes(const TransportConfig& config, std::string own_name, Pipes::Owner& owner,
-                         Poller& poller, uint64_t first_set, MakePipes make_pipes)
-    : channels_(config.device_channels ? device_channels() : nullptr),
-      takes_those_on_request_(config.cuda_gdr),
-      listed_(config.devices),
-      own_name_(std::move(own_name)),
-      owner_(owner),
-      poller_(poller),
-      first_set_(first_set),
-      make_pipes_(std::move(make_pipes)) {}
-
 bool DevicePipes::carries(Rank to, const Message& message) {
   if (channels_ == nullptr || *has_failed_) {
     return false;
@@ -37,7 +26,7 @@ bool DevicePipes::carries(Rank to, const Message& message) {
       return false;
     }
     if (!std::exchange(peer.asked, true)) {
-      poller_.post([this, to, source, target] { ask(to, source, target); });
+      shared_.poller.post([this, to, source, target] { ask(to, source, target); });
     }
     if (!peer.joined.contains({source.index(), target.index()})) {
       return false;
@@ -46,14 +35,14 @@ bool DevicePipes::carries(Rank to, const Message& message) {
   return peer.pipes != nullptr && peer.pipes->is_open(to);
 }
 
-void DevicePipes::send(Rank to, Parcel parcel) {
-  for (const Blob& blob : parcel.message->blobs) {
+void DevicePipes::send(Rank to, PipeMessage outgoing) {
+  for (const Blob& blob : outgoing.message->blobs) {
     device_bytes_ += blob.is_on_device() ? blob.size : 0;
   }
   std::unique_lock lock(peers_[to].mutex);
   Pipes& pipes = *peers_[to].pipes;
   lock.unlock();
-  pipes.send(to, std::move(parcel));
+  pipes.send(to, std::move(outgoing));
 }
 
 const tensorpipe::channel::Context* DevicePipes::sample_of(size_t kind) {
@@ -64,46 +53,46 @@ const tensorpipe::channel::Context* DevicePipes::sample_of(size_t kind) {
       sample->second = channels_->kinds[kind].create();
     }
   } catch (const std::exception& error) {
-    log_warning(own_name_,
+    log_warning(shared_.self.name,
                 "cannot start " + to_string(channels_->kinds[kind].channel) + ": " + error.what());
   }
   return sample->second && sample->second->isViable() ? sample->second.get() : nullptr;
 }
 
-DevicePipes::Cards DevicePipes::cards_for(const Peer& peer) {
+DevicePipes::ChannelList DevicePipes::channels_for(const Peer& peer) {
   if (channels_ == nullptr || *has_failed_) {
     return {};
   }
-  Cards cards{channels_->type_name, std::vector<Card>(channels_->kinds.size()), {}};
-  for (const c10::Device device : listed_) {
+  ChannelList channels{channels_->type_name, std::vector<Descriptors>(channels_->kinds.size()), {}};
+  for (const c10::Device device : shared_.config.devices) {
     if (device.type() == channels_->type) {
-      cards.listed.insert(with_index(device).index());
+      channels.listed.insert(with_index(device).index());
     }
   }
-  if (cards.listed.empty() && !listed_.empty()) {
+  if (channels.listed.empty() && !shared_.config.devices.empty()) {
     return {};
   }
   for (size_t kind = 0; kind < channels_->kinds.size(); ++kind) {
     using enum DeviceChannels::Use;
     const auto use = channels_->kinds[kind].use;
     if ((use == OnOneHost && !peer.config.nearby) ||
-        (use == OnRequest && !takes_those_on_request_)) {
+        (use == OnRequest && !shared_.config.cuda_gdr)) {
       continue;
     }
     if (const auto* sample = sample_of(kind)) {
       for (const auto& [device, descriptor] : sample->deviceDescriptors()) {
         if (device.type == channels_->type_name) {
-          cards.by_kind[kind][device.index] = descriptor;
+          channels.by_kind[kind][device.index] = descriptor;
         }
       }
     }
   }
-  return cards;
+  return channels;
 }
 
 std::vector<DevicePipes::DeviceIndices> DevicePipes::joined_by(size_t kind, Rank peer,
-                                                               const Cards& mine,
-                                                               const Cards& theirs) try {
+                                                               const ChannelList& mine,
+                                                               const ChannelList& theirs) try {
   std::vector<DeviceIndices> joined;
   if (mine.type_name == theirs.type_name && mine.by_kind.size() == theirs.by_kind.size()) {
     for (const auto& [here, my_descriptor] : mine.by_kind[kind]) {
@@ -122,26 +111,26 @@ std::vector<DevicePipes::DeviceIndices> DevicePipes::joined_by(size_t kind, Rank
   }
   return joined;
 } catch (const std::exception& error) {
-  log_warning(own_name_, to_string(channels_->kinds[kind].channel) +
-                             " cannot reach a peer's device: " + error.what());
+  log_warning(shared_.self.name, to_string(channels_->kinds[kind].channel) +
+                                     " cannot reach a peer's device: " + error.what());
   return {};
 }
 
 void DevicePipes::ask(Rank rank, c10::Device source, c10::Device target) {
-  Question question{cards_for(peers_[rank]), target.index(), {}};
-  for (size_t kind = 0; kind < question.cards.by_kind.size(); ++kind) {
+  Question question{channels_for(peers_[rank]), target.index(), {}};
+  for (size_t kind = 0; kind < question.channels.by_kind.size(); ++kind) {
     const DeviceChannels::Kind& entry = channels_->kinds[kind];
     try {
-      if (entry.make_trial_handle != nullptr && !question.cards.by_kind[kind].empty()) {
+      if (entry.make_trial_handle != nullptr && !question.channels.by_kind[kind].empty()) {
         question.trial_handles[kind] = entry.make_trial_handle(source);
       }
     } catch (const std::exception&) {
-      log_warning(own_name_, "cannot start " + to_string(entry.channel) + ": " +
-                                 Failure::thrown(std::current_exception()).message);
-      question.cards.by_kind[kind].clear();
+      log_warning(shared_.self.name, "cannot start " + to_string(entry.channel) + ": " +
+                                         Failure::thrown(std::current_exception()).message);
+      question.channels.by_kind[kind].clear();
     }
   }
-  owner_.send_on_link(rank, control_message(ControlKind::ChannelQuestion, question));
+  shared_.owner.send_on_link(rank, control_message(ControlKind::ChannelQuestion, question));
 }
 
 bool DevicePipes::is_ready(c10::Device target) const try {
@@ -167,38 +156,38 @@ bool DevicePipes::opens_trial_handle(size_t kind, const Peer& peer, const Questi
   }
   return true;
 } catch (const std::exception&) {
-  log_warning(own_name_, to_string(channels_->kinds[kind].channel) + " cannot open the memory of " +
-                             peer.config.name + ": " +
-                             Failure::thrown(std::current_exception()).message);
+  log_warning(shared_.self.name, to_string(channels_->kinds[kind].channel) +
+                                     " cannot open the memory of " + peer.config.name + ": " +
+                                     Failure::thrown(std::current_exception()).message);
   return false;
 }
 
 void DevicePipes::on_question(Rank from, Bytes body) {
   const auto question = unpack<Question>(std::move(body));
-  std::optional<Cards> mine = cards_for(peers_[from]);
+  std::optional<ChannelList> mine = channels_for(peers_[from]);
   if (!mine->by_kind.empty() &&
       !is_ready({channels_->type, static_cast<c10::DeviceIndex>(question.target)})) {
     mine.reset();
   }
   for (size_t kind = 0; mine && kind < mine->by_kind.size(); ++kind) {
-    if (joined_by(kind, from, *mine, question.cards).empty() ||
+    if (joined_by(kind, from, *mine, question.channels).empty() ||
         !opens_trial_handle(kind, peers_[from], question)) {
       mine->by_kind[kind].clear();
     }
   }
-  owner_.send_on_link(from, control_message(ControlKind::ChannelAnswer, mine));
+  shared_.owner.send_on_link(from, control_message(ControlKind::ChannelAnswer, mine));
 }
 
 void DevicePipes::on_answer(Rank from, Bytes body) {
-  const auto answer = unpack<std::optional<Cards>>(std::move(body));
+  const auto answer = unpack<std::optional<ChannelList>>(std::move(body));
   Peer& peer = peers_[from];
   if (!answer) {
     const std::scoped_lock lock(peer.mutex);
     peer.asked = false;
     return;
   }
-  const Cards& theirs = *answer;
-  const Cards mine = cards_for(peer);
+  const ChannelList& theirs = *answer;
+  const ChannelList mine = channels_for(peer);
   KindSet chosen;
   std::set<DeviceIndices> joined;
   for (size_t kind = 0; kind < mine.by_kind.size(); ++kind) {
@@ -209,8 +198,8 @@ void DevicePipes::on_answer(Rank from, Bytes body) {
     }
   }
   if (chosen.none()) {
-    log_warning(own_name_, "has no channel to the devices of " + peer.config.name +
-                               ", so their tensors go through the host");
+    log_warning(shared_.self.name, "has no channel to the devices of " + peer.config.name +
+                                       ", so their tensors go through the host");
     return;
   }
   Pipes& pipes = pipes_for(from, first_set_ + chosen.to_ulong());
@@ -231,7 +220,8 @@ Pipes& DevicePipes::pipes_for(Rank rank, uint64_t set) {
   }
   std::unique_ptr<Pipes>& pipes = sets_[set];
   if (!pipes) {
-    pipes = make_pipes_(set, {channels_, kinds, has_failed_});
+    pipes =
+        std::make_unique<Pipes>(set, shared_, DeviceChannelChoice{channels_, kinds, has_failed_});
   }
   Pipes::PeerConfig config = peers_[rank].config;
   config.nearby = false;  // What is on the CPU beside a device's tensors goes over the socket.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -10,8 +9,6 @@
 #include <utility>
 #include <vector>
 
-#include <tensorcall/rpc/connect.h>
-#include <tensorcall/transport/tensorpipe/device_channels.h>
 #include <tensorcall/transport/tensorpipe/pipes.h>
 
 namespace tensorcall::detail {
@@ -24,8 +21,8 @@ namespace tensorcall::detail {
 /// where an exception can be caught:
 ///
 ///     sender                                         peer
-///     ChannelQuestion(cards, handles)  -- link ->    strikes out those that do not work for it
-///     does the same                    <- link --    ChannelAnswer(cards)
+///     ChannelQuestion(list, handles)   -- link ->    removes the channels that do not work for it
+///     does the same                    <- link --    ChannelAnswer(list)
 ///
 /// A peer that has yet to start the device in question, or has no memory there for a
 /// `discard_buffer`, answers with nothing. It is asked again with the next tensor.
@@ -38,46 +35,46 @@ namespace tensorcall::detail {
 /// Any thread may call `carries`, `send` and `device_bytes`. All else happens on the poller's loop.
 class DevicePipes {
  public:
-  using MakePipes = std::function<std::unique_ptr<Pipes>(uint64_t set, DeviceChannelChoice)>;
-
   /// The numbers of its sets start at `first_set`.
-  DevicePipes(const TransportConfig& config, std::string own_name, Pipes::Owner& owner,
-              Poller& poller, uint64_t first_set, MakePipes make_pipes);
+  DevicePipes(uint64_t first_set, const Pipes::Shared& shared)
+      : first_set_(first_set),
+        shared_(shared),
+        channels_(shared.config.device_channels ? device_channels() : nullptr) {}
 
   void add_peer(Rank rank, Pipes::PeerConfig config) { peers_[rank].config = std::move(config); }
   /// Whether each blob that is on a device has a channel to its target.
   bool carries(Rank to, const Message& message);
-  /// For a message that it carries.
-  void send(Rank to, Parcel parcel);
-  /// The bytes that it has sent from devices.
+  /// `carries` must have returned true for the message.
+  void send(Rank to, PipeMessage outgoing);
+  /// Returns the bytes that have been sent from devices.
   uint64_t device_bytes() const { return device_bytes_; }
 
   void on_question(Rank from, Bytes body);
   void on_answer(Rank from, Bytes body);
-  /// The set that a peer's request or offer names.
+  /// Returns the set of pipes that a peer's request or offer names.
   Pipes& pipes_for(Rank rank, uint64_t set);
   void on_tick();
   void drop(Rank rank);
-  /// After the loop has stopped.
+  /// Call this only after the loop has stopped.
   void close();
 
  private:
   using DeviceIndices = std::pair<int32_t, int32_t>;
   /// What a kind of channel says of each device, by its index.
-  using Card = std::map<int32_t, std::string>;
-  struct Cards {
+  using Descriptors = std::map<int32_t, std::string>;
+  struct ChannelList {
     std::string type_name;
-    /// One for each kind. That of a kind that is not to be used is empty.
-    std::vector<Card> by_kind;
-    /// The devices that may be sent to. Empty allows all.
+    /// Each kind has an entry, which is empty if the kind is not to be used.
+    std::vector<Descriptors> by_kind;
+    /// The devices that may be sent to. An empty set allows all.
     std::set<int32_t> listed;
   };
 
   struct Question {
-    Cards cards;
-    /// Where the tensor goes that has led to the question.
+    ChannelList channels;
+    /// The peer's device for the tensor that has led to the question.
     int32_t target;
-    /// By kind, for those that make one.
+    /// A handle for each kind of channel that makes one.
     std::map<size_t, std::string> trial_handles;
   };
 
@@ -86,7 +83,7 @@ class DevicePipes {
 
     std::mutex mutex;  // Guards the rest.
     bool asked = false;
-    /// Each a device here and one there.
+    /// The pairs of a device here and one on the peer that a channel connects.
     std::set<DeviceIndices> joined;
     Pipes* pipes = nullptr;
   };
@@ -95,24 +92,19 @@ class DevicePipes {
   /// Whether this worker can take tensors on that device through a channel.
   bool is_ready(c10::Device target) const;
   bool opens_trial_handle(size_t kind, const Peer& peer, const Question& question) const;
-  Cards cards_for(const Peer& peer);
-  /// Starts the channel on first use. Null if it cannot work.
+  ChannelList channels_for(const Peer& peer);
+  /// Starts the channel on first use. Returns null if it cannot work.
   const tensorpipe::channel::Context* sample_of(size_t kind);
-  std::vector<DeviceIndices> joined_by(size_t kind, Rank peer, const Cards& mine,
-                                       const Cards& theirs);
+  std::vector<DeviceIndices> joined_by(size_t kind, Rank peer, const ChannelList& mine,
+                                       const ChannelList& theirs);
 
-  const DeviceChannels* const channels_;
-  const bool takes_those_on_request_;
-  const std::vector<c10::Device> listed_;
-  const std::string own_name_;
-  Pipes::Owner& owner_;
-  Poller& poller_;
   const uint64_t first_set_;
-  const MakePipes make_pipes_;
+  const Pipes::Shared& shared_;
+  const DeviceChannels* const channels_;
   /// A channel of each kind that was tried, only to be asked about devices.
   std::map<size_t, std::shared_ptr<tensorpipe::channel::Context>> samples_;
-  /// For the kinds that serve one peer in each process.
-  std::map<std::pair<size_t, Card>, Rank> first_to_show_;
+  /// A kind that serves one peer in each process goes to the first peer to show its descriptors.
+  std::map<std::pair<size_t, Descriptors>, Rank> first_to_show_;
   std::map<uint64_t, std::unique_ptr<Pipes>> sets_;
   PeerTable<Peer> peers_;
   std::atomic<uint64_t> device_bytes_ = 0;

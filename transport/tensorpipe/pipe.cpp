@@ -4,7 +4,6 @@
 #include <tensorpipe/tensorpipe.h>
 
 #include <tensorcall/base/error.h>
-#include <tensorcall/transport/bulk/manifest.h>
 #include <tensorcall/transport/tensorpipe/guarded_channel.h>
 #include <tensorcall/transport/tensorpipe/pipe.h>
 #include <tensorcall/wire/pack.h>
@@ -14,7 +13,7 @@ namespace tensorcall::detail {
 struct Pipe::Piece {
   tensorpipe::Buffer buffer;
   size_t size;
-  /// On the receiver.
+  /// The receiver's device for the piece.
   tensorpipe::Device target;
 };
 
@@ -26,9 +25,9 @@ Pipe::Pipe(std::shared_ptr<tensorpipe::Pipe> pipe, std::shared_ptr<BufferPool> b
       devices_(devices),
       callbacks_(std::move(callbacks)) {}
 
-std::vector<Pipe::Piece> Pipe::pieces_of(Message& message, Parcel::Part part) const {
+std::vector<Pipe::Piece> Pipe::pieces_of(Message& message, PipeMessage::Part part) const {
   std::vector<Piece> pieces;
-  for (const std::span<char> piece : Parcel::pieces_of(message, part)) {
+  for (const std::span<char> piece : PipeMessage::pieces_of(message, part)) {
     pieces.push_back(
         {tensorpipe::CpuBuffer{piece.data()}, piece.size(), {tensorpipe::kCpuDeviceType, 0}});
   }
@@ -48,39 +47,39 @@ std::vector<Pipe::Piece> Pipe::pieces_of(Message& message, Parcel::Part part) co
   return pieces;
 }
 
-void Pipe::write(const Parcel& parcel) {
-  Message& message = *parcel.message;
+void Pipe::write(const PipeMessage& outgoing) {
+  Message& message = *outgoing.message;
   const Fence fence = devices_ != nullptr ? message.fence : Fence();
   const c10::MultiStreamGuard aside(side_streams(fence.devices()));
   fence.wait();  // It has passed, but the allocator must learn which streams read the blobs.
-  tensorpipe::Message outgoing;
-  outgoing.metadata = pack(parcel.label);
-  for (const Piece& piece : pieces_of(message, parcel.label.part)) {
+  tensorpipe::Message native;
+  native.metadata = pack(outgoing.metadata);
+  for (const Piece& piece : pieces_of(message, outgoing.metadata.part)) {
     // Naming the target device saves a round trip.
-    outgoing.tensors.push_back({piece.buffer, piece.size, piece.target, {}});
+    native.tensors.push_back({piece.buffer, piece.size, piece.target, {}});
   }
   // TensorPipe borrows the memory until it calls back, and a device's until the copy that it has
   // queued by then is done. A failed write fails the pipe, which the read that is always armed
   // reports.
-  pipe_->write(std::move(outgoing),
-               [self = shared_from_this(), held = parcel.message](const tensorpipe::Error& error) {
-                 if (error) {
-                   self->failed_writes_.push_back(held);
-                 }
-               });
+  pipe_->write(std::move(native), [self = shared_from_this(),
+                                   held = outgoing.message](const tensorpipe::Error& error) {
+    if (error) {
+      self->failed_writes_.push_back(held);
+    }
+  });
 }
 
 void Pipe::start_reading() {
   pipe_->readDescriptor([self = shared_from_this()](const tensorpipe::Error& error,
                                                     const tensorpipe::Descriptor& descriptor) {
     if (error) {
-      self->fail(error.what());
+      self->callbacks_.on_failure(self, error.what());
       return;
     }
     try {
       self->read(descriptor);
     } catch (const std::exception& refusal) {
-      self->fail(refusal.what());
+      self->callbacks_.on_failure(self, refusal.what());
     }
   });
 }
@@ -98,20 +97,22 @@ void Pipe::prepare(const std::vector<c10::Device>& devices) {
 }
 
 void Pipe::read(const tensorpipe::Descriptor& descriptor) {
-  auto label = unpack<Parcel::Label>(descriptor.metadata);
-  const std::vector<c10::Device> devices = devices_of(label.manifest);
+  auto metadata = unpack<PipeMessage::Metadata>(descriptor.metadata);
+  const std::vector<c10::Device> devices = devices_of(metadata.manifest);
   prepare(devices);
   const c10::MultiStreamGuard aside(streams_);
   const bool is_first = std::exchange(first_message_, false);
   const auto room = [&] {
-    return make_room(std::move(label.manifest), *buffers_, is_first ? 0 : limits_.max_message_bytes,
-                     devices);
+    return make_room(std::move(metadata.manifest), *buffers_,
+                     is_first ? 0 : limits_.max_message_bytes, devices);
   };
-  const bool is_whole = is_first || devices_ != nullptr || label.part == Parcel::Part::Whole;
-  const std::shared_ptr<Arrival> arrival = is_whole ? std::shared_ptr<Arrival>(new Arrival{room()})
-                                                    : callbacks_.meet(label.serial, room);
+  const bool is_whole =
+      is_first || devices_ != nullptr || metadata.part == PipeMessage::Part::Whole;
+  const std::shared_ptr<IncomingMessage> incoming =
+      is_whole ? std::shared_ptr<IncomingMessage>(new IncomingMessage{room()})
+               : callbacks_.reassemble(metadata.serial, room);
 
-  const std::vector<Piece> pieces = pieces_of(arrival->message, label.part);
+  const std::vector<Piece> pieces = pieces_of(incoming->message, metadata.part);
   const auto fits = [](const Piece& piece, const tensorpipe::Descriptor::Tensor& sent) {
     return sent.length == piece.size && sent.targetDevice == piece.target &&
            sent.sourceDevice.type == piece.target.type;
@@ -123,23 +124,19 @@ void Pipe::read(const tensorpipe::Descriptor& descriptor) {
   for (const Piece& piece : pieces) {
     allocation.tensors.push_back({piece.buffer});
   }
-  pipe_->read(std::move(allocation), [self = shared_from_this(), ticket = label.ticket, arrival,
-                                      streams = streams_](const tensorpipe::Error& error) {
-    if (!error && --arrival->missing_parts == 0) {
-      {
-        // The copies to a device are only queued by now.
-        const c10::MultiStreamGuard copying(streams);
-        arrival->message.fence = Fence({}, arrival->message.device_storages());
-      }
-      self->callbacks_.on_message(self, ticket, std::move(arrival->message));
-    }
-  });
+  pipe_->read(std::move(allocation),
+              [self = shared_from_this(), placeholder = metadata.placeholder, incoming,
+               streams = streams_](const tensorpipe::Error& error) {
+                if (!error && --incoming->missing_parts == 0) {
+                  {
+                    // The copies to a device are only queued by now.
+                    const c10::MultiStreamGuard copying(streams);
+                    incoming->message.fence = Fence({}, incoming->message.device_storages());
+                  }
+                  self->callbacks_.on_message(self, placeholder, std::move(incoming->message));
+                }
+              });
   start_reading();
-}
-
-void Pipe::fail(std::string cause) {
-  // The owner closes it. Any sooner, and the peer's reaction could be taken for the cause.
-  callbacks_.on_failure(shared_from_this(), std::move(cause));
 }
 
 void Pipe::close() {

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include <tensorcall/transport/bulk/memory_probe.h>
+#include <tensorcall/transport/bulk/direct_reads.h>
 #include <tensorcall/transport/rendezvous/addressing.h>
 #include <tensorcall/transport/tensorpipe/device_channels.h>
 
@@ -17,36 +17,28 @@ class Pipe;
 
 namespace tensorcall::detail {
 
-/// How a pipe moves its tensors.
-enum class Channel : uint8_t {
-  /// Over a socket.
-  Basic,
-  /// By one copy straight out of the sender's memory.
-  CrossMemory,
-};
-
 /// Makes TensorPipe's pipes and listeners, from one thread at a time.
 ///
 /// TensorPipe picks channels by context, and never falls back from one that fails. So there is a
-/// context for each channel, started on first use.
+/// context for each of `Basic` and `Cma`, started on first use.
 class PipeFactory {
  public:
   PipeFactory(std::string address, std::optional<PortRange> ports, DeviceChannelChoice for_devices);
 
   const DeviceChannelChoice& for_devices() const { return for_devices_; }
 
-  /// Succeeds for as long as `marker` is unchanged. Also prepares this process for being read.
+  /// Returns a probe that succeeds while `marker` is unchanged, and lets peers read this process.
   MemoryProbe probe(const std::string& marker);
   /// Both throw an OverloadedError if there is no free port, or too few descriptors for this pipe
   /// and the `unfinished` ones, which are yet to open some of theirs.
-  std::shared_ptr<tensorpipe::Listener> listen(Channel channel, size_t unfinished);
-  std::shared_ptr<tensorpipe::Pipe> connect(Channel channel, const Endpoint& endpoint,
+  std::shared_ptr<tensorpipe::Listener> listen(TensorChannel channel, size_t unfinished);
+  std::shared_ptr<tensorpipe::Pipe> connect(TensorChannel channel, const Endpoint& endpoint,
                                             size_t unfinished);
   /// Returns once every callback has fired.
   void close();
 
  private:
-  tensorpipe::Context& context(Channel channel);
+  tensorpipe::Context& context(TensorChannel channel);
 
   const std::string address_;
   const std::optional<PortRange> ports_;

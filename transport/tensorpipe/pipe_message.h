@@ -17,25 +17,25 @@ namespace tensorcall::detail {
 ///
 /// A TensorPipe context copies on one thread, and one core cannot fill the memory bus. So on one
 /// host a very large message goes in halves, through the pipes of two contexts.
-struct Parcel {
+struct PipeMessage {
   enum class Part : uint8_t { Whole, FirstHalf, SecondHalf };
 
-  struct Label {
-    /// See `Resequencer`.
-    uint64_t ticket;
-    /// The same for two halves, and for no other parcel of their sender.
+  struct Metadata {
+    /// The id of the placeholder that keeps the message's place in its lane, or 0. See Resequencer.
+    uint64_t placeholder;
+    /// Two halves share a serial, which no other message of their sender has.
     uint64_t serial;
     Part part;
     Manifest manifest;
   };
 
-  static Parcel whole(uint64_t ticket, Message message) {
-    Label label{ticket, 0, Part::Whole, take_manifest(message)};
-    return {std::move(label), std::make_shared<Message>(std::move(message))};
+  static PipeMessage whole(uint64_t placeholder, Message message) {
+    Metadata metadata{placeholder, 0, Part::Whole, take_manifest(message)};
+    return {std::move(metadata), std::make_shared<Message>(std::move(message))};
   }
 
-  Parcel half(uint64_t serial, Part part) const {
-    return {{label.ticket, serial, part, label.manifest}, message};
+  PipeMessage half(uint64_t serial, Part part) const {
+    return {{metadata.placeholder, serial, part, metadata.manifest}, message};
   }
 
   static std::vector<std::span<char>> pieces_of(Message& message, Part part) {
@@ -48,23 +48,23 @@ struct Parcel {
     return pieces;
   }
 
-  Label label;
+  Metadata metadata;
   std::shared_ptr<Message> message;
 };
 
 /// A message that pipes are filling in.
-struct Arrival {
+struct IncomingMessage {
   Message message;
   std::atomic<int> missing_parts = 1;
 };
 
 /// Lets the two halves of a message find the same memory. Any thread may call any method.
-class Arrivals {
+class Reassembler {
  public:
   /// `make_room` is called for the first half that comes. Throws if the sender has been dropped,
   /// since the other half would never come to claim the memory.
-  std::shared_ptr<Arrival> meet(Rank from, uint64_t serial,
-                                c10::function_ref<Message()> make_room) {
+  std::shared_ptr<IncomingMessage> reassemble(Rank from, uint64_t serial,
+                                              c10::function_ref<Message()> make_room) {
     const std::scoped_lock lock(mutex_);
     if (dropped_.contains(from)) {
       throw PeerLostError("it was given up before its tensors came");
@@ -72,8 +72,8 @@ class Arrivals {
     if (auto first = awaiting_second_half_.extract({from, serial})) {
       return std::move(first.mapped());
     }
-    const std::shared_ptr<Arrival> arrival(new Arrival{make_room(), 2});
-    return awaiting_second_half_[{from, serial}] = arrival;
+    const std::shared_ptr<IncomingMessage> incoming(new IncomingMessage{make_room(), 2});
+    return awaiting_second_half_[{from, serial}] = incoming;
   }
 
   void drop(Rank peer) {
@@ -92,7 +92,7 @@ class Arrivals {
  private:
   std::mutex mutex_;
   std::set<Rank> dropped_;
-  std::map<std::pair<Rank, uint64_t>, std::shared_ptr<Arrival>> awaiting_second_half_;
+  std::map<std::pair<Rank, uint64_t>, std::shared_ptr<IncomingMessage>> awaiting_second_half_;
 };
 
 }  // namespace tensorcall::detail

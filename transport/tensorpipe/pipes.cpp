@@ -16,7 +16,7 @@ constexpr int kMaxPipeRequests = 4;
 constexpr std::chrono::seconds kOfferLife{10};
 constexpr std::chrono::seconds kLongestWaitForPort{30};
 
-// Each carries a probe if its sender wants the cross-memory channel.
+// A request or an offer carries a probe if its sender wants the cross-memory channel.
 
 struct PipeRequest {
   std::string nonce;
@@ -29,32 +29,20 @@ struct PipeOffer {
   std::optional<MemoryProbe> probe;
 };
 
-Channel channel_for(const PipeOffer& offer) {
-  return offer.probe ? Channel::CrossMemory : Channel::Basic;
+TensorChannel channel_for(const PipeOffer& offer) {
+  return offer.probe ? TensorChannel::Cma : TensorChannel::Basic;
 }
 
 }  // namespace
 
-Pipes::Pipes(uint64_t set, Owner& owner, Poller& poller, Arrivals& arrivals,
-             std::shared_ptr<BufferPool> buffers, const Limits& limits, const Contact& self,
-             std::optional<PortRange> ports, DeviceChannelChoice for_devices)
-    : set_(set),
-      owner_(owner),
-      poller_(poller),
-      arrivals_(arrivals),
-      buffers_(std::move(buffers)),
-      limits_(limits),
-      own_name_(self.name),
-      factory_(self.endpoint.address, ports, std::move(for_devices)) {}
-
-void Pipes::send(Rank to, Parcel parcel) {
+void Pipes::send(Rank to, PipeMessage message) {
   Peer& peer = peers_[to];
   std::unique_lock lock(peer.mutex);
   if (const std::shared_ptr<Pipe> pipe = peer.outgoing) {
     lock.unlock();
-    pipe->write(parcel);
+    pipe->write(message);
   } else if (!peer.dropped) {
-    peer.backlog.push_back(std::move(parcel));
+    peer.backlog.push_back(std::move(message));
     lock.unlock();
     open(to);
   }
@@ -73,13 +61,13 @@ bool Pipes::is_open(Rank to) {
 }
 
 void Pipes::post(Rank rank, std::function<void()> step) {
-  poller_.post([this, rank, step = std::move(step)] {
+  shared_.poller.post([this, rank, step = std::move(step)] {
     try {
       if (!peers_[rank].dropped) {
         step();
       }
     } catch (const std::exception& error) {
-      owner_.on_pipe_failed(rank, error.what());
+      shared_.owner.on_pipe_failed(rank, error.what());
     }
   });
 }
@@ -103,12 +91,12 @@ void Pipes::request(Rank rank) {
   if (peer.config.nearby) {
     request.probe = probe_for(peer);
   }
-  owner_.send_on_link(rank, control_message(ControlKind::PipeRequest, request, set_));
+  shared_.owner.send_on_link(rank, control_message(ControlKind::PipeRequest, request, set_));
 }
 
 void Pipes::on_request(Rank from, Bytes body) {
   peers_[from].postponed = std::move(body);
-  peers_[from].patience = Clock::now() + kLongestWaitForPort;
+  peers_[from].postponed_until = Clock::now() + kLongestWaitForPort;
   offer(from);
 }
 
@@ -128,7 +116,7 @@ void Pipes::offer(Rank rank) {
     peer.offered = {request.nonce, factory_.listen(channel_for(offer), attempts_under_way()),
                     nullptr, Clock::now() + kOfferLife, offer.probe ? request.probe : std::nullopt};
   } catch (const OverloadedError&) {
-    if (Clock::now() < peer.patience) {
+    if (Clock::now() < peer.postponed_until) {
       return;  // Other attempts hold the ports or descriptors, and only for a moment.
     }
     throw;
@@ -136,7 +124,7 @@ void Pipes::offer(Rank rank) {
   peer.postponed.clear();
   offer.port = port_of(*peer.offered.listener);
   accept(rank);
-  owner_.send_on_link(rank, control_message(ControlKind::PipeOffer, offer, set_));
+  shared_.owner.send_on_link(rank, control_message(ControlKind::PipeOffer, offer, set_));
 }
 
 void Pipes::offer_postponed() {
@@ -202,35 +190,36 @@ void Pipes::on_offer(Rank from, Bytes body) {
   peer.requested.pipe =
       adopt(from, factory_.connect(channel_for(offer), {peer.config.address, offer.port},
                                    attempts_under_way()));
-  peer.requested.pipe->write(Parcel::whole(0, {{}, offer.nonce}));
+  peer.requested.pipe->write(PipeMessage::whole(0, {{}, offer.nonce}));
 }
 
 void Pipes::give_up_cross_memory(Peer& peer) const {
   peer.config.nearby = false;
-  log_warning(own_name_, "cannot read the memory of " + peer.config.name +
-                             ", so large tensors go over a socket");
+  log_warning(shared_.self.name, "cannot read the memory of " + peer.config.name +
+                                     ", so large tensors go over a socket");
 }
 
 std::shared_ptr<Pipe> Pipes::adopt(Rank rank, std::shared_ptr<tensorpipe::Pipe> pipe) {
   Pipe::Callbacks callbacks{
-      [this, rank](const std::shared_ptr<Pipe>& source, uint64_t ticket, Message message) {
-        post(rank, [this, rank, source, ticket, message = std::move(message)]() mutable {
-          on_message(rank, source, ticket, std::move(message));
+      [this, rank](const std::shared_ptr<Pipe>& source, uint64_t placeholder, Message message) {
+        post(rank, [this, rank, source, placeholder, message = std::move(message)]() mutable {
+          on_message(rank, source, placeholder, std::move(message));
         });
       },
       [this, rank](const std::shared_ptr<Pipe>& source, const std::string& cause) {
         post(rank, [this, rank, source, cause] { on_failure(rank, source, cause); });
       },
       [this, rank](uint64_t serial, c10::function_ref<Message()> make_room) {
-        return arrivals_.meet(rank, serial, make_room);
+        return shared_.reassembler.reassemble(rank, serial, make_room);
       }};
-  auto adopted = std::make_shared<Pipe>(std::move(pipe), buffers_, limits_,
-                                        factory_.for_devices().channels, std::move(callbacks));
+  auto adopted =
+      std::make_shared<Pipe>(std::move(pipe), shared_.config.buffers, shared_.config.limits,
+                             factory_.for_devices().channels, std::move(callbacks));
   adopted->start_reading();
   return adopted;
 }
 
-void Pipes::on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ticket,
+void Pipes::on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t placeholder,
                        Message message) {
   Peer& peer = peers_[rank];
   if (const auto known = peer.established.find(pipe); known != peer.established.end()) {
@@ -238,9 +227,9 @@ void Pipes::on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ti
         probe && !bulk_of(message).empty() && !probe->succeeds()) {
       throw_sender_gone();
     }
-    owner_.on_pipe_message(rank, ticket, std::move(message));
+    shared_.owner.on_pipe_message(rank, placeholder, std::move(message));
   } else if (pipe == peer.offered.pipe && message.body == peer.offered.nonce) {
-    pipe->write(Parcel::whole(0, std::move(message)));
+    pipe->write(PipeMessage::whole(0, std::move(message)));
     establish(rank, peer.offered);
     offer_postponed();
   } else if (pipe == peer.requested.pipe && message.body == peer.requested.nonce) {
@@ -264,8 +253,9 @@ void Pipes::on_failure(Rank rank, const std::shared_ptr<Pipe>& pipe, const std::
 void Pipes::establish(Rank rank, Attempt& attempt) {
   Peer& peer = peers_[rank];
   const auto announce = [&](TensorChannel opened) {
-    log_debug(own_name_, "opened a " + to_string(opened) + " pipe with " + peer.config.name);
-    owner_.on_pipe_open(rank, opened);
+    log_debug(shared_.self.name,
+              "opened a " + to_string(opened) + " pipe with " + peer.config.name);
+    shared_.owner.on_pipe_open(rank, opened);
   };
   announce(attempt.probe ? TensorChannel::Cma : TensorChannel::Basic);
   for (const DeviceChannels::Kind* kind : factory_.for_devices().list()) {
@@ -282,8 +272,8 @@ void Pipes::establish(Rank rank, Attempt& attempt) {
       peer.outgoing = pipe;
     }
     lock.unlock();
-    for (const Parcel& parcel : backlog) {
-      pipe->write(parcel);
+    for (const PipeMessage& message : backlog) {
+      pipe->write(message);
     }
   }
 }

@@ -6,13 +6,11 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/base/time.h>
 #include <tensorcall/transport/link/poller.h>
-#include <tensorcall/transport/path.h>
 #include <tensorcall/transport/peer_table.h>
-#include <tensorcall/transport/rendezvous/contact.h>
 #include <tensorcall/transport/tensorpipe/pipe.h>
 #include <tensorcall/transport/tensorpipe/pipe_factory.h>
+#include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {
 
@@ -39,8 +37,8 @@ class Pipes {
    public:
     virtual ~Owner() = default;
     virtual void send_on_link(Rank to, const Message& message) = 0;
-    virtual void on_pipe_message(Rank from, uint64_t ticket, Message message) = 0;
-    /// Over `Cma`, each side has shown that it can read the other's memory.
+    virtual void on_pipe_message(Rank from, uint64_t placeholder, Message message) = 0;
+    /// If the channel is `Cma`, each side has shown that it can read the other's memory.
     virtual void on_pipe_open(Rank peer, TensorChannel channel) = 0;
     virtual void on_pipe_failed(Rank peer, const std::string& cause) = 0;
   };
@@ -48,18 +46,29 @@ class Pipes {
   struct PeerConfig {
     std::string name;
     std::string address;
-    /// Whether reading its memory directly is worth a try.
+    /// Whether the peer seems to be on this host, so that reading its memory is worth a try.
     bool nearby = false;
   };
 
+  /// What all sets of one worker have in common.
+  struct Shared {
+    Owner& owner;
+    Poller& poller;
+    Reassembler& reassembler;
+    const TransportConfig& config;
+    Contact self;
+    std::optional<PortRange> ports;
+  };
+
   /// A worker can have several sets, each with TensorPipe contexts of its own. Their requests and
-  /// offers bear `set` as their id.
-  Pipes(uint64_t set, Owner& owner, Poller& poller, Arrivals& arrivals,
-        std::shared_ptr<BufferPool> buffers, const Limits& limits, const Contact& self,
-        std::optional<PortRange> ports, DeviceChannelChoice for_devices = {});
+  /// offers bear `set` as their id. `shared` must outlive the set.
+  Pipes(uint64_t set, const Shared& shared, DeviceChannelChoice for_devices = {})
+      : set_(set),
+        shared_(shared),
+        factory_(shared.self.endpoint.address, shared.ports, std::move(for_devices)) {}
 
   void add_peer(Rank rank, PeerConfig config) { peers_[rank].config = std::move(config); }
-  void send(Rank to, Parcel parcel);
+  void send(Rank to, PipeMessage message);
   /// Makes a pipe ahead of the first `send`.
   void open(Rank to);
   /// Whether a `send` would write at once, on the calling thread.
@@ -69,7 +78,7 @@ class Pipes {
   void on_tick();
   /// Closes the pipes to a peer, for good.
   void drop(Rank rank);
-  /// After the loop has stopped.
+  /// Call this only after the loop has stopped.
   void close();
 
  private:
@@ -79,7 +88,7 @@ class Pipes {
     std::shared_ptr<tensorpipe::Listener> listener = {};
     std::shared_ptr<Pipe> pipe = {};
     Deadline expiry = kNoDeadline;
-    /// The peer's, if the pipe is a cross-memory one.
+    /// The probe of the peer's memory, if the pipe uses cross-memory attach.
     std::optional<MemoryProbe> probe = {};
   };
 
@@ -88,10 +97,10 @@ class Pipes {
     Attempt requested;
     Attempt offered;
     int requests = 0;
-    /// A request of the peer's that waits for a free port, until `patience` runs out.
+    /// A request of the peer's that waits for a free port, until `postponed_until` runs out.
     Bytes postponed;
-    Deadline patience = kNoDeadline;
-    /// Each with its attempt's probe.
+    Deadline postponed_until = kNoDeadline;
+    /// The open pipes, each with the probe of the attempt that made it.
     std::map<std::shared_ptr<Pipe>, std::optional<MemoryProbe>> established;
     /// What this worker's probes point to.
     std::string marker;
@@ -101,7 +110,7 @@ class Pipes {
     std::shared_ptr<Pipe> outgoing;
     bool dropped = false;
     bool wanted = false;
-    std::vector<Parcel> backlog;
+    std::vector<PipeMessage> backlog;
   };
 
   MemoryProbe probe_for(Peer& peer);
@@ -111,21 +120,17 @@ class Pipes {
   size_t attempts_under_way() const;
   void accept(Rank rank);
   std::shared_ptr<Pipe> adopt(Rank rank, std::shared_ptr<tensorpipe::Pipe> pipe);
-  void on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t ticket, Message message);
+  void on_message(Rank rank, const std::shared_ptr<Pipe>& pipe, uint64_t placeholder,
+                  Message message);
   void on_failure(Rank rank, const std::shared_ptr<Pipe>& pipe, const std::string& cause);
   void give_up_cross_memory(Peer& peer) const;
   void establish(Rank rank, Attempt& attempt);
   static void abandon(Attempt& attempt);
-  /// Runs a step on the loop. What it throws is the end of that peer.
+  /// Runs a step on the loop. If the step throws, the peer counts as lost.
   void post(Rank rank, std::function<void()> step);
 
   const uint64_t set_;
-  Owner& owner_;
-  Poller& poller_;
-  Arrivals& arrivals_;
-  const std::shared_ptr<BufferPool> buffers_;
-  const Limits limits_;
-  const std::string own_name_;
+  const Shared& shared_;
   PipeFactory factory_;
   PeerTable<Peer> peers_;
 };

@@ -22,30 +22,22 @@ class TensorPipeTransport final : public Transport,
                                   private Pipes::Owner {
  public:
   TensorPipeTransport(const GroupConfig& group, TransportConfig config, const std::string& job,
-                      Rank self, Station station)
+                      Rank self, WorkerSockets sockets)
       : config_(std::move(config)),
-        network_(station.contact.network),
+        shared_{*this,   poller_,         reassembler_,
+                config_, sockets.contact, group.addressing.port_range},
         links_(poller_, *this, config_, group.name,
                {job, self, group.dynamic ? kMaxRanks : group.world_size, Signer(group.token)},
-               std::move(station.listener)),
-        pipes_{{{0, *this, poller_, arrivals_, config_.buffers, config_.limits, station.contact,
-                 group.addressing.port_range},
-                {1, *this, poller_, arrivals_, config_.buffers, config_.limits, station.contact,
-                 group.addressing.port_range}}},
-        device_pipes_(config_, group.name, *this, poller_, pipes_.size(),
-                      [this, contact = station.contact, ports = group.addressing.port_range](
-                          uint64_t set, const DeviceChannelChoice& choice) {
-                        return std::make_unique<Pipes>(set, static_cast<Pipes::Owner&>(*this),
-                                                       poller_, arrivals_, config_.buffers,
-                                                       config_.limits, contact, ports, choice);
-                      }),
-        lender_(config_) {}
+               std::move(sockets.listener)),
+        pipes_{{{0, shared_}, {1, shared_}}},
+        device_pipes_(pipes_.size(), shared_),
+        direct_reads_(config_) {}
 
   ~TensorPipeTransport() override { close(); }
 
   void start(Transport::Receiver& receiver) override {
     receiver_ = &receiver;
-    poller_.start(Pulse::interval_for(config_.heartbeat_timeout), [this] {
+    poller_.start(Heartbeat::interval_for(config_.heartbeat_timeout), [this] {
       links_.on_tick();
       for (Pipes& set : pipes_) {
         set.on_tick();
@@ -55,7 +47,7 @@ class TensorPipeTransport final : public Transport,
   }
 
   void add_peer(Rank peer, const Contact& contact) override {
-    const bool nearby = config_.same_host_shortcuts && contact.network == network_;
+    const bool nearby = config_.same_host_shortcuts && contact.network == shared_.self.network;
     links_.add_peer(peer, contact, nearby);
     const Pipes::PeerConfig for_pipes{contact.name, contact.endpoint.address, nearby};
     for (Pipes& set : pipes_) {
@@ -72,7 +64,7 @@ class TensorPipeTransport final : public Transport,
 
   void send(Rank to, Message message) override {
     // A pipe needs the two to know each other.
-    const bool prefers_link = !config_.pipe_everything || message.may_meet_stranger;
+    const bool prefers_link = !config_.pipe_everything || message.precedes_introduction;
     if (prefers_link && fits_frame(message)) {
       (links_.send(to, message) ? ring_messages_ : socket_messages_)
           .fetch_add(1, std::memory_order_relaxed);
@@ -80,34 +72,35 @@ class TensorPipeTransport final : public Transport,
     }
     const uint64_t bytes = message.total_bytes();
     const bool is_on_device = message.has_device_blobs();
-    if (const auto loan =
-            prefers_link && !is_on_device ? lender_.lend(to, message) : std::nullopt) {
-      lent_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+    if (const auto offer =
+            prefers_link && !is_on_device ? direct_reads_.offer(to, message) : std::nullopt) {
+      direct_bytes_.fetch_add(bytes, std::memory_order_relaxed);
       channels_[to].add(TensorChannel::DirectRead);
-      links_.send(to, *loan);
+      links_.send(to, *offer);
       return;
     }
     const uint64_t serial = pipe_messages_.fetch_add(1, std::memory_order_relaxed) + 1;
     pipe_bytes_.fetch_add(bytes, std::memory_order_relaxed);
-    // What leaves the way of the small messages keeps its place in its lane by a placeholder.
-    const uint64_t ticket = (prefers_link || is_on_device) && message.header.lane != 0 ? serial : 0;
-    if (ticket != 0) {
-      Header placeholder = make_header(ServiceId::Transport, ControlKind::Placeholder, ticket);
-      placeholder.lane = message.header.lane;
+    // A placeholder among the small messages keeps this message's place in its lane.
+    const uint64_t placeholder =
+        (prefers_link || is_on_device) && message.header.lane != 0 ? serial : 0;
+    if (placeholder != 0) {
+      Header header = make_header(ServiceId::Transport, ControlKind::Placeholder, placeholder);
+      header.lane = message.header.lane;
       if (prefers_link) {
-        links_.send(to, {placeholder});
+        links_.send(to, {header});
       } else {
-        pipes_[0].send(to, Parcel::whole(0, {placeholder}));
+        pipes_[0].send(to, PipeMessage::whole(0, {header}));
       }
     }
-    Parcel parcel = Parcel::whole(ticket, std::move(message));
+    PipeMessage outgoing = PipeMessage::whole(placeholder, std::move(message));
     if (is_on_device) {
-      device_pipes_.send(to, std::move(parcel));
-    } else if (prefers_link && bytes >= kLeastBytesToHalve && lender_.is_allowed(to)) {
-      pipes_[0].send(to, parcel.half(serial, Parcel::Part::FirstHalf));
-      pipes_[1].send(to, parcel.half(serial, Parcel::Part::SecondHalf));
+      device_pipes_.send(to, std::move(outgoing));
+    } else if (prefers_link && bytes >= kLeastBytesToHalve && direct_reads_.is_allowed(to)) {
+      pipes_[0].send(to, outgoing.half(serial, PipeMessage::Part::FirstHalf));
+      pipes_[1].send(to, outgoing.half(serial, PipeMessage::Part::SecondHalf));
     } else {
-      pipes_[0].send(to, std::move(parcel));
+      pipes_[0].send(to, std::move(outgoing));
     }
   }
 
@@ -122,20 +115,19 @@ class TensorPipeTransport final : public Transport,
       set.close();
     }
     device_pipes_.close();
-    arrivals_.clear();
-    lender_.close();
+    reassembler_.clear();
+    direct_reads_.close();
     poller_.discard_tasks();
   }
 
   Traffic traffic() const override {
     const uint64_t ring_messages = ring_messages_;
-    return {socket_messages_ + ring_messages,
-            pipe_messages_,
-            pipe_bytes_,
-            0,
-            ring_messages,
-            lent_bytes_,
-            device_pipes_.device_bytes()};
+    return {.link_messages = socket_messages_ + ring_messages,
+            .pipe_messages = pipe_messages_,
+            .pipe_bytes = pipe_bytes_,
+            .ring_messages = ring_messages,
+            .direct_bytes = direct_bytes_,
+            .device_bytes = device_pipes_.device_bytes()};
   }
 
   Path path_to(Rank peer) const override {
@@ -178,19 +170,19 @@ class TensorPipeTransport final : public Transport,
         return device_pipes_.on_question(from, std::move(message.body));
       case ControlKind::ChannelAnswer:
         return device_pipes_.on_answer(from, std::move(message.body));
-      case ControlKind::Loan:
-        return on_loan(from, header.id, std::move(message.body));
-      case ControlKind::LoanReturned:
-        return lender_.on_returned(from, header.id);
+      case ControlKind::ReadOffer:
+        return on_read_offer(from, header.id, std::move(message.body));
+      case ControlKind::ReadDone:
+        return direct_reads_.on_done(from, header.id);
       default:
         Reader::fail("it is of an unknown kind");
     }
   }
 
-  void on_loan(Rank from, uint64_t serial, Bytes loan) {
-    Message message = lender_.borrow(std::move(loan));
+  void on_read_offer(Rank from, uint64_t serial, Bytes offer) {
+    Message message = direct_reads_.read(std::move(offer));
     channels_[from].add(TensorChannel::DirectRead);
-    links_.send(from, {make_header(ServiceId::Transport, ControlKind::LoanReturned, serial)});
+    links_.send(from, {make_header(ServiceId::Transport, ControlKind::ReadDone, serial)});
     inbox_of(from).on_link_message(std::move(message));
   }
 
@@ -202,26 +194,26 @@ class TensorPipeTransport final : public Transport,
         set.drop(peer);
       }
       device_pipes_.drop(peer);
-      arrivals_.drop(peer);
-      lender_.drop(peer);
+      reassembler_.drop(peer);
+      direct_reads_.drop(peer);
       receiver_->on_peer_lost(peer, cause);
     }
   }
 
   void send_on_link(Rank to, const Message& message) override { links_.send(to, message); }
 
-  void on_pipe_message(Rank from, uint64_t ticket, Message message) override {
-    if (ticket == 0) {
+  void on_pipe_message(Rank from, uint64_t placeholder, Message message) override {
+    if (placeholder == 0) {
       on_message(from, std::move(message));
     } else {
-      inbox_of(from).on_pipe_message(ticket, std::move(message));
+      inbox_of(from).on_bulk_message(placeholder, std::move(message));
     }
   }
 
   void on_pipe_open(Rank peer, TensorChannel channel) override {
     channels_[peer].add(channel);
     if (channel == TensorChannel::Cma) {
-      lender_.allow(peer);
+      direct_reads_.allow(peer);
     }
   }
 
@@ -231,13 +223,13 @@ class TensorPipeTransport final : public Transport,
   }
 
   const TransportConfig config_;
-  const std::string network_;
   Poller poller_;
+  Reassembler reassembler_;
+  const Pipes::Shared shared_;
   Links links_;
-  Arrivals arrivals_;
   std::array<Pipes, 2> pipes_;
   DevicePipes device_pipes_;
-  Lender lender_;
+  DirectReads direct_reads_;
   Transport::Receiver* receiver_ = nullptr;
   PeerTable<Inbox> inboxes_;
   PeerTable<ChannelSet> channels_;
@@ -245,7 +237,7 @@ class TensorPipeTransport final : public Transport,
   std::atomic<uint64_t> ring_messages_ = 0;
   std::atomic<uint64_t> pipe_messages_ = 0;
   std::atomic<uint64_t> pipe_bytes_ = 0;
-  std::atomic<uint64_t> lent_bytes_ = 0;
+  std::atomic<uint64_t> direct_bytes_ = 0;
 };
 
 }  // namespace
@@ -257,8 +249,8 @@ std::optional<std::string> tensorpipe_obstacle() {
 std::unique_ptr<Transport> make_tensorpipe_transport(const GroupConfig& group,
                                                      const TransportConfig& config,
                                                      const std::string& job, Rank self,
-                                                     Station station) {
-  return std::make_unique<TensorPipeTransport>(group, config, job, self, std::move(station));
+                                                     WorkerSockets sockets) {
+  return std::make_unique<TensorPipeTransport>(group, config, job, self, std::move(sockets));
 }
 
 }  // namespace tensorcall::detail

@@ -4,11 +4,12 @@
 #include <optional>
 #include <string>
 
-#include <tensorcall/rpc/connect.h>
+#include <tensorcall/transport/rendezvous/group_config.h>
+#include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {
 
-/// Why this worker cannot use TensorPipe, if it cannot.
+/// Returns why this worker cannot use TensorPipe, if it cannot.
 std::optional<std::string> tensorpipe_obstacle();
 
 /// The TensorPipe backend: small messages over a control link, large ones through a pipe.
@@ -16,6 +17,6 @@ std::optional<std::string> tensorpipe_obstacle();
 std::unique_ptr<Transport> make_tensorpipe_transport(const GroupConfig& group,
                                                      const TransportConfig& config,
                                                      const std::string& job, Rank self,
-                                                     Station station);
+                                                     WorkerSockets sockets);
 
 }  // namespace tensorcall::detail

@@ -11,7 +11,7 @@ std::optional<std::string> tensorpipe_obstacle() {
 
 std::unique_ptr<Transport> make_tensorpipe_transport(
     const GroupConfig& /*group*/, const TransportConfig& /*config*/, const std::string& /*job*/,
-    Rank /*self*/, Station /*station*/) {  // NOLINT(performance-unnecessary-value-param)
+    Rank /*self*/, WorkerSockets /*sockets*/) {  // NOLINT(performance-unnecessary-value-param)
   throw UsageError("this tensorcall was built without TensorPipe");
 }
 
