@@ -1,6 +1,6 @@
-tensorcall_add_test(transport_tests NO_TORCH
-  SOURCES buffer_pool_test.cpp environment_test.cpp heartbeat_test.cpp manifest_test.cpp)
+tensorcall_add_test(transport_tests NO_TORCH SOURCES
+  buffer_pool_test.cpp environment_test.cpp heartbeat_test.cpp manifest_test.cpp process_group_test.cpp)
 if(TENSORCALL_WITH_TENSORPIPE)
   target_sources(transport_tests PRIVATE
-    handshake_test.cpp pipes_test.cpp resequencer_test.cpp ring_test.cpp)
+    handshake_test.cpp link_test.cpp pipes_test.cpp resequencer_test.cpp ring_test.cpp)
 endif()

@@ -1,0 +1,238 @@
+#include <array>
+#include <atomic>
+#include <random>
+#include <sys/socket.h>
+#include <thread>
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include <tensorcall/transport/link/link.h>
+
+#include "support/patience.h"
+#include "transport/messages.h"
+
+namespace tensorcall::detail {
+namespace {
+
+using test::are_equal;
+using test::numbered_message;
+
+/// The buffers are so small that a frame of more than a few KiB takes several writes.
+std::array<Descriptor, 2> small_socket_pair() {
+  std::array<int, 2> ends{};
+  check_call(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()),
+             "socketpair");
+  const int bytes = 4096;
+  for (const int end : ends) {
+    check_call(::setsockopt(end, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes), "setsockopt");
+  }
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+/// One side of a link. Its loop runs only while the test polls it, until `start_thread`.
+struct LinkEnd final : Link::Owner {
+  LinkEnd(Rank rank, std::optional<Rank> peer, const std::string& token)
+      : credentials{"job", rank, 2, Signer(token)}, link(*this, poller, credentials, peer) {
+    poller.count_busy_sockets(1);  // Otherwise `poll` would leave the handshake to the thread.
+    poller.begin_polling();
+  }
+  ~LinkEnd() override { poller.stop(); }
+
+  /// The thread never ticks, so a lost wakeup leaves it asleep.
+  void start_thread() {
+    poller.end_polling();
+    poller.start(std::chrono::hours(1), [] {});
+  }
+
+  void on_link_open(Link& /*link*/) override { is_open = true; }
+  void on_link_message(Rank /*from*/, Message message) override {
+    received.push_back(std::move(message));
+    ++count;
+  }
+  void on_link_failed(Link& /*link*/, const std::string& cause) override {
+    failure = cause;
+    link.close();
+  }
+  void on_ring_failed(Rank /*peer*/) override { failure = "the ring could not be opened"; }
+
+  const Credentials credentials;
+  Poller poller;
+  Link link;
+  bool is_open = false;
+  std::vector<Message> received;
+  std::atomic<size_t> count = 0;
+  std::string failure;
+};
+
+struct LinkPair {
+  explicit LinkPair(LinkKind kind, const std::string& acceptors_token = "token")
+      : acceptor(1, std::nullopt, acceptors_token) {
+    auto [one, other] = small_socket_pair();
+    dialer.link.start(std::move(one), /*wants_ring=*/true);
+    acceptor.link.start(std::move(other), /*wants_ring=*/kind == LinkKind::Ring);
+  }
+
+  template <class Condition>
+  [[nodiscard]] bool poll_until(Condition condition) {
+    for (const Deadline deadline = Clock::now() + test::kPatience; !condition();) {
+      if (Clock::now() >= deadline) {
+        return false;
+      }
+      dialer.poller.poll();
+      acceptor.poller.poll();
+    }
+    return true;
+  }
+
+  void open() {
+    REQUIRE(poll_until([&] { return dialer.is_open && acceptor.is_open; }));
+  }
+
+  /// Sends frames of the largest size, each of which overfills the socket and the ring.
+  std::vector<Message> send_largest_frames(uint64_t count) {
+    std::vector<Message> sent;
+    for (uint64_t id = 1; id <= count; ++id) {
+      dialer.link.send(sent.emplace_back(numbered_message(id, kMaxFrameBodyBytes)));
+    }
+    return sent;
+  }
+
+  LinkEnd dialer{0, 1, "token"};
+  LinkEnd acceptor;
+};
+
+}  // namespace
+
+TEST_CASE("a link keeps the order of messages sent before, while and after it opens", "[link]") {
+  const LinkKind kind = GENERATE(LinkKind::Socket, LinkKind::Ring);
+  const uint64_t seed = GENERATE(1, 2, 3, 4, 5);
+  CAPTURE(to_string(kind), seed);
+  std::mt19937_64 random(seed);
+  LinkPair pair(kind);
+  std::array<LinkEnd*, 2> ends{&pair.dialer, &pair.acceptor};
+  std::array<std::vector<Message>, 2> sent;
+  for (uint64_t id = 1; id <= 200; ++id) {
+    const size_t side = random() % 2;
+    const size_t size = random() % (random() % 20 == 0 ? kMaxFrameBodyBytes : 100);
+    ends[side]->link.send(sent[side].emplace_back(numbered_message(id, size)));
+    ends[random() % 2]->poller.poll();
+  }
+  REQUIRE(pair.poll_until([&] { return pair.dialer.count + pair.acceptor.count == 200; }));
+  CHECK(are_equal(pair.acceptor.received, sent[0]));
+  CHECK(are_equal(pair.dialer.received, sent[1]));
+  CHECK(pair.dialer.link.kind() == kind);
+  CHECK(pair.acceptor.link.kind() == kind);
+}
+
+TEST_CASE("a full link queues what is sent, and sleeping loops wake each other to deliver it",
+          "[link]") {
+  const LinkKind kind = GENERATE(LinkKind::Socket, LinkKind::Ring);
+  CAPTURE(to_string(kind));
+  LinkPair pair(kind);
+  pair.open();
+  std::vector<Message> sent = pair.send_largest_frames(4);
+  pair.acceptor.link.drain();
+  CHECK(pair.acceptor.count == 0);
+  // There is room again, but this message must not overtake those in the queue.
+  pair.dialer.link.send(sent.emplace_back(numbered_message(5, 1)));
+  pair.dialer.start_thread();
+  pair.acceptor.start_thread();
+  REQUIRE(test::eventually([&] { return pair.acceptor.count == sent.size(); }));
+  CHECK(are_equal(pair.acceptor.received, sent));
+}
+
+TEST_CASE("a link that closes in mid-frame delivers the whole frames, and then fails",
+          "[link][peer_loss]") {
+  const LinkKind kind = GENERATE(LinkKind::Socket, LinkKind::Ring);
+  CAPTURE(to_string(kind));
+  LinkPair pair(kind);
+  pair.open();
+  const Message whole = numbered_message(0, 100);
+  pair.dialer.link.send(whole);
+  pair.send_largest_frames(1);
+  pair.dialer.link.close();
+  REQUIRE(pair.poll_until([&] { return !pair.acceptor.failure.empty(); }));
+  CHECK(pair.acceptor.failure == "it closed the connection");
+  CHECK(are_equal(pair.acceptor.received, {whole}));
+  CHECK(pair.dialer.failure.empty());
+}
+
+TEST_CASE("the frames of threads that share a link stay whole, and in each thread's order",
+          "[link]") {
+  constexpr size_t kThreads = 4;
+  constexpr size_t kMessages = 300;
+  const LinkKind kind = GENERATE(LinkKind::Socket, LinkKind::Ring);
+  CAPTURE(to_string(kind));
+  LinkPair pair(kind);
+  pair.open();
+  pair.dialer.start_thread();
+  pair.acceptor.start_thread();
+  std::array<std::vector<Message>, kThreads> sent;
+  std::array<std::jthread, kThreads> threads;
+  for (size_t thread = 0; thread < kThreads; ++thread) {
+    threads[thread] = std::jthread([&, thread] {
+      for (uint64_t id = thread; id < kThreads * kMessages; id += kThreads) {
+        pair.dialer.link.send(sent[thread].emplace_back(numbered_message(id, id * 37 % 3000)));
+      }
+    });
+  }
+  threads = {};
+  REQUIRE(test::eventually([&] { return pair.acceptor.count == kThreads * kMessages; }));
+  std::array<std::vector<Message>, kThreads> received;
+  for (const Message& message : pair.acceptor.received) {
+    received[message.header.id % kThreads].push_back(message);
+  }
+  CHECK(std::ranges::equal(received, sent, are_equal));
+}
+
+TEST_CASE("a link with the wrong token fails, and delivers nothing that waited for it",
+          "[link][authentication]") {
+  LinkPair pair(LinkKind::Socket, "another token");
+  pair.dialer.link.send(numbered_message(1, 10));
+  pair.acceptor.link.send(numbered_message(2, 10));
+  REQUIRE(pair.poll_until([&] { return !pair.acceptor.failure.empty(); }));
+  CHECK(pair.dialer.failure == "the two workers have different tokens");
+  CHECK(pair.acceptor.failure == "it closed the connection");
+  CHECK(pair.dialer.count + pair.acceptor.count == 0);
+}
+
+TEST_CASE("a link's writer watches a full socket, and resumes at the byte where it stopped",
+          "[link]") {
+  const std::array<Descriptor, 2> sockets = small_socket_pair();
+  bool watches = false;
+  LinkWriter writer(sockets[0], [&](bool wanted) { watches = wanted; });
+  Bytes expected;
+  Bytes stream;
+  const auto read_some = [&] {
+    std::array<char, 1000> room{};
+    const ssize_t size = ::recv(sockets[1].get(), room.data(), room.size(), 0);
+    stream.append(room.data(), std::max<ssize_t>(size, 0));
+    return size > 0;
+  };
+  for (uint64_t id = 1; id <= 3; ++id) {
+    writer.send(numbered_message(id, 50'000));
+    append_frame(expected, numbered_message(id, 50'000));
+  }
+  REQUIRE_FALSE(read_some());
+  writer.open(nullptr);
+  CHECK(watches);
+
+  SECTION("until all is written") {
+    while (read_some()) {
+      writer.on_room();
+    }
+    CHECK((stream == expected));
+    CHECK_FALSE(watches);
+  }
+  SECTION("unless it has been closed") {
+    writer.close();
+    while (read_some()) {
+      writer.on_room();
+    }
+    CHECK(expected.starts_with(stream));
+    CHECK(stream.size() < 50'000);
+  }
+}
+
+}  // namespace tensorcall::detail
