@@ -34,7 +34,7 @@ void check_roots(const std::vector<at::Tensor>& roots) {
 
 void run_backward(Runtime& agent, uint64_t context, const std::vector<at::Tensor>& roots,
                   bool retain_graph, std::optional<Duration> timeout) {
-  agent.fork_mark().check("Context");
+  agent.fork_guard().check("Context");
   check_roots(roots);
   agent.contexts().run_pass(context, detail::Roots::of(roots), retain_graph,
                             timeout.value_or(agent.rpc_timeout()));
@@ -54,7 +54,7 @@ uint64_t open_context(Runtime& agent) {
 void detail::backward_from_ref(const std::shared_ptr<Runtime>& agent, uint64_t context,
                                const RRef<at::Tensor>& root, bool retain_graph,
                                std::optional<Duration> timeout) {
-  agent->fork_mark().check("Context");
+  agent->fork_guard().check("Context");
   agent->contexts().tape_of(context);
   CallScope scope = scope_for(agent);
   scope.context = context;
@@ -121,7 +121,7 @@ Scope::~Scope() {
 Context::Context(const std::shared_ptr<Runtime>& agent) : scope_(agent, open_context(*agent)) {}
 
 Context::~Context() {
-  if (!scope_.agent_->fork_mark().inherited()) {
+  if (!scope_.agent_->fork_guard().inherited()) {
     scope_.agent_->contexts().close(id());
   }
 }

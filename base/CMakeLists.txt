@@ -1,10 +1,11 @@
 target_sources(tensorcall PRIVATE
   auth.cpp
   datagram.cpp
+  endpoint.cpp
   environment.cpp
   error.cpp
   fork.cpp
-  fork_mark.cpp
+  fork_guard.cpp
   log.cpp
   socket.cpp
   system.cpp

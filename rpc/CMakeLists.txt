@@ -1,6 +1,7 @@
 target_sources(tensorcall PRIVATE
   agent.cpp
   agent_core.cpp
+  connect.cpp
   device_maps.cpp
   process_group.cpp
   settings.cpp

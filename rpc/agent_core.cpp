@@ -15,7 +15,7 @@ AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Tran
       transport_(std::move(transport)),
       registry_(std::move(registry)),
       devices_(std::move(config.devices)),
-      mark_(std::move(config.mark)),
+      store_reservation_(std::move(config.store_reservation)),
       members_(config.rank, config.self, /*dynamic=*/config.directory != nullptr),
       monitor_(members_, std::move(config.monitor), [this] { return stats(); }),
       events_(*this, members_, std::move(config.callbacks)),
@@ -76,7 +76,7 @@ void AgentCore::start() {
     throw;
   }
   if (const std::scoped_lock lock(stop_mutex_); !stopped()) {
-    monitor_.start(mark_);
+    monitor_.start(store_reservation_);
     mark_started();
   }
   events_.start();
@@ -133,7 +133,7 @@ void AgentCore::stop_now() {
     return;
   }
   monitor_.begin_stop();
-  mark_ = Descriptor();
+  store_reservation_ = Descriptor();
   messenger_.close();
   timers().stop();
   std::ranges::for_each(services_, &Service::on_stop);

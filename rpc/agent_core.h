@@ -21,7 +21,7 @@ struct AgentConfig {
   MonitorConfig monitor = {};
   MemberCallbacks callbacks = {};
   /// This is kept open until the agent stops.
-  Descriptor mark = {};
+  Descriptor store_reservation = {};
   int num_worker_threads = 0;
   int max_threads = 0;
   Duration rpc_timeout = {};
@@ -65,7 +65,7 @@ class AgentCore final : public Runtime, private Transport::Receiver {
   const std::unique_ptr<Transport> transport_;
   const Registry registry_;
   const DevicePlan devices_;
-  Descriptor mark_;
+  Descriptor store_reservation_;
   Routes routes_;
 
   // Each part uses only those above it.

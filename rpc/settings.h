@@ -1,10 +1,10 @@
 #pragma once
 
-#include <tensorcall/agent/telemetry/monitor.h>
 #include <c10/util/FunctionRef.h>
 
+#include <tensorcall/agent/telemetry/monitor.h>
+#include <tensorcall/rpc/connect.h>
 #include <tensorcall/rpc/options.h>
-#include <tensorcall/transport/connect.h>
 
 // Options, with the environment's values and the defaults filled in. A UsageError names the option
 // or variable at fault.

@@ -8,7 +8,6 @@
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/train/functions.h>
-#include <tensorcall/transport/process_group/introductions.h>
 #include <tensorcall/transport/process_group/process_group_transport.h>
 
 namespace tensorcall {
@@ -25,7 +24,7 @@ class RankReservation {
       const auto agent = entry.second.agent.lock();
       return !entry.second.starting && (!agent || agent->stopped());
     });
-    if (!table().ranks.emplace(key_, Occupant{}).second) {
+    if (!table().ranks.emplace(key_, Holder{}).second) {
       throw UsageError("this process already runs rank " + std::to_string(group.rank) + " of " +
                        key_.first + "; stop that agent before starting it again");
     }
@@ -42,13 +41,13 @@ class RankReservation {
 
  private:
   using Key = std::pair<std::string, Rank>;
-  struct Occupant {
+  struct Holder {
     bool starting = true;
     std::weak_ptr<Runtime> agent;
   };
   struct Table {
     std::mutex mutex;
-    std::map<Key, Occupant> ranks;
+    std::map<Key, Holder> ranks;
   };
 
   static Table& table() { return process_local<Table>(); }
@@ -134,7 +133,7 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   }
   GroupConfig group = resolve_group(options);
   group.name = name;
-  group.marks_place_as_fixed = true;
+  group.reserves_store = true;
   const TransportConfig transport = resolve_transport(options);
   AgentConfig config = prepare_agent(options, transport.buffers);
   config.monitor.group = group;
@@ -144,7 +143,7 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   explain_start_up("at " + group.store.to_string(), [&] {
     Rendezvous rendezvous(group);
     members = rendezvous.members();
-    config.mark = rendezvous.take_mark();
+    config.store_reservation = rendezvous.take_reservation();
     config.monitor.job = rendezvous.job();
     connection = connect(rendezvous, transport);
   });

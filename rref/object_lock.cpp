@@ -204,7 +204,7 @@ TurnGuard::TurnGuard(Turn turn) : turn_(std::move(turn)) {
 }
 
 TurnGuard::~TurnGuard() {
-  if (turn_.scheduler_->fork_mark_.inherited()) {
+  if (turn_.scheduler_->fork_guard_.inherited()) {
     return;
   }
   turn_.scheduler_->fence_ = Fence::everywhere();

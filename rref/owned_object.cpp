@@ -1,5 +1,5 @@
 #include <tensorcall/agent/calls/client.h>
-#include <tensorcall/base/hash.h>
+#include <tensorcall/base/text.h>
 #include <tensorcall/rref/owned_object.h>
 
 namespace tensorcall::detail {
@@ -131,8 +131,7 @@ FuturePtr OwnedObject::copy_async(const std::type_info& type, const CallChain& c
   auto copy = std::make_shared<FutureState>(host_.runtime.shared_from_this());
   const auto fail = [copy](const Failure& failure) {
     const NoUserCode timing(*copy->agent());
-    copy->set_error(
-        failure.to_exception(fetch_operation().name, copy->agent()->name()));
+    copy->set_error(failure.to_exception(fetch_operation().name, copy->agent()->name()));
   };
   const Timers::Id timer = host_.runtime.timers().schedule(
       deadline_after(timeout), [fail, timeout] { fail(timeout_after(timeout)); });

@@ -11,7 +11,7 @@ RefHandle::RefHandle(std::shared_ptr<Runtime> holder, const Claim& held, FutureP
       object_(std::move(local)) {}
 
 RefHandle::~RefHandle() {
-  if (agent_->fork_mark().inherited()) {
+  if (agent_->fork_guard().inherited()) {
     std::construct_at(&object_);  // The value, and the claim on it, are the parent's to end.
     return;
   }
@@ -206,8 +206,8 @@ Bytes References::attach(Writer& out, Rank to, const CallScope& /*scope*/) {
   for (const RefHandlePtr& handle : attachment->handles) {
     if (handle->agent().get() != &runtime_) {
       handle->agent()->check_running();
-      throw UsageError("this reference belongs to the agent of " +
-                       handle->agent()->name() + ", and only that can send it");
+      throw UsageError("this reference belongs to the agent of " + handle->agent()->name() +
+                       ", and only that can send it");
     }
     if (const auto error = handle->creation_error()) {
       std::rethrow_exception(error);

@@ -224,7 +224,7 @@ Turn::Turn(std::shared_ptr<TurnScheduler> scheduler, TurnScheduler::Frame& frame
     : scheduler_(std::move(scheduler)), frame_(&frame), chain_(std::move(chain)) {}
 
 Turn::~Turn() {
-  if (scheduler_ && !scheduler_->fork_mark_.inherited()) {
+  if (scheduler_ && !scheduler_->fork_guard_.inherited()) {
     scheduler_->leave();
   }
 }

@@ -106,7 +106,7 @@ class TurnScheduler : public Turns, public std::enable_shared_from_this<TurnSche
   CallChain extend(CallChain chain, const Frame& frame) const;
 
   const ObjectHost& host_;
-  const ForkMark fork_mark_;
+  const ForkGuard fork_guard_;
   const uint32_t identity_;
   const std::weak_ptr<WaitNode> creation_;
   bool is_open_ = false;

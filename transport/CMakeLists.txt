@@ -1,22 +1,18 @@
 target_sources(tensorcall PRIVATE
-  connect.cpp
   heartbeat.cpp
   path.cpp
   bulk/buffer_pool.cpp
   bulk/manifest.cpp
-  bulk/memory_probe.cpp
   bulk/staging.cpp
   collectives/collectives.cpp
   process_group/exchange.cpp
   process_group/gloo.cpp
   process_group/group_failure.cpp
-  process_group/introductions.cpp
   process_group/peer_channel.cpp
   process_group/process_group_transport.cpp
   rendezvous/addressing.cpp
-  rendezvous/contact.cpp
   rendezvous/directory.cpp
-  rendezvous/meeting_place.cpp
+  rendezvous/group_store.cpp
   rendezvous/rendezvous.cpp
   rendezvous/store.cpp
   rendezvous/store_location.cpp)
@@ -47,7 +43,6 @@ if(TENSORCALL_WITH_TENSORPIPE)
     tensorpipe/pipe.cpp
     tensorpipe/pipe_factory.cpp
     tensorpipe/pipes.cpp
-    tensorpipe/socket_transport.cpp
     tensorpipe/tensorpipe_transport.cpp)
   if(TENSORCALL_WITH_CUDA)
     target_sources(tensorcall PRIVATE tensorpipe/cuda_channels.cpp)

@@ -162,7 +162,7 @@ void Server::run(Request& request, const Value& object, Finish finish) {
     const WaitNode::Working working(request.scope_.cancellation.get());
     trace(TraceKind::HandlerBegin, request);
     const auto traced = c10::make_scope_exit([&] {
-      runtime_.fork_mark().exit_if_inherited();
+      runtime_.fork_guard().exit_if_inherited();
       trace(TraceKind::HandlerEnd, request);
     });
     request.modes_.enter();

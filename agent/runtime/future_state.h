@@ -12,7 +12,7 @@
 #include <tensorcall/agent/runtime/thread_state.h>
 #include <tensorcall/agent/runtime/value.h>
 #include <tensorcall/agent/runtime/wait_node.h>
-#include <tensorcall/base/fork_mark.h>
+#include <tensorcall/base/fork_guard.h>
 
 namespace tensorcall::detail {
 
@@ -55,7 +55,7 @@ class FutureState final : public WaitNode {
   bool cancel() override;
 
   const std::shared_ptr<Runtime>& agent() const { return agent_; }
-  const ForkMark& fork_mark() const { return fork_mark_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
 
   /// Notes that the call which `scope` serves waits for this, if it is a promise's future.
   void add_waiter(const CallScope& scope);
@@ -85,7 +85,7 @@ class FutureState final : public WaitNode {
   void decode();
 
   const std::shared_ptr<Runtime> agent_;
-  const ForkMark fork_mark_;
+  const ForkGuard fork_guard_;
   uint64_t call_ = 0;
   std::atomic<bool> done_ = false;
   /// Whether a Promise has given this future out.

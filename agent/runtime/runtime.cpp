@@ -80,7 +80,7 @@ std::shared_ptr<Runtime> Runtime::oldest() {
 }
 
 void Runtime::check_running() const {
-  fork_mark_.check("Agent");
+  fork_guard_.check("Agent");
   if (stopped_) {
     throw UsageError("the agent of " + name_ + " has stopped", name_);
   }

@@ -9,7 +9,7 @@
 #include <tensorcall/agent/runtime/timers.h>
 #include <tensorcall/agent/runtime/trace_sink.h>
 #include <tensorcall/base/fork.h>
-#include <tensorcall/base/fork_mark.h>
+#include <tensorcall/base/fork_guard.h>
 
 namespace tensorcall::detail {
 
@@ -49,7 +49,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   bool stopped() const { return stopped_; }
   /// Throws a UsageError if the agent has stopped, or is a forked child's copy.
   void check_running() const;
-  const ForkMark& fork_mark() const { return fork_mark_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
 
   /// The timeout of calls that have none of their own.
   Duration rpc_timeout() const { return rpc_timeout_; }
@@ -81,7 +81,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   ForkRule counts_forks_ = run_in_children([] { ++fork_generation; });
 
  private:
-  const ForkMark fork_mark_;
+  const ForkGuard fork_guard_;
   const std::string name_;
   std::atomic<Duration> rpc_timeout_;
   std::atomic<bool> stopped_ = false;

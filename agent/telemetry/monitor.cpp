@@ -50,7 +50,7 @@ void Monitor::add_stats(Stats& stats) const {
   add_oldest_calls(std::move(spans), members_, stats);
 }
 
-void Monitor::start(const Descriptor& mark) {
+void Monitor::start(const Descriptor& store_reservation) {
   const std::string& name = members_.self().name;
   log_info(
       name,
@@ -63,7 +63,7 @@ void Monitor::start(const Descriptor& mark) {
     if (config_.serves_status) {
       status_ =
           std::make_unique<StatusServer>(members_, config_.job, config_.group, std::move(socket),
-                                         mark, [this](StatusReport& report) {
+                                         store_reservation, [this](StatusReport& report) {
                                            report.phase = phase_;
                                            report.stats = stats_();
                                          });

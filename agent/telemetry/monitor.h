@@ -61,8 +61,8 @@ class Monitor {
   TraceSink* tracer() const;
   void add_stats(Stats& stats) const;
 
-  /// `mark` is `AgentConfig::mark`.
-  void start(const Descriptor& mark);
+  /// `store_reservation` is `AgentConfig::store_reservation`.
+  void start(const Descriptor& store_reservation);
   void on_shutdown();
   /// Lets go of the group's meeting place. A stop that hangs can still be seen.
   void begin_stop();

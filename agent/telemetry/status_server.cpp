@@ -5,7 +5,7 @@
 
 #include <tensorcall/agent/telemetry/local_workers.h>
 #include <tensorcall/agent/telemetry/status_server.h>
-#include <tensorcall/transport/rendezvous/meeting_place.h>
+#include <tensorcall/transport/rendezvous/group_store.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -19,7 +19,7 @@ constexpr size_t kMostGoneMembers = 16;
 
 StatusServer::StatusServer(const Membership& members, std::string job,
                            const std::optional<GroupConfig>& group, Descriptor own_socket,
-                           const Descriptor& mark, Describe describe)
+                           const Descriptor& store_reservation, Describe describe)
     : members_(members),
       job_(std::move(job)),
       place_(group ? group->store.to_string() : ""),
@@ -32,7 +32,7 @@ StatusServer::StatusServer(const Membership& members, std::string job,
   }
   own_sockets_ = sockets_.size();
   if (group) {
-    attend_meeting_place(*group, mark);
+    attend_meeting_place(*group, store_reservation);
   }
   thread_ = std::thread([this] { serve(); });
 }
@@ -41,24 +41,25 @@ StatusServer::~StatusServer() {
   stop_thread();
 }
 
-void StatusServer::attend_meeting_place(const GroupConfig& group, const Descriptor& mark) {
+void StatusServer::attend_meeting_place(const GroupConfig& group,
+                                        const Descriptor& store_reservation) {
   if (!group.dynamic && members_.own_rank() != 0 && !group.store.is_file()) {
     return;
   }
   GroupConfig impatient = group;
   impatient.timeout = Duration(1);  // The worker is needed now, even if a name server has failed.
-  MeetingPlace place(std::move(impatient));
+  GroupStore place(std::move(impatient));
   if (group.store.is_file()) {
     place.visit();
     place.append(kStatusKey, pack(StatusListing{job_, own_endpoint_}));
     return;
   }
-  if (mark) {
-    sockets_.push_back(duplicate(mark));
+  if (store_reservation) {
+    sockets_.push_back(duplicate(store_reservation));
   }
   // To other hosts, the store's name may mean the address that this worker listens on.
   std::vector<std::string> addresses;
-  if (!mark && (group.dynamic || group.store.is_persistent())) {
+  if (!store_reservation && (group.dynamic || group.store.is_persistent())) {
     addresses.push_back(place.server().address);
   }
   if (own_endpoint_.address != place.server().address && place.serves_every_interface()) {
@@ -87,15 +88,15 @@ void StatusServer::leave_meeting_place() {
 
 void StatusServer::stop_thread() {
   if (thread_.joinable()) {
-    alarm_.ring();
+    wakeup_.notify();
     thread_.join();
-    alarm_.reset();
+    wakeup_.reset();
   }
 }
 
 void StatusServer::serve() {
   c10::setThreadName("tensorcall-stat");
-  std::vector<const Descriptor*> watched{&alarm_.descriptor()};
+  std::vector<const Descriptor*> watched{&wakeup_.descriptor()};
   for (const Descriptor& socket : sockets_) {
     watched.push_back(&socket);
   }

@@ -23,9 +23,9 @@ class StatusServer {
   /// This fills in a report's phase and stats.
   using Describe = std::function<void(StatusReport&)>;
 
-  /// `own_socket` and `mark` may be empty.
+  /// `own_socket` and `store_reservation` may be empty.
   StatusServer(const Membership& members, std::string job, const std::optional<GroupConfig>& group,
-               Descriptor own_socket, const Descriptor& mark, Describe describe);
+               Descriptor own_socket, const Descriptor& store_reservation, Describe describe);
   StatusServer(const StatusServer&) = delete;
   StatusServer& operator=(const StatusServer&) = delete;
   ~StatusServer();
@@ -39,7 +39,7 @@ class StatusServer {
     Bytes report;
   };
 
-  void attend_meeting_place(const GroupConfig& group, const Descriptor& mark);
+  void attend_meeting_place(const GroupConfig& group, const Descriptor& store_reservation);
   void stop_thread();
   void serve();
   void answer(const Descriptor& socket, const Datagram& question);
@@ -56,7 +56,7 @@ class StatusServer {
   std::vector<Descriptor> sockets_;
   size_t own_sockets_ = 0;
   std::deque<Snapshot> snapshots_;
-  Alarm alarm_;
+  EventFd wakeup_;
   std::thread thread_;
 };
 
