@@ -9,9 +9,7 @@ add_library(examples_common STATIC
   common/start.cpp
   common/text.cpp)
 target_include_directories(examples_common PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
-# A test that links this brings a variant of the library, which must not meet the library itself.
-target_link_libraries(examples_common
-  PUBLIC $<$<NOT:$<BOOL:$<TARGET_PROPERTY:TENSORCALL_IS_TEST>>>:tensorcall> PRIVATE CLI11::CLI11)
+target_link_libraries(examples_common PUBLIC tensorcall PRIVATE CLI11::CLI11)
 tensorcall_enable_warnings(examples_common)
 # Optimising CLI11 takes several times as long as compiling it, and it runs once.
 set_source_files_properties(common/command_line.cpp PROPERTIES

@@ -50,7 +50,7 @@ void StatusServer::attend_meeting_place(const GroupConfig& group,
   impatient.timeout = Duration(1);  // The worker is needed now, even if a name server has failed.
   GroupStore place(std::move(impatient));
   if (group.store.is_file()) {
-    place.visit();
+    place.connect();
     place.append(kStatusKey, pack(StatusListing{job_, own_endpoint_}));
     return;
   }

@@ -2,9 +2,19 @@ if(NOT TENSORCALL_BUILD_EXAMPLES)
   return()
 endif()
 
+# Links the examples' code as objects. Their targets would bring the library itself along, which
+# must not meet the variant that tests use.
+function(link_examples test)
+  foreach(library IN LISTS ARGN ITEMS examples_common)
+    target_sources(${test} PRIVATE $<TARGET_OBJECTS:${library}>)
+  endforeach()
+  target_include_directories(${test} PRIVATE "${PROJECT_SOURCE_DIR}/examples")
+endfunction()
+
 tensorcall_add_test(examples_test
   SOURCES cartpole_test.cpp elastic_test.cpp programs_test.cpp
-  LIBRARIES cartpole tensorcall_test_programs TIMEOUT 300)
+  LIBRARIES tensorcall_test_programs TIMEOUT 300)
+link_examples(examples_test cartpole)
 target_compile_definitions(examples_test PRIVATE
   DATA_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/data"
   HELLO_PROGRAM="$<TARGET_FILE:hello>"
@@ -13,16 +23,19 @@ add_dependencies(examples_test hello rl_cartpole)
 
 tensorcall_add_test(training_examples_test
   SOURCES corpus_test.cpp parameter_server_test.cpp pipeline_test.cpp rnn_test.cpp
-  LIBRARIES rnn_corpus tensorcall_test_programs tensorcall_test_support OWN_MAIN TIMEOUT 300)
+  LIBRARIES tensorcall_test_programs tensorcall_test_support OWN_MAIN TIMEOUT 300)
+link_examples(training_examples_test rnn_corpus)
 target_compile_definitions(training_examples_test PRIVATE
   PIPELINE_PROGRAM="$<TARGET_FILE:pipeline_parallel>"
   RNN_PROGRAM="$<TARGET_FILE:rnn_model_parallel>"
   SERVER_PROGRAM="$<TARGET_FILE:parameter_server>")
 add_dependencies(training_examples_test parameter_server pipeline_parallel rnn_model_parallel)
 
+find_package(ZLIB REQUIRED)
 tensorcall_add_test(data_parallel_examples_test
   SOURCES apex_test.cpp hybrid_test.cpp mnist_test.cpp
-  LIBRARIES apex mnist_data tensorcall_test_programs TIMEOUT 300)
+  LIBRARIES tensorcall_test_programs ZLIB::ZLIB TIMEOUT 300)
+link_examples(data_parallel_examples_test apex cartpole mnist_data)
 target_compile_definitions(data_parallel_examples_test PRIVATE
   APEX_PROGRAM="$<TARGET_FILE:apex_dqn>"
   HYBRID_PROGRAM="$<TARGET_FILE:hybrid_parallel>"
