@@ -10,7 +10,7 @@ namespace tensorcall::test {
 
 /// The body depends on the id and on each byte's place, so a byte that goes astray shows.
 inline detail::Message numbered_message(uint64_t id, size_t body_bytes) {
-  detail::Message message{{.service = detail::ServiceId::Callee, .id = id}};
+  detail::Message message{{.service = detail::ServiceId::Server, .id = id}};
   message.body.resize(body_bytes);
   char* const body = message.body.data();
   for (size_t at = 0; at < body_bytes; ++at) {

@@ -82,7 +82,7 @@ TEST_CASE("a process group gives up a peer that never receives, and frees what w
   GlooPair pair({.buffers = buffers, .heartbeat_timeout = std::chrono::milliseconds(50)});
   const Blob blob = buffers->allocate(2 * kMaxInlineTensorBytes);
   pair.transports[0]->start(pair.recorders[0]);
-  pair.transports[0]->send(1, {.header = {.service = ServiceId::Callee}, .blobs = {blob}});
+  pair.transports[0]->send(1, {.header = {.service = ServiceId::Server}, .blobs = {blob}});
 
   REQUIRE(test::eventually([&] { return pair.recorders[0].is_lost.load(); }));
   CHECK(pair.recorders[0].cause == "it answered no heartbeat for 50 ms");
