@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-struct sockaddr;
+struct sockaddr;  // NOLINT(readability-identifier-naming)
 
 namespace tensorcall::detail {
 
