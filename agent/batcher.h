@@ -136,7 +136,7 @@ class Batcher<R(Ps...)> {
     return Future<R>(queue_.add(detail::make_value<Arguments>(std::move(arguments)...)));
   }
 
-  /// Also applies to the calls that wait, so they need not sit out the delay when a caller leaves.
+  /// Calls that already wait get the new size too, and so do not wait for a caller that has left.
   void set_max_size(int64_t max_size) { queue_.set_max_size(max_size); }
 
  private:

@@ -44,7 +44,7 @@ using ContextId = uint64_t;
 void backward(ContextId context, const std::vector<at::Tensor>& roots, bool retain_graph = false,
               std::optional<Duration> timeout = {});
 
-/// The same from a referenced scalar, on whichever worker it lives.
+/// Runs a backward pass from a referenced scalar, on whichever worker it lives.
 template <detail::TensorRef Ref>
 void backward(ContextId context, const Ref& root, bool retain_graph = false,
               std::optional<Duration> timeout = {}) {
@@ -70,10 +70,10 @@ class Scope {
  public:
   /// Throws a UsageError if the context is not open on this worker.
   explicit Scope(ContextId context) : Scope(detail::scope_agent(), context) {}
-  /// For a process that holds several agents.
+  /// A process that holds several agents names one here.
   template <detail::AnyAgent A>
   Scope(const A& agent, ContextId context) : Scope(agent.core(), context) {}
-  /// For the library's own use.
+  /// This is for the library's own use.
   Scope(std::shared_ptr<detail::Runtime> agent, ContextId context);
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
@@ -93,7 +93,7 @@ class Context {
  public:
   /// Throws a UsageError if this thread is already in a context.
   Context() : Context(detail::scope_agent()) {}
-  /// For a process that holds several agents.
+  /// A process that holds several agents names one here.
   template <detail::AnyAgent A>
   explicit Context(const A& agent) : Context(agent.core()) {}
   Context(const Context&) = delete;

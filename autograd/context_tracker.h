@@ -28,11 +28,11 @@ uint64_t make_group_id(Rank creator, uint64_t number);
 /// One thread at a time may use it.
 class ContextTracker {
  public:
-  /// To the opener, from a worker that a third one brought in.
+  /// A worker that a third one brought in sends this to the opener.
   struct Joined {
     uint64_t context = 0;
   };
-  /// From the opener: its contexts with the numbers from `first` to `end - 1` have closed.
+  /// The opener says that its contexts with the numbers from `first` to `end - 1` have closed.
   struct Closed {
     uint64_t first = 0;
     uint64_t end = 0;
@@ -47,7 +47,7 @@ class ContextTracker {
   explicit ContextTracker(Rank self);
 
   uint64_t open();
-  /// For a context that was opened here.
+  /// The context must have been opened here.
   void close(uint64_t context);
 
   /// A message of an open context is leaving.
@@ -58,7 +58,7 @@ class ContextTracker {
   void lose(Rank peer);
 
   Effects take_effects() { return std::exchange(effects_, {}); }
-  /// How many ranges it keeps, which is all that it knows of other workers' closed contexts.
+  /// Returns how many ranges it keeps. They are all that it knows of others' closed contexts.
   size_t closed_ranges() const;
 
  private:

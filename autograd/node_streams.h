@@ -30,7 +30,7 @@ class NodeStreams {
     return work();
   }
 
-  /// What the node's streams must wait for, to take a gradient that was made on the current ones.
+  /// Returns what the node's streams must wait for, to take a gradient made on the current ones.
   static Fence fence_towards(const torch::autograd::Node& node, const at::Tensor& gradient) {
     if (!gradient.defined() || !is_accelerator(gradient.device()) ||
         std::ranges::count(streams_of(node), current_stream(gradient.device())) != 0) {

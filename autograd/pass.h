@@ -38,13 +38,13 @@ class Pass {
     friend auto operator<=>(const MarkId&, const MarkId&) = default;
   };
 
-  /// These tensors that you sent will each get one gradient.
+  /// A mark tells a worker that these tensors, which it sent, will each get one gradient.
   struct Mark {
     uint64_t serial = 0;
     bool retain_graph = false;
     std::vector<uint64_t> sends;
   };
-  /// To the initiator.
+  /// A worker reports each mark to the initiator, with the marks that it caused.
   struct Marked {
     MarkId mark;
     std::vector<MarkId> caused;
@@ -53,9 +53,9 @@ class Pass {
     uint64_t send = 0;
     at::Tensor value;
   };
-  /// To the initiator: all my nodes have run.
+  /// A worker tells the initiator that all its nodes have run.
   struct Finished {};
-  /// To the initiator, which passes it on to all the others.
+  /// A failure goes to the initiator, which passes it on to all the others.
   using Failed = PassFailure;
 
   using Message = std::variant<Mark, Marked, Gradient, Finished, Failed>;
@@ -63,13 +63,13 @@ class Pass {
   struct Envelope {
     Rank to = 0;
     Message message;
-    /// For a gradient: where it is wanted.
+    /// A gradient is wanted on this device.
     c10::Device device = c10::kCPU;
   };
 
   Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator, NestedPass run_nested = {});
 
-  /// On the initiator.
+  /// Only the initiator calls this.
   void start(Roots roots, bool retain_graph);
   void receive(Rank from, Message message);
   void fail(PassFailure failure);
@@ -82,17 +82,17 @@ class Pass {
   /// Tells the initiator if all of this worker's nodes have run.
   void report_progress();
 
-  /// What is to be sent, some of it to this same worker.
+  /// Returns the messages that are to be sent, some of them to this same worker.
   std::vector<Envelope> take_outbox() { return std::exchange(outbox_, {}); }
 
   bool retains_graph() const { return retain_graph_; }
-  /// On the initiator, that every worker has finished. Elsewhere, that this one has.
+  /// Tells the initiator whether every worker has finished, and another whether it has itself.
   bool succeeded() const { return phase_ == Phase::Succeeded; }
   const std::optional<PassFailure>& failure() const { return failure_; }
   bool over() const { return succeeded() || failure_; }
   /// The workers whose loss fails the pass. The initiator comes to know all that take part.
   const std::set<Rank>& peers() const { return peers_; }
-  /// On the initiator: those that it has yet to hear from.
+  /// Returns the workers that the initiator has yet to hear from.
   std::set<Rank> awaited() const;
 
  private:
@@ -117,7 +117,7 @@ class Pass {
   const NestedPass run_nested_;
   Phase phase_ = Phase::Marking;
   bool retain_graph_ = false;
-  /// From the first mark until this worker's nodes have all run.
+  /// This exists from the first mark until this worker's nodes have all run.
   std::optional<Countdown> countdown_;
   uint64_t marks_sent_ = 0;
   std::set<Rank> peers_;

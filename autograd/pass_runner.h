@@ -66,7 +66,7 @@ class PassRunner : public std::enable_shared_from_this<PassRunner> {
 
   std::mutex mutex_;
   std::vector<Task> mailbox_;
-  /// Whether a thread is sure to look at the mailbox.
+  /// This is set while a thread is sure to look at the mailbox.
   bool attended_;
   /// This is set while the initiator's thread waits.
   FuturePtr wakeup_;

@@ -17,7 +17,7 @@ class Tape;
 struct Send {
   Rank origin = 0;
   uint64_t index = 0;
-  /// Where the sender had it, and so wants its gradient.
+  /// The sender had the tensor on this device, and so wants its gradient there.
   c10::Device device = c10::kCPU;
 };
 

@@ -81,7 +81,7 @@ class Reentry final : public BackwardInterceptor {
   struct Lookalike {
     at::Tensor leaf;
     at::Tensor gradient;
-    /// What `grad()` held before it showed `gradient`. It is empty until then.
+    /// This is what `grad()` held before it showed `gradient`, and is empty until then.
     std::optional<at::Tensor> hidden;
   };
 
@@ -95,11 +95,11 @@ class Reentry final : public BackwardInterceptor {
   Tape& tape_;
   const torch::autograd::Node& node_;
   const NestedPass& run_nested_;
-  /// How many calls of `backward` are under way.
+  /// This many calls of `backward` are under way.
   int depth_ = 0;
   /// The tensors that operators have made. Some have been freed since.
   std::unordered_set<const c10::TensorImpl*> made_;
-  /// Those that got a gradient from the node's own `backward()`, and not from a nested one.
+  /// These got a gradient from the node's own `backward()`, and not from a nested one.
   std::unordered_map<const c10::TensorImpl*, at::Tensor> stand_ins_;
   std::unordered_map<const c10::TensorImpl*, Lookalike> lookalikes_;
 };

@@ -86,7 +86,7 @@ class AgentView {
 
   Stats stats() const;
 
-  /// For the library's own use.
+  /// This is for the library's own use.
   const std::shared_ptr<detail::Runtime>& core() const;
 
  protected:

@@ -23,7 +23,7 @@ struct Connection {
 /// Agrees with the group on a backend, and makes this worker's transport. Every rank must call it.
 Connection connect(Rendezvous& rendezvous, const TransportConfig& config);
 
-/// For a dynamic group's member. Its transport knows no peer yet.
+/// Connects a dynamic group's member, whose transport knows no peer yet.
 Connection connect(Directory& directory, const TransportConfig& config);
 
 }  // namespace tensorcall::detail

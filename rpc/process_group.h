@@ -14,7 +14,7 @@ namespace tensorcall {
 /// The library that carries a process group's collectives.
 enum class Collectives : uint8_t { Gloo, Nccl, Mpi };
 
-/// Whether this build has them. Gloo is always there.
+/// Returns whether this build has those collectives. Gloo is always there.
 bool has_collectives(Collectives collectives);
 
 /// A Gloo group of all ranks, for collectives. It meets as `init_rpc` does, and may do so at the
@@ -23,7 +23,7 @@ bool has_collectives(Collectives collectives);
 c10::intrusive_ptr<c10d::Backend> init_process_group(const Options& options = {},
                                                      Duration timeout = std::chrono::minutes(30));
 
-/// The same over other collectives. Throws a UsageError unless `has_collectives`.
+/// Forms the group over other collectives. Throws a UsageError unless `has_collectives`.
 ///
 /// An NCCL group is bound to this thread's current CUDA device. An MPI group has all processes of
 /// the MPI job, which need no meeting place. It initializes MPI if the program has not, and then

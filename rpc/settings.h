@@ -14,7 +14,7 @@ namespace tensorcall::detail {
 std::optional<int> given_rank(const Options& options);
 std::optional<int> given_world_size(const Options& options);
 
-/// For whatever uses a process group.
+/// Refuses a dynamic group, which no process group can serve.
 void require_fixed_size(const Options& options);
 
 /// All but the worker's name.

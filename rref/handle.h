@@ -28,9 +28,9 @@ bool is_owned_here(const RefHandlePtr& handle);
 bool is_confirmed(const RefHandlePtr& handle);
 bool refer_to_same_value(const RefHandlePtr& a, const RefHandlePtr& b);
 
-/// On the owner: waits until the value exists.
+/// Waits until the value exists, and returns it. Only its owner may call this.
 void* local_object(const RefTarget& ref, const std::type_info& type);
-/// On the owner: calls `use` on this thread, in the object's turn.
+/// Calls `use` on this thread, in the object's turn. Only its owner may call this.
 void with_local_object(const RefTarget& ref, const std::type_info& type,
                        c10::function_ref<void(void*)> use);
 FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode);
@@ -51,10 +51,10 @@ RefHandlePtr read_ref(Reader& in);
 /// A request that makes a value and leaves it on the callee, while it is being written.
 class Creation {
  public:
-  /// By a function or a constructor.
+  /// Makes the value by a function or a constructor.
   Creation(const std::shared_ptr<Runtime>& agent, const Target& target,
            const FunctionInfo& function);
-  /// By a method of an object, on the same owner.
+  /// Makes the value by a method of an object, on the same owner.
   Creation(const RefTarget& object, const FunctionInfo& method);
   Creation(const Creation&) = delete;
   Creation& operator=(const Creation&) = delete;

@@ -23,7 +23,7 @@ struct RefId {
 /// One worker's claim on a value. Each time a reference is sent, the receiver gets a new one.
 struct Claim {
   RefId ref;
-  /// With `serial`, tells the value's claims apart. The creator's own has serial 0.
+  /// This and `serial` tell the value's claims apart. The creator's own has serial 0.
   Rank maker = 0;
   uint64_t serial = 0;
   friend auto operator<=>(const Claim&, const Claim&) = default;
@@ -112,7 +112,7 @@ class Ledger {
   void lose(Rank peer);
 
   Effects take_effects() { return std::exchange(effects_, {}); }
-  /// Whether a claim made here is yet to be confirmed by its owner.
+  /// Returns whether a claim made here is yet to be confirmed by its owner.
   bool stands_in_for_others() const { return !unconfirmed_children_.empty(); }
   size_t owned() const { return owned_.size(); }
   size_t held() const { return held_.size(); }
@@ -122,7 +122,7 @@ class Ledger {
     bool confirmed = false;
     bool dropped = false;
     int unconfirmed_children = 0;
-    /// Whom to tell once it is confirmed.
+    /// This worker is told once the claim is confirmed.
     std::optional<Rank> sender = {};
   };
 
@@ -146,9 +146,9 @@ class Ledger {
   std::map<Claim, Held> held_;
   std::map<Claim, Child> unconfirmed_children_;
 
-  /// For each value, its claims and who holds them.
+  /// This lists each value's claims, and who holds them.
   std::map<RefId, std::map<Claim, Rank>> owned_;
-  /// By creator. It tells a value that is gone from one that is yet to come.
+  /// Each creator's serials tell a value that is gone from one that is yet to come.
   std::map<Rank, SerialSet> admitted_;
 };
 

@@ -77,7 +77,7 @@ class References final : public Service {
   /// Changes the ledger under the lock, then carries out the effects without it.
   template <class Change>
   void update(Change change);
-  /// Needs the lock. For a value that is gone, this makes an object that says so.
+  /// The caller must hold the lock. For a value that is gone, this makes an object that says so.
   std::shared_ptr<OwnedObject> object_of(const RefId& ref);
   std::shared_ptr<OwnedObject> find_object(const RefId& ref);
   void create(const RequestPtr& request, RefRequest kind);

@@ -94,12 +94,12 @@ class RRef {
     return RRef<detail::ResultOf<Method>>(std::move(creation).send());
   }
 
-  /// Whether both refer to the same value.
+  /// Two references are equal if they refer to the same value.
   friend bool operator==(const RRef& a, const RRef& b) {
     return detail::refer_to_same_value(a.target_.handle, b.target_.handle);
   }
 
-  /// For the library's own use.
+  /// This is for the library's own use.
   const detail::RefTarget& target() const { return target_; }
 
  private:

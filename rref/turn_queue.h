@@ -23,16 +23,16 @@ struct TurnRequest {
   /// The line of an object's continuations, which no worker has as its rank.
   static constexpr Rank kContinuations = -1;
 
-  /// For errors. It lives as long as the agent.
+  /// Errors use this name, which lives as long as the agent.
   const std::string* name = nullptr;
-  /// Its caller, whose requests start in the order that they came.
+  /// This is the caller, whose requests start in the order that they came.
   Rank line = kContinuations;
   CallChain chain = {};
   /// If not null, it keeps its place until this is done.
   FuturePtr gate = nullptr;
   /// It has had its turn already, and gave it back unused.
   bool returns = false;
-  /// For a continuation, the first turn of its method.
+  /// A continuation has the first turn of its method here.
   uint64_t first_turn = 0;
   /// The request or future that is held up while it is queued. May be null.
   std::shared_ptr<WaitNode> waiter = nullptr;
@@ -52,7 +52,7 @@ class TurnQueue {
   bool empty() const { return requests_.empty(); }
   /// One that returns goes to the front.
   Place add(TurnRequest request);
-  /// Null if it has left.
+  /// Returns null if the request has left the queue.
   const TurnRequest* find(Place place) const;
   TurnRequest take(Place place);
 

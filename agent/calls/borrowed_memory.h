@@ -20,11 +20,11 @@ class BorrowedMemory {
  public:
   /// Adds the flag to the message. Returns null, and adds nothing, if no tensor has been lent.
   static std::shared_ptr<BorrowedMemory> guard(Writer& out, Runtime& agent);
-  /// On the callee: whether the tensors before this flag arrived as they were at the call.
+  /// Tells the callee whether the tensors before this flag arrived as they were at the call.
   static bool is_intact(const Blob& flag);
 
   void revoke() { flag_ = 0; }
-  /// Is done once no transport can read the tensors any more. It is null if they all keep their
+  /// The future is done once no transport can read the tensors. It is null if they all keep their
   /// memory alive. Otherwise the caller could free that, and must not hear of a timeout before.
   const FuturePtr& released() const { return released_; }
 

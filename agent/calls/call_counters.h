@@ -9,7 +9,7 @@
 
 namespace tensorcall::detail {
 
-/// What a request counts as until its function is known, and for good if it has none.
+/// Returns what a request counts as until its function is known, and for good if it has none.
 const FunctionInfo& unknown_function();
 
 struct ClosedCall {

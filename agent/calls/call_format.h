@@ -20,9 +20,9 @@ inline uint64_t ticks_of(Clock::time_point time) {
 
 /// The first bytes of a request. The caller fills them in last, just before it sends.
 struct RequestTerms {
-  /// In microseconds, or 0 for none.
+  /// The timeout is in microseconds, and 0 means none.
   uint64_t timeout = 0;
-  /// When it runs out, as `ticks_of` gives it on the caller.
+  /// This is when it runs out, as `ticks_of` gives it on the caller.
   uint64_t deadline = 0;
   /// A handler is blocked until the reply comes.
   bool blocks_a_handler = false;

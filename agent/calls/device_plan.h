@@ -23,9 +23,9 @@ class DevicePlan {
   /// UsageError if it lacks one or a map is not one-to-one.
   DevicePlan(const std::vector<c10::Device>& listed, const std::vector<PeerDeviceMap>& maps);
 
-  /// One for each name or rank.
+  /// Returns one map for each name or rank that has any.
   const std::vector<PeerDeviceMap>& maps() const { return maps_; }
-  /// Null if there is none. One for its name comes before one for its rank.
+  /// Returns the map for the peer's name, or else the one for its rank, or else null.
   const DeviceMap* map_for(const WorkerInfo& peer) const;
   /// Starts the device. Throws a UsageError if it is absent or not listed.
   void use(c10::Device device) const;

@@ -41,26 +41,26 @@ class Membership {
 
   Standing standing(int64_t rank) const;
   bool contains(int64_t rank) const { return standing(rank) != Standing::Unknown; }
-  /// For a rank that came in a message. Throws a ProtocolError if it is not contained.
+  /// Throws a ProtocolError if a rank that came in a message is unknown.
   void check_known(int64_t rank) const;
   bool is_lost(Rank peer) const { return standing(peer) == Standing::Lost; }
   bool takes_calls(Rank peer) const { return standing(peer) < Standing::Leaving; }
   /// "worker1 was lost: ...", for a peer that takes no calls.
   const std::string& describe_loss(Rank peer) const { return entries_.find(peer)->loss; }
-  /// How work that needs such a peer fails.
+  /// Returns the failure of work that needs such a peer.
   Failure failure_from_loss(Rank peer) const { return {ErrorKind::PeerLost, describe_loss(peer)}; }
-  /// Whether such a peer said that it would go.
+  /// Returns whether such a peer said that it would go.
   bool has_left(Rank peer) const { return entries_.find(peer)->has_left; }
-  /// Where a member is asked for its status. The port is 0 if there is none.
+  /// Returns where a member is asked for its status. The port is 0 if there is none.
   const Endpoint& status_endpoint(Rank peer) const { return entries_.find(peer)->status; }
 
   const WorkerInfo& info(Rank rank) const;
   const std::string& name(Rank rank) const { return info(rank).name; }
   /// The latest worker of that name or rank. Throws a UsageError if there has been none.
   Rank find(const Target& target) const;
-  /// Those of these standings, this worker included, in the order of the ranks that users see.
+  /// Returns the workers of these standings, this one included, in the order of users' ranks.
   std::vector<Rank> list(Standing first, Standing last) const;
-  /// Those that users see: all of a fixed group, and those present in a dynamic one.
+  /// Returns the workers that users see: all of a fixed group, or those present in a dynamic one.
   std::vector<Rank> visible() const;
 
   void introduce(Rank rank, WorkerInfo info, Endpoint status = {});

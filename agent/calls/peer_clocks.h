@@ -35,7 +35,7 @@ class PeerClocks final : public Service {
   enum class Kind : uint8_t { Question, Answer };
   struct Peer {
     std::atomic<uint64_t> offset = 0;
-    /// Set while a question is under way.
+    /// This is set while a question is under way.
     FuturePtr answered;
   };
 

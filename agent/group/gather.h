@@ -17,7 +17,7 @@ struct GatherOptions {
   std::vector<Target> members = {};
   /// Keeps meetings of the same members apart, such as those of different threads.
   std::string tag = {};
-  /// Unset means the agent's default, and zero unlimited.
+  /// An unset timeout is the agent's default, and zero is unlimited.
   std::optional<Duration> timeout = {};
 };
 

@@ -39,7 +39,7 @@ class MemberEvents {
   MemberCallbacks callbacks_;
   std::mutex mutex_;
   std::deque<std::function<void()>> queue_;
-  /// Whether `run` is still to come or under way.
+  /// This is set while `run` is still to come or under way.
   bool attended_ = true;
 };
 

@@ -23,7 +23,7 @@ class StoreKeeper {
   StoreKeeper& operator=(const StoreKeeper&) = delete;
   ~StoreKeeper() { stop(); }
 
-  /// Until `start`, for the thread that joins.
+  /// The thread that joins may use the directory until `start`.
   Directory& directory() { return *directory_; }
   void start();
   /// Frees the store's port, for good.

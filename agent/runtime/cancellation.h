@@ -7,7 +7,7 @@
 
 namespace tensorcall::detail {
 
-/// Whether the caller of a request has given up on it. It is also the request's node in the
+/// Records whether the caller of a request has given up on it. It is also the request's node in the
 /// wait-for graph. Any thread may call any method.
 class Cancellation final : public WaitNode {
  public:
@@ -18,7 +18,7 @@ class Cancellation final : public WaitNode {
   bool expired() const { return expired_; }
   void expire() { expired_ = true; }
   void set_deadline(Deadline deadline) { deadline_.store(deadline, std::memory_order_relaxed); }
-  /// Whether it has happened or expired, or its deadline has passed.
+  /// Returns whether the call was cancelled or has expired, or its deadline has passed.
   bool caller_gave_up() const { return happened_ || expired_ || Clock::now() >= deadline_.load(); }
 
   /// Has a call that the request's handler made cancelled along with it.

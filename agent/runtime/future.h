@@ -63,7 +63,7 @@ class Future {
 
   bool valid() const { return state_ != nullptr; }
 
-  /// Whether it has its value or its error.
+  /// Returns whether the future has its value or its error.
   bool done() const { return state()->done(); }
 
   /// Waits, then returns a copy of the value or throws the error. Can be repeated. A value that
@@ -130,7 +130,7 @@ class Future {
 
   decltype(auto) await_resume() const { return get(); }
 
-  /// For the library's own use.
+  /// This is for the library's own use.
   const detail::FuturePtr& state() const {
     if (!state_) {
       detail::throw_empty_handle("Future");

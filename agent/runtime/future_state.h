@@ -21,7 +21,7 @@ namespace tensorcall::detail {
 struct EncodedValue {
   Reader in;
   Decoder decode;
-  // For an error's text. Both live as long as the future's agent.
+  // These two are for an error's text, and live as long as the future's agent.
   const std::string* operation;
   const std::string* worker;
   /// The mode of the call, which decides the kind of its tensors whichever thread decodes them.
@@ -67,7 +67,7 @@ class FutureState final : public WaitNode {
   /// Waits, and throws the error if there is one. This thread's streams wait for the value's
   /// tensors.
   const Value& value();
-  /// Once it is done: the error, or null. Does not decode.
+  /// Returns the error of a future that is done, or null. It does not decode the value.
   std::exception_ptr error() const { return error_; }
 
   /// Runs `callback` on the thread that completes the state, or now if it is done. That can be the
@@ -88,7 +88,7 @@ class FutureState final : public WaitNode {
   const ForkGuard fork_guard_;
   uint64_t call_ = 0;
   std::atomic<bool> done_ = false;
-  /// Whether a Promise has given this future out.
+  /// This is set once a Promise has given the future out.
   std::atomic<bool> is_promised_ = false;
 
   // The node's mutex guards these.
@@ -107,10 +107,10 @@ class FutureState final : public WaitNode {
 
 using FuturePtr = std::shared_ptr<FutureState>;
 
-/// Done when all are, or as soon as one fails, with its error.
+/// Returns a future that is done when all are, or fails as soon as one does.
 FuturePtr when_all(const std::vector<FuturePtr>& states);
 
-/// Done when all are, in whatever way.
+/// Returns a future that is done when all have succeeded or failed.
 FuturePtr when_all_end(const std::vector<FuturePtr>& states);
 
 /// Gives `target` the outcome of `source`, when it has one.
@@ -126,9 +126,9 @@ class PromiseState {
   ~PromiseState();
 
   const FuturePtr& future() const { return future_; }
-  /// The same, for the call that this thread serves to wait on.
+  /// Returns the future too, and notes that the call which this thread serves waits on it.
   const FuturePtr& hand_out_future() const;
-  /// Whether the future was handed out, and all who had it have dropped it or given up.
+  /// Returns whether the future was handed out, and all who had it have dropped it or given up.
   bool is_abandoned() const;
   // Each throws a UsageError if the state is already done, and returns `!is_abandoned()`.
   bool set_value(Value value);

@@ -23,13 +23,13 @@ struct CallScope {
   /// The autograd context, or 0. The agent only carries it.
   uint64_t context = 0;
   Deadline deadline = kNoDeadline;
-  /// Null outside the work for a request.
+  /// This is null outside the work for a request.
   std::shared_ptr<Cancellation> cancellation;
-  /// Who made that request, or -1.
+  /// This is the rank that made the request, or -1.
   int32_t caller = -1;
   CallChain chain;
 
-  /// In a method: its object, at which its continuations take turns too. This does not keep the
+  /// A method's continuations take turns at its object too. This pointer does not keep the
   /// object alive, which may hold the promise that such a continuation waits for.
   std::shared_ptr<Turns> object;
   /// The token of the turn under way, and of the method's first, or 0.

@@ -22,14 +22,14 @@ struct Latency {
 /// Calls that a worker made, from their start to their reply, or calls that it handled, from their
 /// arrival until they were answered.
 struct CallStats {
-  /// Those that are over. The errors, bytes and times are theirs.
+  /// This counts the calls that are over. The errors, bytes and times are theirs.
   uint64_t calls = 0;
   uint64_t errors = 0;
   uint64_t bytes_sent = 0;
   uint64_t bytes_received = 0;
-  /// Those that are not over.
+  /// This counts the calls that are not over.
   uint64_t in_flight = 0;
-  /// Of those being handled, the ones that still wait for a thread or for their object's turn.
+  /// This counts the handled calls that still wait for a thread or for their object's turn.
   uint64_t queued = 0;
   Latency latency = {};
   /// The part of `latency.total` that handled calls spent queued.
@@ -45,7 +45,7 @@ struct FunctionStats {
 };
 
 struct PeerStats {
-  /// Those that have gone from a dynamic group share one entry, named "(gone)" and of rank -1.
+  /// Peers that have gone from a dynamic group share one entry, named "(gone)" and of rank -1.
   WorkerInfo worker;
   Path path = {};
   /// Calls to it, and from it.
@@ -92,9 +92,9 @@ struct Stats {
   int busy_threads = 0;
   /// Handlers and continuations that wait for one of the pool's threads.
   size_t queued_tasks = 0;
-  /// By name.
+  /// These are sorted by name.
   std::vector<FunctionStats> functions = {};
-  /// By rank, this worker included.
+  /// These are sorted by rank, and include this worker.
   std::vector<PeerStats> peers = {};
   /// Oldest first: up to 16 in each state.
   std::vector<CallInFlight> oldest_calls = {};

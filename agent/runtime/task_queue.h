@@ -48,10 +48,10 @@ class TaskQueue {
   struct Line {
     TaskOrigin origin;
     std::list<Task> tasks = {};
-    /// Its tasks that have been taken and are not finished.
+    /// This counts the line's tasks that have been taken and are not finished.
     int active = 0;
     bool is_held = false;
-    /// Where it is listed while it is ready.
+    /// The line is listed under this tier while it is ready.
     size_t tier = 0;
   };
   struct Taken {
@@ -64,7 +64,7 @@ class TaskQueue {
   explicit TaskQueue(std::function<bool(Rank)> must_hold) : must_hold_(std::move(must_hold)) {}
 
   void push(TaskOrigin origin, Task task);
-  /// Whether `take` may find something.
+  /// Returns whether `take` may find something.
   bool has_ready(size_t lowest_tier) const;
   std::optional<Taken> take(size_t lowest_tier);
   void finish(Line& line);
@@ -79,11 +79,11 @@ class TaskQueue {
 
   const std::function<bool(Rank)> must_hold_;
   std::unordered_map<int64_t, Line> lines_;
-  /// By tier, the lines that have a task and are not held.
+  /// Each tier lists its lines that have a task and are not held.
   std::array<std::deque<Line*>, kTiers> ready_;
   /// The line that was last looked up, which is usually the next too.
   Line* last_line_ = nullptr;
-  /// Empty entries of lines, kept so that a steady flow of tasks allocates none.
+  /// Empty list nodes are kept here, so that a steady flow of tasks allocates none.
   std::list<Task> spare_;
   size_t last_tier_ = 0;
   size_t size_ = 0;

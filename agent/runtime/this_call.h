@@ -14,7 +14,7 @@ bool cancelled();
 /// Throws a CancelledError if `cancelled()`.
 void throw_if_cancelled();
 
-/// Zero once the deadline has passed, and empty if there is none.
+/// Returns zero once the deadline has passed, and nothing if the call has no deadline.
 std::optional<Duration> time_left();
 
 }  // namespace tensorcall::this_call

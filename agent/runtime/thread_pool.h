@@ -44,7 +44,7 @@ class ThreadPool {
 
   /// Starts no task from now on.
   void freeze();
-  /// Whether a task other than the calling one runs, and does not wait.
+  /// Returns whether a task other than the calling one runs, and does not wait.
   bool is_computing() const;
 
   bool owns_this_thread() const;

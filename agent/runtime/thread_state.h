@@ -23,7 +23,7 @@ struct Modes {
   };
 
   static Modes current();
-  /// Only for a task of the pool, which starts with the default modes and is cleaned up after.
+  /// Only a pool task may call this, since it starts in the default modes and is reset after.
   void enter() const;
 
   friend bool operator==(const Modes&, const Modes&) = default;
@@ -40,7 +40,7 @@ class ThreadState {
  public:
   enum class Streams : uint8_t { LeftOut, Included };
 
-  /// Of this thread. The streams come with the current device.
+  /// Captures this thread's state. The streams come with the current device.
   explicit ThreadState(Streams streams = Streams::LeftOut);
 
   /// Makes it this thread's. Each stream that becomes current waits for the one that it replaces.

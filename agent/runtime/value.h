@@ -14,9 +14,9 @@ namespace tensorcall::detail {
 struct ValueType {
   const std::type_info& id;
   const std::string& (*wire_name)();
-  /// Null if the type is not Sendable.
+  /// This is null if the type is not Sendable.
   void (*encode)(Writer&, const void*);
-  /// Null if the type is not Sendable or cannot be copied.
+  /// This is null if the type is not Sendable or cannot be copied.
   std::shared_ptr<void> (*copy)(const void*);
 };
 
@@ -74,7 +74,7 @@ Value make_value(Args&&... args) {
 
 Fence fence_on_devices(const Value& value) noexcept;
 
-/// Behind the work on this thread's streams that may have gone into the value. To find its tensors
+/// Returns a fence after this thread's device work on the value. To find the value's tensors
 /// this runs its codec, but only in a process that uses a device.
 inline Fence fence_after(const Value& value) {
   return devices_in_use().empty() ? Fence() : fence_on_devices(value);

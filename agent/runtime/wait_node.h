@@ -53,7 +53,7 @@ class WaitNode : public std::enable_shared_from_this<WaitNode> {
   void set_awaited(Awaited awaited);
   Awaited awaited() const;
 
-  /// For a future that a continuation may have to complete: notes the turn that is under way. Call
+  /// Notes the turn that is under way, in a future that a continuation may have to complete. Call
   /// it before another thread can see the node.
   void note_turn();
   /// That turn's token, or 0 if there was none. Empty for other nodes, and once the future is done.
@@ -65,11 +65,11 @@ class WaitNode : public std::enable_shared_from_this<WaitNode> {
                                c10::function_ref<void(const WaitNode&, const Awaited&)> visit);
 
  protected:
-  /// For a node that no other thread can see yet.
+  /// Call this only while no other thread can see the node.
   void set_first_awaited(Reply reply) { awaited_ = reply; }
   /// This thread is about to block until the node has finished.
   void block_this_thread();
-  /// Needs the lock.
+  /// The caller must hold the lock.
   void mark_finished();
 
   mutable std::mutex mutex_;

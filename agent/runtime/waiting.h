@@ -15,9 +15,9 @@ class WaitNode;
 
 /// What a thread is about to wait for.
 struct Wait {
-  /// Null unless it is a future.
+  /// This is null unless the thread waits for a future.
   WaitNode* future = nullptr;
-  /// Whether the thread's work cannot go on without it, unlike in `wait_for`.
+  /// This is set if the thread cannot go on without the future, unlike in `wait_for`.
   bool is_needed = false;
 };
 

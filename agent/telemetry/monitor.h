@@ -19,12 +19,12 @@ class StatusServer;
 class Tracer;
 
 struct MonitorConfig {
-  /// Empty for no trace.
+  /// No trace is recorded if this is empty.
   std::string trace_folder = {};
   bool serves_status = false;
-  /// The same on all workers of a job, and on no others.
+  /// This is the same on all workers of a job, and on no others.
   std::string job = {};
-  /// For the log.
+  /// The log names the backend.
   Backend backend = Backend::Auto;
   /// Neither is there if the user brought a process group.
   std::optional<GroupConfig> group = {};

@@ -33,7 +33,7 @@ enum class StatusVerdict : uint8_t { Page, Forgotten, OtherToken, OtherVersion }
 
 struct StatusAnswer {
   StatusVerdict verdict = StatusVerdict::Page;
-  /// Empty if the asker is refused.
+  /// The nonce is empty if the asker is refused.
   std::string nonce = {};
   uint64_t offset = 0;
   uint64_t total = 0;
@@ -59,9 +59,9 @@ StatusEnvelope open_status_envelope(const Bytes& datagram, StatusDirection direc
 struct StatusMember {
   Rank id = 0;
   WorkerInfo worker = {};
-  /// Its port is 0 if it has none.
+  /// The port is 0 if the member serves no status.
   Endpoint endpoint = {};
-  /// Empty unless it is lost or has left.
+  /// This is empty unless the member is lost or has left.
   std::string loss = {};
   bool has_left = false;
 };
@@ -70,7 +70,7 @@ enum class WorkerPhase : uint8_t { Serving, AwaitingOthers, Stopping };
 
 struct StatusReport {
   std::string job;
-  /// Where the group met. Empty if the user brought a process group.
+  /// This is where the group met, and is empty if the user brought a process group.
   std::string place;
   bool dynamic = false;
   Rank id = 0;

@@ -27,7 +27,7 @@ struct TraceHeader {
 
 struct TraceEvent {
   TraceKind kind = TraceKind::Gap;
-  /// In nanoseconds of the steady clock.
+  /// The time is in nanoseconds of the steady clock.
   int64_t time = 0;
   uint32_t thread = 0;
   Rank peer = 0;

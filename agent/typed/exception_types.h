@@ -40,7 +40,7 @@ class ExceptionTypes {
   struct Type {
     std::string name;
     const std::type_info* id;
-    /// Empty unless the exception has this type, or one that derives from it.
+    /// This returns nothing unless the exception has this type, or one that derives from it.
     std::optional<Bytes> (*encode)(const std::exception&);
     std::exception_ptr (*rebuild)(const Bytes&, RemoteOrigin);
   };

@@ -56,7 +56,7 @@ struct FunctionTag {};
 
 /// The name of the function in a `FunctionTag`.
 std::string qualified_name(const std::type_info& tag);
-/// The same without its namespaces and classes.
+/// Returns that name without its namespaces and classes.
 std::string member_name(const std::type_info& tag);
 std::string format_signature(const std::vector<std::string>& parameters, const std::string& result);
 

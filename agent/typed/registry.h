@@ -31,7 +31,7 @@ struct Handler {
 
   FunctionInfo info;
   Kind kind;
-  /// For a method.
+  /// This is null unless the handler is a method.
   const std::type_info* object_type;
   /// Reads the arguments, calls `Reader::finish`, and only then runs the user's code.
   std::function<Outcome(void* object, Reader& in)> run;

@@ -79,10 +79,10 @@ void find_tensors(T& value, std::vector<at::Tensor*>& found) {
   }
 }
 
-/// Whether the two can be rows of one tensor, or are both undefined.
+/// Returns whether the two can be rows of one tensor, or are both undefined.
 bool can_stack(const at::Tensor& a, const at::Tensor& b);
 
-/// Whether the two differ in nothing but the numbers in their tensors.
+/// Returns whether the two differ in nothing but the numbers in their tensors.
 template <class T>
 bool alike(const T& a, const T& b) {
   if constexpr (std::is_same_v<T, at::Tensor>) {

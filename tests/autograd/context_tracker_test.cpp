@@ -29,10 +29,10 @@ TEST_CASE("In any order of calls and notices, a context closes everywhere, once,
   for (unsigned seed = 0; seed < 200; ++seed) {
     CAPTURE(seed);
     std::mt19937 random(seed);
-    std::vector<ContextTracker> rosters;
-    rosters.reserve(kRanks);
+    std::vector<ContextTracker> trackers;
+    trackers.reserve(kRanks);
     for (Rank rank = 0; rank < kRanks; ++rank) {
-      rosters.emplace_back(rank);
+      trackers.emplace_back(rank);
     }
     std::vector<uint64_t> to_close;
     std::vector<InFlight> in_flight;
@@ -45,20 +45,20 @@ TEST_CASE("In any order of calls and notices, a context closes everywhere, once,
       const auto rank = static_cast<Rank>(random() % kRanks);
       const auto choice = random() % 8;
       if (choice == 0 && event < 300) {
-        open.emplace(rank, to_close.emplace_back(rosters[rank].open()));
+        open.emplace(rank, to_close.emplace_back(trackers[rank].open()));
       } else if (choice == 1 && !to_close.empty()) {
         const uint64_t context = take_any(to_close, random);
-        rosters[detail::creator_of(context)].close(context);
+        trackers[detail::creator_of(context)].close(context);
       } else if (choice < 5 && event < 300 && !open.empty()) {
         const auto [from, context] = *std::next(open.begin(), std::ssize(open) * rank / kRanks);
         const auto to = static_cast<Rank>(random() % kRanks);
-        rosters[from].note_sent(context, to);
+        trackers[from].note_sent(context, to);
         in_flight.push_back({from, to, context});
       } else if (!in_flight.empty()) {
         const auto [from, to, content] = take_any(in_flight, random);
         if (const auto* context = std::get_if<uint64_t>(&content); context == nullptr) {
-          rosters[to].receive(from, std::get<ContextTracker::Notice>(content));
-        } else if (rosters[to].note_received(*context, from)) {
+          trackers[to].receive(from, std::get<ContextTracker::Notice>(content));
+        } else if (trackers[to].note_received(*context, from)) {
           reopened = reopened || closed.contains({to, *context});
           open.emplace(to, *context);
         } else {
@@ -66,7 +66,7 @@ TEST_CASE("In any order of calls and notices, a context closes everywhere, once,
         }
       }
       for (Rank from = 0; from < kRanks; ++from) {
-        const ContextTracker::Effects effects = rosters[from].take_effects();
+        const ContextTracker::Effects effects = trackers[from].take_effects();
         for (const auto& [to, notice] : effects.notices) {
           in_flight.push_back({from, to, notice});
         }
@@ -80,8 +80,8 @@ TEST_CASE("In any order of calls and notices, a context closes everywhere, once,
     REQUIRE(open.empty());
     REQUIRE_FALSE(reopened);
     REQUIRE_FALSE(closed_early);
-    for (const ContextTracker& roster : rosters) {
-      REQUIRE(roster.closed_ranges() < kRanks);  // That is one for each other worker.
+    for (const ContextTracker& tracker : trackers) {
+      REQUIRE(tracker.closed_ranges() < kRanks);  // That is one for each other worker.
     }
   }
 }
@@ -105,23 +105,23 @@ struct MassClosing {
       std::ranges::shuffle(contexts, std::mt19937(count));
     }
     for (const uint64_t context : contexts) {
-      rosters[0].close(context);
-      for (const auto& [to, notice] : rosters[0].take_effects().notices) {
+      trackers[0].close(context);
+      for (const auto& [to, notice] : trackers[0].take_effects().notices) {
         bytes += detail::pack(notice).size();
-        rosters.at(to).receive(0, notice);
-        closed += rosters.at(to).take_effects().closed.size();
+        trackers.at(to).receive(0, notice);
+        closed += trackers.at(to).take_effects().closed.size();
       }
     }
   }
 
   uint64_t open(Rank reached) {
-    const uint64_t context = rosters[0].open();
-    rosters[0].note_sent(context, reached);
-    rosters.at(reached).note_received(context, 0);
+    const uint64_t context = trackers[0].open();
+    trackers[0].note_sent(context, reached);
+    trackers.at(reached).note_received(context, 0);
     return context;
   }
 
-  std::array<ContextTracker, 3> rosters{ContextTracker(0), ContextTracker(1), ContextTracker(2)};
+  std::array<ContextTracker, 3> trackers{ContextTracker(0), ContextTracker(1), ContextTracker(2)};
   size_t bytes = 0;
   size_t closed = 0;
 };
@@ -134,8 +134,8 @@ TEST_CASE("Closing ten times the contexts takes about ten times the bytes, in an
   const MassClosing many(10'000, order);
   CHECK(many.closed == 10'000);
   CHECK(many.bytes <= 11 * few.bytes);
-  CHECK(many.rosters[1].closed_ranges() == 1);
-  CHECK(many.rosters[2].closed_ranges() == 1);
+  CHECK(many.trackers[1].closed_ranges() == 1);
+  CHECK(many.trackers[2].closed_ranges() == 1);
 }
 
 }  // namespace
