@@ -154,6 +154,17 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   return agent;
 }
 
+Agent start_agent_over(std::unique_ptr<Transport> transport, const std::vector<WorkerInfo>& workers,
+                       Rank rank, const Registry& registry, const Options& options) {
+  std::vector<Member> members(workers.size());
+  for (const WorkerInfo& worker : workers) {
+    members.at(worker.rank) = {worker.name, worker.rank};
+  }
+  return assemble_agent(members, rank, registry,
+                        prepare_agent(options, resolve_transport(options).buffers),
+                        {std::move(transport)}, options.startup_timeout);
+}
+
 }  // namespace detail
 
 Agent init_rpc(const std::string& name, const Registry& registry, const Options& options) {

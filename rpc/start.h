@@ -14,4 +14,8 @@ using TransportWrapper = std::function<std::unique_ptr<Transport>(std::unique_pt
 Agent start_agent(const std::string& name, const Registry& registry, const Options& options,
                   const TransportWrapper& wrap);
 
+/// Starts one of a fixed group's `workers` over a transport that already reaches the others.
+Agent start_agent_over(std::unique_ptr<Transport> transport, const std::vector<WorkerInfo>& workers,
+                       Rank rank, const Registry& registry, const Options& options);
+
 }  // namespace tensorcall::detail
