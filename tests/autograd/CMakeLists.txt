@@ -6,7 +6,6 @@ tensorcall_add_test(autograd_tests
     failure_test.cpp
     features_test.cpp
     pass_test.cpp
-    ../simulation/random_graph_test.cpp
     context_tracker_test.cpp
     workers.cpp
   LIBRARIES tensorcall_test_probes

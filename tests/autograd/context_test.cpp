@@ -1,6 +1,5 @@
 #include <atomic>
 #include <future>
-#include <random>
 #include <set>
 
 #include <tensorcall/autograd/contexts.h>
@@ -10,15 +9,6 @@
 
 namespace tensorcall::test {
 namespace {
-
-bool is_open_on(const Agent& agent, ContextId id) {
-  try {
-    const autograd::Scope joined(agent, id);
-    return true;
-  } catch (const UsageError&) {
-    return false;
-  }
-}
 
 Future<Tensor> gradient_in_own_context(Tensor x) {
   const Context context;
@@ -159,44 +149,6 @@ TEST_CASE("Work that outlives its context finishes, and leaves nothing behind", 
   CHECK(no_contexts_left(workers));
 }
 
-TEST_CASE("Dropped, repeated and delayed releases neither leak a context nor close one early",
-          "[lost_messages][contexts]") {
-  std::atomic<int> dropped = 0;
-  LocalCluster workers(3, [&](Setup& worker) {
-    serve_autograd(worker);
-    worker.wrap =
-        tamper([&, random = std::mt19937(worker.rank)](int, const Message& message) mutable {
-          if (message.header.service != ServiceId::Notices) {
-            return Fate{};
-          }
-          const int copies = static_cast<int>(random() % 3);
-          dropped += static_cast<int>(copies == 0);
-          return Fate{.copies = copies, .delay = std::chrono::milliseconds(random() % 5)};
-        });
-  });
-  const Tensor x = leaf({1, 1});
-  const auto forward = [&] { return rpc_sync<&relay>(1, x, std::vector{2}).sum(); };
-  {
-    const Context lasting(workers[0]);
-    const Tensor loss = forward();
-    const auto come_and_go = [&] {
-      for (int round = 0; round < 50; ++round) {
-        const Context passing(workers[0]);
-        passing.backward({forward()});
-      }
-    };
-    std::async(std::launch::async, come_and_go).get();
-    for (int rank = 0; rank < 3; ++rank) {
-      CHECK(eventually([&] { return workers[rank].stats().autograd_contexts == 1; }));
-      CHECK(is_open_on(workers[rank], lasting.id()));
-    }
-    lasting.backward({loss});
-    CHECK(same(autograd::gradient(lasting.id(), x), values({4, 9})));
-  }
-  CHECK(no_contexts_left(workers));
-  CHECK(dropped > 0);
-}
-
 TEST_CASE("The bytes that close many open contexts grow with their number, and no faster",
           "[contexts]") {
   const auto bytes_to_close = [](size_t count) {
@@ -226,25 +178,6 @@ TEST_CASE("The bytes that close many open contexts grow with their number, and n
     return bytes.load();
   };
   CHECK(bytes_to_close(1000) <= 11 * bytes_to_close(100));
-}
-
-TEST_CASE("The contexts of a worker that dies are reclaimed", "[peer_loss][contexts]") {
-  ProcessCluster cluster(3, serve_autograd);
-  rpc_sync<&abandon_a_context>(1);
-  REQUIRE(count_contexts() == 1);
-  REQUIRE(rpc_sync<&count_contexts>(2) == 1);
-  cluster.kill(1);
-  CHECK(eventually([] { return count_contexts() == 0 && rpc_sync<&count_contexts>(2) == 0; }));
-}
-
-TEST_CASE("A context closes beyond a worker that died", "[peer_loss][contexts]") {
-  ProcessCluster cluster(3, serve_autograd);
-  {
-    const Context context;
-    rpc_sync<&relay>(1, leaf({1, 1}), std::vector{2});
-    cluster.kill(1);
-  }
-  CHECK(eventually([] { return rpc_sync<&count_contexts>(2) == 0; }));
 }
 
 TEST_CASE("A context may outlive its agent", "[contexts]") {

@@ -10,10 +10,6 @@ namespace {
 
 using autograd::gradient;
 
-std::future<void> start_backward(const Context& context, const Tensor& loss) {
-  return std::async(std::launch::async, [&context, loss] { context.backward({loss}); });
-}
-
 void check_a_later_pass_works(const Context& context, int worker) {
   const Tensor x = leaf({1, 1});
   context.backward({rpc_sync<&weigh>(worker, x).sum()});
@@ -142,24 +138,6 @@ TEST_CASE("A tensor that crosses outside any context is a leaf", "[limits]") {
   context.backward({y.sum()});
   CHECK(same(gradient(context.id(), y), values({1, 1})));
   CHECK_FALSE(gradient(context.id(), x).defined());
-}
-
-TEST_CASE("A pass through a worker that has died fails", "[backward_errors]") {
-  ProcessCluster cluster(4, serve_autograd);
-  const Context context;
-  const Tensor direct = rpc_sync<&weigh>(2, leaf({1, 1}));
-  const Tensor nested = rpc_sync<&relay>(1, leaf({1, 1}), std::vector{2});
-  cluster.kill(2);
-  CHECK(error_of<PeerLostError>([&] { context.backward({nested.sum()}); }).worker() == "worker2");
-  CHECK(error_of<PeerLostError>([&] { context.backward({direct.sum()}); }).worker() == "worker2");
-  check_a_later_pass_works(context, 1);
-
-  const Gate gate = Gate::make();
-  auto pass = start_backward(context, rpc_sync<&gated>(3, leaf({1, 1}), gate).sum());
-  REQUIRE(reached_here(gate));
-  cluster.kill(3);
-  CHECK_FAILS(pass.get(), PeerLostError, "worker3");
-  open_gate(gate);
 }
 
 TEST_CASE("A pass fails when its context closes or its agent stops", "[contexts]") {

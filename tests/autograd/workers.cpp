@@ -12,18 +12,6 @@ std::atomic<int> sine_hook_runs = 0;
 
 }  // namespace
 
-Tensor values(const std::vector<double>& numbers) {
-  return torch::tensor(numbers, torch::kFloat64);
-}
-
-Tensor leaf(const std::vector<double>& numbers) {
-  return values(numbers).requires_grad_();
-}
-
-bool same(const Tensor& a, const Tensor& b) {
-  return a.defined() && b.defined() && a.sizes() == b.sizes() && a.allclose(b, 1e-9, 1e-12);
-}
-
 bool no_contexts_left(LocalCluster& workers) {
   return eventually([&] {
     size_t open = 0;
@@ -163,12 +151,6 @@ void backward_here(Tensor x) {
   autograd::backward(autograd::current_context().value(), {x.sum()});
 }
 
-void abandon_a_context() {
-  static const auto* const context = new Context;
-  static_cast<void>(context);
-  rpc_sync<&relay>(2, leaf({1, 1}), std::vector{0});
-}
-
 Tensor relay_late(Gate gate, Tensor x, std::vector<int> route) {
   occupy(gate);
   return relay(std::move(x), std::move(route));
@@ -183,8 +165,7 @@ void serve_autograd(Setup& worker) {
            &relay_by_coroutine, &weigh_referenced, &make_leaf, &booby_trap, &gated, &counted_sine,
            &look_up, &sparse_sum, &step_weight, &double_all, &observe, &weight_gradient,
            &referenced_gradient, &weight_has_grad_field, &count_gradients, &count_contexts,
-           &hook_runs, &open_and_close, &backward_here, &abandon_a_context, &relay_late>();
-  serve_random_graphs(worker.registry);
+           &hook_runs, &open_and_close, &backward_here, &relay_late>();
 }
 
 ProcessCluster& four_workers() {

@@ -9,19 +9,14 @@
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/rpc/rpc.h>
 
-#include "catch_and_torch.h"
+#include "autograd/tensors.h"
 #include "support/probes.h"
 
 namespace tensorcall::test {
 
-using at::Tensor;
 using autograd::Context;
 using autograd::ContextId;
 
-Tensor values(const std::vector<double>& numbers);
-Tensor leaf(const std::vector<double>& numbers);
-/// Whether both are defined, and agree in shape and values.
-bool same(const Tensor& a, const Tensor& b);
 bool no_contexts_left(LocalCluster& workers);
 
 /// A leaf that each process has: {2, 3}.
@@ -72,14 +67,11 @@ int hook_runs();
 ContextId open_and_close();
 /// Runs a pass from the sum of `x`, in the caller's context.
 void backward_here(Tensor x);
-/// Opens a context that is never closed, and reaches worker0 in it by way of worker2.
-void abandon_a_context();
 
 /// Waits at the gate, and then does `relay`.
 Tensor relay_late(Gate gate, Tensor x, std::vector<int> route);
 
 void serve_autograd(Setup& worker);
-void serve_random_graphs(Registry& registry);
 /// Four processes, of which this is worker0.
 ProcessCluster& four_workers();
 

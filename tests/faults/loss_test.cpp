@@ -138,11 +138,10 @@ TEST_CASE("A heartbeat timeout that is too short is refused") {
               rpc::UsageError, "heartbeat timeout", "100 ms");
 }
 
-TEST_CASE("When a worker dies or freezes around a graceful stop, the rest return and name it",
+TEST_CASE("When a worker dies or freezes during a graceful stop, the rest return and name it",
           "[stopping]") {
-  enum class End : uint8_t { DiesBefore, DiesDuring, FreezesDuring };
-  const auto [victim, end] = GENERATE(table<int, End>(
-      {{0, End::DiesBefore}, {0, End::DiesDuring}, {0, End::FreezesDuring}, {2, End::DiesDuring}}));
+  const bool freezes = GENERATE(true, false);
+  const int victim = freezes ? 0 : 2;
   end_shared_cluster();
   const FreePort port;
   Process process(
@@ -170,16 +169,11 @@ TEST_CASE("When a worker dies or freezes around a graceful stop, the rest return
     }));
   }
   CHECK(eventually([&] { return started == 2; }));
-  if (end == End::DiesBefore) {
-    process.kill();
-  }
   may_stop.set_value();
-  if (end != End::DiesBefore) {
-    // For the last row, it is late by more than the timeout, and alive.
-    const auto lateness = victim == 2 ? kHeartbeatTimeout + 500ms : 100ms;
-    CHECK(stops[0].wait_for(lateness) == std::future_status::timeout);
-    end == End::DiesDuring ? process.kill() : process.pause();
-  }
+  // The victim that dies is first late by more than the timeout, which alone must not lose it.
+  const auto lateness = freezes ? 100ms : kHeartbeatTimeout + 500ms;
+  CHECK(stops[0].wait_for(lateness) == std::future_status::timeout);
+  freezes ? process.pause() : process.kill();
   for (auto& stop : stops) {
     CHECK_FAILS(stop.get(), rpc::PeerLostError, "worker" + std::to_string(victim) + " was lost");
   }

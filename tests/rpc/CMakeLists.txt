@@ -4,7 +4,7 @@ tensorcall_enable_warnings(other_binary)
 
 tensorcall_add_test(rpc_tests
   SOURCES
-    argument_test.cpp call_test.cpp exception_test.cpp fault_test.cpp ../simulation/gather_test.cpp
+    argument_test.cpp call_test.cpp exception_test.cpp fault_test.cpp
     group_test.cpp idle_test.cpp object_test.cpp port_test.cpp reference_test.cpp stop_test.cpp
     traffic_test.cpp turn_test.cpp two_binaries_test.cpp value_test.cpp
   LIBRARIES tensorcall_test_probes OWN_MAIN EVERY_SETUP TIMEOUT 300)

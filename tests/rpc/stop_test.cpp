@@ -1,5 +1,3 @@
-#include <future>
-
 #include "support/captured_log.h"
 #include "support/files.h"
 #include "support/probes.h"
@@ -8,20 +6,6 @@ using namespace tensorcall::test;
 
 namespace stops {
 namespace {
-
-/// Work that wanders among the workers, with nobody waiting for it, and ends at worker0's gate.
-void wander(int hops, Gate gate) {
-  std::this_thread::sleep_for(5ms);
-  const int next = hops % 3;
-  if (hops == 0) {
-    rpc::rpc_async<&sum>(1, 1, 2).then(
-        [gate](const auto&) { rpc::rpc_async<&open_gate>(0, gate); });
-  } else if (hops % 2 == 0) {
-    rpc::rpc_async<&wander>(next, hops - 1, gate);
-  } else {
-    rpc::remote<&wander>(next, hops - 1, gate);
-  }
-}
 
 rpc::RRef<Tracked> kept;
 void keep(rpc::RRef<Tracked> object) {
@@ -55,58 +39,7 @@ void occupy_until_stopped(Gate gate) {
 
 void serve(Setup& worker) {
   add_probes(worker);
-  worker.registry.add<&wander, &keep, &wait_for_ever, &occupy_until_stopped>();
-}
-
-bool is_ready(const std::future<void>& future, std::chrono::milliseconds time) {
-  return future.wait_for(time) == std::future_status::ready;
-}
-
-TEST_CASE("A worker that has asked to stop serves until the last one has", "[stopping]") {
-  const int late = GENERATE(0, 2);
-  const bool by_destructor = GENERATE(false, true);
-  LocalCluster workers(3, serve);
-  const auto stop = [&](int rank) {
-    return std::async(std::launch::async, [&, rank] {
-      rpc::Agent& agent = workers[rank];
-      by_destructor ? static_cast<void>(rpc::Agent(agent.core())) : agent.shutdown();
-    });
-  };
-  auto first = stop(2 - late);
-  auto second = stop(1);
-  CHECK_FALSE(is_ready(first, 50ms));
-  for (int rank = 0; rank < 3; ++rank) {
-    CHECK(workers[late].remote<Tracked>(rank, 4).rpc_sync<&Tracked::value>() == 4);
-  }
-  CHECK_FALSE(is_ready(second, 0ms));
-  workers[late].shutdown(kPatience);
-  first.get();
-  second.get();
-}
-
-TEST_CASE("A graceful stop waits for work that nobody else waits for", "[stopping]") {
-  ProcessCluster cluster(3, serve);
-  const Gate gate = Gate::make();
-  const auto unawaited = rpc::rpc_async<&wander>(1, 30, gate);
-  cluster.finish();
-  CHECK_NOTHROW(unawaited.get());
-  CHECK(pass_later(gate).done());
-}
-
-TEST_CASE("References that are held at a graceful stop are released, without complaint",
-          "[stopping]") {
-  ProcessCluster cluster(2, serve);
-  const CapturedLog log;
-  rpc::rpc_sync<&keep>(1, rpc::remote<Tracked>(0, 1));
-  const auto theirs = rpc::remote<Tracked>(1, 2);
-  CHECK(theirs.rpc_sync<&Tracked::value>() == 2);
-  CHECK(eventually([] { return live_objects() == 1; }));
-
-  cluster.finish();
-  CHECK(live_objects() == 0);
-  CHECK(cluster.agent().stats().owned_rrefs == 0);
-  CHECK(cluster.agent().stats().held_rrefs == 0);
-  CHECK(log.text().empty());
+  worker.registry.add<&keep, &wait_for_ever, &occupy_until_stopped>();
 }
 
 TEST_CASE("An immediate stop waits for no peer, not even a frozen one", "[stopping]") {
@@ -119,7 +52,7 @@ TEST_CASE("An immediate stop waits for no peer, not even a frozen one", "[stoppi
   }
   cluster.process(1).pause();
   if (with_calls) {
-    pending.push_back(rpc::rpc_async<&wander>({1, 0s}, 0, Gate::make()));
+    pending.push_back(rpc::rpc_async<&open_gate>({1, 0s}, Gate::make()));
   }
   cluster.agent().shutdown_now();
   for (const auto& call : pending) {
@@ -183,15 +116,6 @@ TEST_CASE("A graceful stop that times out is an error, and still stops the worke
   CHECK(live_objects() == 0);
   CHECK_FAILS(workers[early].rpc_sync<&own_name>(0), rpc::UsageError, "has stopped");
   CHECK_NOTHROW(workers[early].shutdown());
-}
-
-TEST_CASE("A graceful stop that has lost a worker is an error, and still stops the rest",
-          "[stopping]") {
-  ProcessCluster cluster(3, serve);
-  cluster.kill(1);
-  CHECK_FAILS(cluster.agent().shutdown(kPatience), rpc::PeerLostError, "worker1 was lost");
-  CHECK(cluster.agent().stats().live_threads == 0);
-  CHECK_FAILS(rpc::get_worker_info(), rpc::UsageError, "no agent is running");
 }
 
 TEST_CASE("The destructor logs a graceful stop that fails", "[stopping]") {

@@ -1,5 +1,4 @@
-#include <future>
-
+#include "simulation/simulated_cluster.h"
 #include "support/probes.h"
 
 using namespace tensorcall::test;
@@ -43,21 +42,8 @@ void serve(Setup& worker) {
   worker.registry.add<&gather, &gather_tensors, &meet, &gather_text, &gather_rounds>();
 }
 
-/// Its other ranks do not ask to stop until the test ends, since they could join no barrier then.
-class Group {
- public:
-  ~Group() {
-    rpc::rpc_async<&open_gate>(1, kEnd);
-    rpc::rpc_async<&open_gate>(2, kEnd);
-  }
-
- private:
-  static constexpr Gate kEnd{-1};
-  ProcessCluster cluster_{3, serve, [](rpc::Agent&) { pass_later(kEnd).get(); }};
-};
-
 TEST_CASE("A barrier returns once all have arrived, whoever is last", "[barriers]") {
-  const Group group;
+  const SimulatedCluster workers(3, serve);
   for (const int last : {0, 1, 2}) {
     const std::vector early{rpc::rpc_async<&meet>((last + 1) % 3),
                             rpc::rpc_async<&meet>((last + 2) % 3)};
@@ -69,7 +55,7 @@ TEST_CASE("A barrier returns once all have arrived, whoever is last", "[barriers
 }
 
 TEST_CASE("An all-gather gives every member all values, by rank", "[barriers]") {
-  const Group group;
+  const SimulatedCluster workers(3, serve);
   for (const int64_t size : {2, 200'000}) {
     const auto others = std::vector{rpc::rpc_async<&gather_tensors>(1, size),
                                     rpc::rpc_async<&gather_tensors>(2, size)};
@@ -83,7 +69,7 @@ TEST_CASE("An all-gather gives every member all values, by rank", "[barriers]") 
 }
 
 TEST_CASE("A subset meets without the rest, even while another meeting is open", "[barriers]") {
-  const Group group;
+  const SimulatedCluster workers(3, serve);
   const auto open = rpc::rpc_async<&gather>(1, 1, std::vector{0, 1}, "");
   const auto first = rpc::rpc_async<&gather>(1, 10, std::vector{1, 2}, "");
   CHECK(rpc::rpc_sync<&gather>(2, 20, std::vector{2, 1}, "") == Numbers{10, 20});
@@ -95,7 +81,7 @@ TEST_CASE("A subset meets without the rest, even while another meeting is open",
 }
 
 TEST_CASE("Many threads gather round after round", "[barriers]") {
-  const Group group;
+  const SimulatedCluster workers(3, serve);
   std::vector<rpc::Future<bool>> threads;
   std::vector<rpc::Future<void>> untagged;
   for (int rank = 0; rank < 3; ++rank) {
@@ -109,7 +95,7 @@ TEST_CASE("Many threads gather round after round", "[barriers]") {
 }
 
 TEST_CASE("A meeting that cannot work is an error", "[barriers]") {
-  const Group group;
+  const SimulatedCluster workers(3, serve);
   CHECK_FAILS(rpc::barrier({.members = {1, 2}}), rpc::UsageError, "worker0 is not among");
   CHECK_FAILS(rpc::barrier({.members = {0, "nobody"}}), rpc::UsageError, "'nobody'");
   CHECK_FAILS(rpc::barrier({.members = {0, 2}, .tag = "in vain", .timeout = 20ms}),
@@ -124,7 +110,7 @@ TEST_CASE("A meeting that cannot work is an error", "[barriers]") {
 
 TEST_CASE("A barrier fails if a member stops without joining it", "[barriers][stopping]") {
   const int leaver = GENERATE(0, 2);
-  LocalCluster workers(3);
+  SimulatedCluster workers(3);
   std::atomic<int> refused = 0;
   workers.on_each([&](rpc::Agent& agent) {
     if (agent.get_worker_info().rank != leaver) {

@@ -1,12 +1,19 @@
-// Random programs, each run across four workers and then in this process alone.
+// Random programs, each run across four workers and then on one thread alone.
 
 #include <array>
 #include <random>
 
-#include "autograd/workers.h"
+#include <tensorcall/autograd/autograd.h>
+
+#include "autograd/tensors.h"
+#include "simulation/simulated_cluster.h"
+#include "support/checks.h"
 
 namespace tensorcall::test {
 namespace {
+
+using autograd::Context;
+using autograd::ContextId;
 
 constexpr int kWorkers = 4;
 constexpr int kGraphs = 600;
@@ -174,14 +181,11 @@ Tensor loss_of(uint64_t seed, bool distributed) {
 
 }  // namespace
 
-void serve_random_graphs(Registry& registry) {
-  parameters_of(0);
-  registry.add<&run_block, &run_block_to_one, &parameter_gradients>();
-}
-
 TEST_CASE("Random graphs over four workers give one process's gradients",
           "[backward][contexts][custom_backward]") {
-  four_workers();
+  SimulatedCluster workers(kWorkers, [](Setup& worker) {
+    worker.registry.add<&run_block, &run_block_to_one, &parameter_gradients>();
+  });
   int remote_gradients = 0;
   for (uint64_t seed = 1; seed <= kGraphs; ++seed) {
     CAPTURE(seed);
@@ -205,7 +209,7 @@ TEST_CASE("Random graphs over four workers give one process's gradients",
   // The graphs do reach other workers' leaves.
   CHECK(remote_gradients > 2 * kGraphs);
   for (int worker = 0; worker < kWorkers; ++worker) {
-    CHECK(eventually([&] { return rpc_sync<&count_contexts>(worker) == 0; }));
+    CHECK(eventually([&] { return workers[worker].stats().autograd_contexts == 0; }));
   }
 }
 

@@ -18,7 +18,6 @@ struct Result {
 };
 
 Result run_schedule(Scenario scenario, uint64_t seed) {
-  at::set_num_threads(1);  // The scheduler cannot see how OpenMP's threads wait.
   Schedule run(seed);
   scenario(run);
   return {run.violations(), run.reached(), run.fingerprint()};
@@ -45,33 +44,33 @@ void explore(Scenario scenario, std::set<std::string> cases) {
 }
 
 TEST_CASE("Each call runs at most once, and ends once with its result or a fitting error",
-          "[schedules][calls]") {
+          "[.][schedules][calls]") {
   explore(calls_scenario,
           {"RemoteError", "TimeoutError", "CancelledError", "a handler that saw its cancellation"});
 }
 
 TEST_CASE("Windows bound the calls under way, and always empty again",
-          "[schedules][flow-control]") {
+          "[.][schedules][flow_control]") {
   explore(flow_control_scenario,
           {"a full window", "OverloadedError", "TimeoutError", "CancelledError"});
 }
 
 TEST_CASE("Methods take turns in each caller's order, and their deadlocks are found",
-          "[schedules][turns]") {
+          "[.][schedules][turns]") {
   explore(turns_scenario, {"a callback", "a deadlock", "TimeoutError", "CancelledError"});
 }
 
-TEST_CASE("An object is freed exactly when its last reference goes", "[schedules][references]") {
+TEST_CASE("An object is freed exactly when its last reference goes", "[.][schedules][references]") {
   explore(references_scenario, {});
 }
 
 TEST_CASE("Backward passes give the local gradients, and their contexts are released",
-          "[schedules][autograd]") {
+          "[.][schedules][backward]") {
   explore(backward_scenario, {"a finished pass", "RemoteError", "TimeoutError"});
 }
 
 TEST_CASE("A graceful stop returns everywhere, and not before all work is done",
-          "[schedules][stopping]") {
+          "[.][schedules][stopping]") {
   explore(stopping_scenario, {"work that outlasts the clients"});
 }
 

@@ -5,9 +5,11 @@
 #include <cstring>
 #include <iostream>
 
+#include <ATen/Parallel.h>
 #include <catch2/catch_test_macros.hpp>
 
 #include "support/patience.h"
+#include "support/sanitized.h"
 #include "support/threads.h"
 
 namespace tensorcall::test {
@@ -34,15 +36,16 @@ std::optional<uint64_t> number_from_environment(const char* name) {
 
 void trace(const std::string& line) {
   if (const Scheduler* scheduler = Scheduler::current(); scheduler != nullptr && chosen_seed()) {
-    std::cerr << std::to_string((scheduler->now() - Scheduler::kStart) / 1us) + " us: " + line +
-                     "\n";
+    std::cout << (scheduler->now() - Scheduler::kStart) / 1us << " us: " << line << '\n'
+              << std::flush;
   }
 }
 
 SimulatedCluster::SimulatedCluster(int world_size, const Configure& configure, uint64_t seed,
                                    const Preemption& preemption)
-    : scheduler_(seed, preemption),
+    : scheduler_(kSanitized ? std::nullopt : std::make_optional<Scheduler>(seed, preemption)),
       network_(world_size, chosen_seed() ? Network::Trace(&trace) : nullptr) {
+  at::set_num_threads(1);  // The scheduler cannot see how OpenMP's threads wait.
   std::deque<Setup> setups;
   std::vector<WorkerInfo> workers;
   for (int rank = 0; rank < world_size; ++rank) {
@@ -98,7 +101,7 @@ void SimulatedCluster::finish() {
 
 uint64_t SimulatedCluster::fingerprint() const {
   uint64_t both = network_.fingerprint();
-  fold(both, scheduler_.fingerprint());
+  fold(both, scheduler_ ? scheduler_->fingerprint() : 0);
   return both;
 }
 

@@ -22,7 +22,8 @@ void trace(const std::string& line);
 /// Like a LocalCluster, but on a Network and under a Scheduler. While it lives, time passes only
 /// when every thread waits, so a test moves the clock by sleeping, and no wait takes real time.
 ///
-/// Where libc.cpp cannot be linked, as under a sanitizer, its threads and its clock are real.
+/// A sanitizer needs libc's thread functions for itself, so under one the threads and the clock are
+/// real. Outside handlers, the free functions use worker0.
 class SimulatedCluster {
  public:
   using Configure = std::function<void(Setup&)>;
@@ -51,7 +52,7 @@ class SimulatedCluster {
   uint64_t fingerprint() const;
 
  private:
-  Scheduler scheduler_;
+  std::optional<Scheduler> scheduler_;
   Network network_;
   std::vector<Agent> agents_;
 };
