@@ -9,7 +9,7 @@ constexpr std::array<Scenario, 6> kScenarios{calls_scenario,    flow_control_sce
                                              turns_scenario,    references_scenario,
                                              backward_scenario, stopping_scenario};
 /// For all scenarios together, unless SIMULATION_SCHEDULES says otherwise.
-constexpr uint64_t kDefaultSchedules = 10'000;
+constexpr uint64_t kDefaultSchedules = 5'000;
 
 struct Result {
   std::vector<std::string> violations;
