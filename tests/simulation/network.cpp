@@ -23,7 +23,8 @@ using detail::Deadline;
 detail::Message as_received(const detail::Message& sent) {
   detail::Message message{sent.header, sent.body};
   for (const detail::Blob& blob : sent.blobs) {
-    const c10::Storage storage(c10::Storage::use_byte_size_t(), blob.size, c10::GetCPUAllocator(),
+    const c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(blob.size),
+                               c10::GetCPUAllocator(),
                                /*resizable=*/true);
     std::memcpy(storage.mutable_data(), blob.data(), blob.size);
     message.blobs.push_back({storage, 0, blob.size});

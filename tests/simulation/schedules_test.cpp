@@ -79,9 +79,9 @@ constexpr uint64_t kReplayedSeeds = 20;
 TEST_CASE("A seed gives one schedule, whatever ran before it, and other seeds give others",
           "[replay]") {
   for (size_t index = 0; index < kScenarios.size(); ++index) {
-    std::vector<uint64_t> fingerprints;
+    std::vector<uint64_t> fingerprints(kReplayedSeeds);
     for (uint64_t seed = 0; seed < kReplayedSeeds; ++seed) {
-      fingerprints.push_back(run_schedule(kScenarios[index], seed).fingerprint);
+      fingerprints[seed] = run_schedule(kScenarios[index], seed).fingerprint;
     }
     for (uint64_t seed = kReplayedSeeds; seed-- > 0;) {
       CAPTURE(index, seed);
