@@ -7,4 +7,5 @@ target_sources(tensorcall PRIVATE
   frame.cpp
   reader.cpp
   tensor_codec.cpp
+  torch_codecs.cpp
   writer.cpp)

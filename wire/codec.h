@@ -49,6 +49,39 @@ constexpr bool is_sendable() {
   }
 }
 
+/// Compilers name `T` when this fails.
+template <class T>
+struct MissingCodec {
+  static_assert(HasCodec<T>, "tensorcall: the type at fault is the one in MissingCodec<>");
+};
+
+/// Returns what `is_sendable` does, and makes the compiler name the innermost types that have no
+/// codec.
+template <class T, class... Outer>
+constexpr bool check_sendable() {
+  if constexpr (is_sendable<T, Outer...>()) {
+    return true;
+  } else if constexpr (HasParts<T>) {
+    return []<class... Parts>(TypeList<Parts...>) {
+      return (check_sendable<std::remove_cv_t<Parts>, T, Outer...>() && ...);
+    }(typename Codec<T>::Parts{});
+  } else {
+    return sizeof(MissingCodec<T>) == 0;
+  }
+}
+
+/// A container claims to have a copy constructor even if its items have none, so this asks those.
+template <class T, class... Outer>
+constexpr bool is_copyable() {
+  if constexpr (!(std::is_same_v<T, Outer> || ...) && HasParts<T>) {
+    return std::is_copy_constructible_v<T> && []<class... Parts>(TypeList<Parts...>) {
+      return (is_copyable<std::remove_cv_t<Parts>, T, Outer...>() && ...);
+    }(typename Codec<T>::Parts{});
+  } else {
+    return std::is_copy_constructible_v<T>;
+  }
+}
+
 }  // namespace detail
 
 /// Whether a `T`, and all that it holds, has a codec.

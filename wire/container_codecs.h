@@ -29,6 +29,11 @@ concept NumberBuffer = Number<typename T::value_type> && requires(T& items) {
   items.resize(size_t{});
 };
 
+/// The target of a pointer to a polymorphic base could be of a derived type, and would be sliced.
+template <class P, class T = typename P::element_type>
+concept UniquePointer = std::same_as<P, std::unique_ptr<T>> && requires { sizeof(T); } &&
+                        (!std::is_polymorphic_v<T> || std::is_final_v<T>);
+
 template <class T>
 constexpr std::string_view collection_name() {
   if constexpr (requires { typename T::mapped_type; }) {
@@ -64,6 +69,18 @@ void write_item(Writer& out, const T& item) {
   }
 }
 
+template <class Item, class Items>
+void write_items(Writer& out, const Items& items) {
+  out.write_size(items.size());
+  if constexpr (Number<Item> && requires { items.data(); }) {
+    out.write_bytes(items.data(), items.size() * sizeof(Item));
+  } else {
+    for (const auto& item : items) {
+      write_item<Item>(out, item);
+    }
+  }
+}
+
 template <class T>
 T read_item(Reader& in) {
   const size_t before = in.remaining();
@@ -82,16 +99,7 @@ struct Codec<T> {
   using Parts = detail::TypeList<Item>;
   static constexpr std::string_view name = detail::collection_name<T>();
 
-  static void encode(Writer& out, const T& items) {
-    out.write_size(items.size());
-    if constexpr (detail::NumberBuffer<T>) {
-      out.write_bytes(items.data(), items.size() * sizeof(Item));
-    } else {
-      for (const auto& item : items) {
-        detail::write_item<Item>(out, item);
-      }
-    }
-  }
+  static void encode(Writer& out, const T& items) { detail::write_items<Item>(out, items); }
 
   static T decode(Reader& in) {
     T items;
@@ -152,6 +160,22 @@ struct Codec<std::optional<T>> {
   }
   static std::optional<T> decode(Reader& in) {
     return in.read<bool>() ? std::optional<T>(in.read<T>()) : std::nullopt;
+  }
+};
+
+template <detail::UniquePointer P>
+struct Codec<P> {
+  using T = std::remove_cv_t<typename P::element_type>;
+  using Parts = detail::TypeList<T>;
+  static constexpr std::string_view name = "optional";
+  static void encode(Writer& out, const P& pointer) {
+    out.write(pointer != nullptr);
+    if (pointer) {
+      out.write(*pointer);
+    }
+  }
+  static P decode(Reader& in) {
+    return in.read<bool>() ? std::make_unique<T>(in.read<T>()) : nullptr;
   }
 };
 

@@ -26,7 +26,8 @@ class Reader {
 
   template <class T>
   T read() {
-    static_assert(Sendable<T>, "tensorcall: this type, or one inside it, has no rpc::Codec");
+    static_assert(detail::check_sendable<std::remove_cv_t<T>>(),
+                  "tensorcall: this type, or one inside it, has no rpc::Codec");
     if constexpr (std::is_arithmetic_v<T>) {
       return Codec<std::remove_cv_t<T>>::decode(*this);
     } else if constexpr (Sendable<T>) {

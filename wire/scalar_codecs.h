@@ -33,6 +33,17 @@ constexpr std::string_view number_name() {
   }
 }
 
+/// This matches `std::filesystem::path` without its header, which is slow to compile.
+template <class T>
+concept FilePath = requires(const T& path) {
+  T::preferred_separator;
+  path.lexically_normal();
+};
+
+template <class T>
+concept TimePoint =
+    std::same_as<T, std::chrono::time_point<typename T::clock, typename T::duration>>;
+
 }  // namespace detail
 
 template <detail::Number T>
@@ -99,6 +110,23 @@ struct Codec<std::chrono::duration<Rep, Period>> {
   }
   static void encode(Writer& out, Type value) { out.write(value.count()); }
   static Type decode(Reader& in) { return Type(in.read<Rep>()); }
+};
+
+template <detail::TimePoint T>
+struct Codec<T> {
+  static std::string make_name() {
+    return detail::compose_name(
+        "time", {detail::cpp_name<typename T::clock>(), detail::wire_name<typename T::duration>()});
+  }
+  static void encode(Writer& out, T value) { out.write(value.time_since_epoch()); }
+  static T decode(Reader& in) { return T(in.read<typename T::duration>()); }
+};
+
+template <detail::FilePath T>
+struct Codec<T> {
+  static constexpr std::string_view name = "path";
+  static void encode(Writer& out, const T& path) { out.write(path.string()); }
+  static T decode(Reader& in) { return T(in.read<std::string>()); }
 };
 
 }  // namespace tensorcall

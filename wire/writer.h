@@ -38,7 +38,8 @@ class Writer {
 
   template <class T>
   void write(const T& value) {
-    static_assert(Sendable<T>, "tensorcall: this type, or one inside it, has no rpc::Codec");
+    static_assert(detail::check_sendable<T>(),
+                  "tensorcall: this type, or one inside it, has no rpc::Codec");
     if constexpr (std::is_arithmetic_v<T>) {
       Codec<T>::encode(*this, value);
     } else if constexpr (Sendable<T>) {

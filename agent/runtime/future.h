@@ -70,7 +70,7 @@ class Future {
   /// cannot be copied comes as a const reference.
   decltype(auto) get() const {
     [[maybe_unused]] const detail::Value& value = state()->value();
-    if constexpr (std::is_copy_constructible_v<T>) {
+    if constexpr (detail::is_copyable<T>()) {
       return T(value.as<const T>());
     } else if constexpr (!std::is_void_v<T>) {
       return value.as<const T>();

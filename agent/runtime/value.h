@@ -36,7 +36,7 @@ const ValueType& value_type() {
       result.encode = [](Writer& out, const void* object) {
         out.write(*static_cast<const T*>(object));
       };
-      if constexpr (std::is_copy_constructible_v<T>) {
+      if constexpr (is_copyable<T>()) {
         result.copy = [](const void* object) -> std::shared_ptr<void> {
           return std::make_shared<T>(*static_cast<const T*>(object));
         };

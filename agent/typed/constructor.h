@@ -17,10 +17,11 @@ namespace tensorcall::detail {
 
 template <class A>
 struct ByKind {
-  static_assert(Sendable<A>, "tensorcall: a constructor argument's type has no rpc::Codec");
-  static std::string name() { return wire_name<A>(); }
-  static void write(Writer& out, const A& value) { out.write(value); }
-  static A read(Reader& in) { return in.read<A>(); }
+  static_assert(check_sendable<Stored<A>>(),
+                "tensorcall: a constructor argument's type has no rpc::Codec");
+  static std::string name() { return wire_name<Stored<A>>(); }
+  static void write(Writer& out, const A& value) { write_stored(out, value); }
+  static Stored<A> read(Reader& in) { return in.read<Stored<A>>(); }
 };
 
 template <class A>
@@ -60,13 +61,8 @@ struct ByKind<A> {
 };
 
 template <class A>
-  requires(std::same_as<A, const char*> || std::same_as<A, char*> ||
-           std::same_as<A, std::string_view>)
-struct ByKind<A> {
-  static std::string name() { return wire_name<std::string>(); }
-  static void write(Writer& out, std::string_view text) { Codec<std::string>::encode(out, text); }
-  static std::string read(Reader& in) { return in.read<std::string>(); }
-};
+  requires(std::same_as<A, const char*> || std::same_as<A, char*>)
+struct ByKind<A> : ByKind<std::string_view> {};
 
 /// The type by which an argument is matched.
 template <class Arg>

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -60,10 +61,29 @@ std::string qualified_name(const std::type_info& tag);
 std::string member_name(const std::type_info& tag);
 std::string format_signature(const std::vector<std::string>& parameters, const std::string& result);
 
+/// `type` owns what a view shows. Any other type is its own owner.
+template <class T>
+struct OwnerOf : std::type_identity<T> {};
+template <>
+struct OwnerOf<std::string_view> : std::type_identity<std::string> {};
+template <class T>
+struct OwnerOf<std::span<const T>> : std::type_identity<std::vector<T>> {};
+template <class T>
+struct OwnerOf<c10::ArrayRef<T>> : std::type_identity<std::vector<T>> {};
+
 /// What travels for a parameter, and is kept on the callee while the handler runs.
 template <class P>
-using Stored = std::conditional_t<std::is_same_v<std::remove_cvref_t<P>, std::string_view>,
-                                  std::string, std::remove_cvref_t<P>>;
+using Stored = typename OwnerOf<std::remove_cvref_t<P>>::type;
+
+/// Writes a value as its `Stored` type, and so copies what a view shows.
+template <class T>
+void write_stored(Writer& out, const T& value) {
+  if constexpr (std::is_same_v<T, Stored<T>>) {
+    out.write(value);
+  } else {
+    write_items<typename T::value_type>(out, value);
+  }
+}
 
 template <class P>
 inline constexpr bool kIsOutParameter =
@@ -78,12 +98,8 @@ void write_argument(Writer& out, Arg&& argument) {
     if constexpr (kIsExact) {
       out.write(value);
     } else {
-      const std::remove_cvref_t<P> converted = std::forward<Given>(value);
-      if constexpr (std::is_same_v<Stored<P>, std::string>) {
-        Codec<std::string>::encode(out, converted);
-      } else {
-        out.write(converted);
-      }
+      // A view may point at a temporary of the conversion, which lives as long as this statement.
+      write_stored<std::remove_cvref_t<P>>(out, std::forward<Given>(value));
     }
   });
 }
@@ -91,7 +107,7 @@ void write_argument(Writer& out, Arg&& argument) {
 template <class C, class R, class... Ps>
 struct SignatureOf {
   static_assert(!(kIsFuture<Ps> || ...), "tensorcall: a Future cannot be an argument; use an RRef");
-  static_assert(((Sendable<Stored<Ps>> || kIsFuture<Ps>) && ...),
+  static_assert(((kIsFuture<Ps> || check_sendable<Stored<Ps>>()) && ...),
                 "tensorcall: a parameter's type, or one inside it, has no rpc::Codec");
   static_assert(!(kIsOutParameter<Ps> || ...),
                 "tensorcall: a change to a non-const reference parameter would not reach the "
@@ -169,9 +185,11 @@ const FunctionInfo& method_info() {
 /// The decoder for the reply to a call of `F`.
 template <auto F>
 Decoder result_decoder() {
-  static_assert(
-      std::is_void_v<ResultOf<F>> || Sendable<ResultOf<F>>,
-      "tensorcall: the result's type has no rpc::Codec; remote() leaves it on the callee");
+  if constexpr (!std::is_void_v<ResultOf<F>>) {
+    static_assert(
+        check_sendable<ResultOf<F>>(),
+        "tensorcall: the result's type has no rpc::Codec; remote() leaves it on the callee");
+  }
   return &decode_value<ResultOf<F>>;
 }
 

@@ -41,7 +41,9 @@ constexpr Contents contents_of() {
 }
 
 template <class T>
-concept OptionalLike = requires(const T& value) { value.has_value(); } && !std::is_aggregate_v<T>;
+concept OptionalLike =
+    (requires(const T& value) { value.has_value(); } && !std::is_aggregate_v<T>) ||
+    UniquePointer<std::remove_cv_t<T>>;
 template <class T>
 concept VariantLike = requires { std::variant_size<std::remove_cv_t<T>>::value; };
 template <class T>
@@ -53,7 +55,11 @@ template <class T>
 decltype(auto) fields_of(T& value) {
   if constexpr (std::is_aggregate_v<T>) {
     return boost::pfr::structure_tie(value);
+  } else if constexpr (requires { Codec<std::remove_cv_t<T>>::fields(value); }) {
+    return Codec<std::remove_cv_t<T>>::fields(value);
   } else {
+    static_assert(!TorchValue<std::remove_cv_t<T>>,
+                  "tensorcall: libtorch's dictionaries cannot be batched; use a std::map");
     return value;
   }
 }

@@ -1,4 +1,5 @@
-// Must not compile. Each "Says:" is a text that expect_errors.cmake looks for among the errors.
+// Must not compile. Each "Says:" is a text that expect_errors.cmake looks for among the errors,
+// and each "Names:" one that it looks for in the notes too.
 #include <mutex>
 
 #include <tensorcall/rpc/rpc.h>
@@ -12,6 +13,11 @@ struct Guarded {
   std::mutex mutex_;
 };
 
+struct Handle {
+  std::vector<std::optional<void (*)()>> callbacks;
+};
+
+int takes_handle(Handle handle);
 int takes_number(int number);
 int takes_future(rpc::Future<int> future);
 int takes_pointers(std::vector<int*> pointers);
@@ -25,6 +31,8 @@ void misuse(rpc::Registry& registry, const rpc::RRef<Guarded>& guarded,
   rpc::rpc_sync<&takes_future>(1, rpc::Future<int>());
   // Says: a parameter's type, or one inside it, has no rpc::Codec
   rpc::rpc_sync<&takes_pointers>(1, std::vector<int*>());
+  // Names: MissingCodec<void (*)()>
+  rpc::rpc_sync<&takes_handle>(1, Handle());
   // Says: the result's type has no rpc::Codec
   rpc::rpc_sync<&returns_pointer>(1);
   // Says: a constructor argument's type has no rpc::Codec
