@@ -4,7 +4,7 @@ endif()
 
 # Every lock and every message goes through this code, so unlike the tests it is optimised.
 add_library(tensorcall_test_simulator OBJECT EXCLUDE_FROM_ALL network.cpp scheduler.cpp)
-target_link_libraries(tensorcall_test_simulator PUBLIC tensorcall ${CMAKE_DL_LIBS})
+target_link_libraries(tensorcall_test_simulator PUBLIC tensorcall_internals ${CMAKE_DL_LIBS})
 target_include_directories(tensorcall_test_simulator PRIVATE ..)
 target_compile_options(tensorcall_test_simulator PRIVATE -O2)
 tensorcall_enable_warnings(tensorcall_test_simulator)
