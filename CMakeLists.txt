@@ -30,6 +30,7 @@ include(TensorcallVendor)
 include(TensorcallDependencies)
 include(TensorcallTargets)
 tensorcall_require(OpenSSL libssl-dev COMPONENTS Crypto)
+tensorcall_require(nlohmann_json nlohmann-json3-dev 3.11)
 cmake_dependent_option(TENSORCALL_WITH_TENSORPIPE "Build the TensorPipe backend" ON
   "LINUX;TensorcallTorch_HAS_TENSORPIPE" OFF)
 message(STATUS "tensorcall: TensorPipe backend ${TENSORCALL_WITH_TENSORPIPE}")
@@ -52,7 +53,8 @@ target_compile_definitions(tensorcall PRIVATE
   USE_DISTRIBUTED USE_C10D_GLOO)
 target_link_libraries(tensorcall
   PUBLIC tensorcall::torch tensorcall::pfr Threads::Threads
-  PRIVATE OpenSSL::Crypto $<TARGET_NAME_IF_EXISTS:tensorcall::torch_cuda>)
+  PRIVATE OpenSSL::Crypto nlohmann_json::nlohmann_json
+    $<TARGET_NAME_IF_EXISTS:tensorcall::torch_cuda>)
 tensorcall_enable_warnings(tensorcall)
 
 # Each layer adds its sources to the one library.

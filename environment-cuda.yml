@@ -19,6 +19,7 @@ dependencies:
   - ccache=4.*
   - openssl=3.*
   - libboost-headers=1.91.*
+  - nlohmann_json=3.*
   - catch2=3.*
   - cli11=2.*
   - zlib=1.*

@@ -12,6 +12,7 @@
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/rpc.h>
 #include <tensorcall/train/checkpoint/output_file.h>
+#include <tensorcall/train/checkpoint/safetensors.h>
 #include <tensorcall/train/data_parallel.h>
 #include <tensorcall/train/modules/remote_module.h>
 #include <tensorcall/train/optim/optimizer.h>

@@ -2,7 +2,7 @@
 # target in turn. It stops at the first finding.
 
 fuzz() {
-  local seconds=${1:-600} tree=$root/build-fuzz targets=(hello frames codecs) compiler target
+  local seconds=${1:-600} tree=$root/build-fuzz targets=(hello frames codecs safetensors) compiler target
   if [[ ! $seconds =~ ^[1-9][0-9]*$ ]]; then
     say "fuzz takes the seconds for each target, not '$seconds'"
     exit 2

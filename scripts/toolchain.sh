@@ -78,6 +78,7 @@ require_system_packages() {
   has_header concepts || packages+=(g++)
   has_header openssl/hmac.h || packages+=(libssl-dev)
   has_header boost/pfr/core.hpp || packages+=("$boost")
+  has_header nlohmann/json.hpp || packages+=(nlohmann-json3-dev)
   has_header CLI/CLI.hpp || packages+=(libcli11-dev)
   has_header zlib.h || packages+=(zlib1g-dev)
   [[ $verb != lint ]] || type -P shellcheck >/dev/null || packages+=(shellcheck)

@@ -2,6 +2,8 @@ target_sources(tensorcall PRIVATE
   functions.cpp
   checkpoint/checkpoint.cpp
   checkpoint/output_file.cpp
+  checkpoint/safetensors.cpp
+  checkpoint/safetensors_format.cpp
   ddp/bucket.cpp
   ddp/data_parallel.cpp
   ddp/reducer.cpp

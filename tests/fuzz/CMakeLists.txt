@@ -1,4 +1,5 @@
-tensorcall_add_test(fuzz_replay_tests SOURCES codecs.cpp frames.cpp replay_test.cpp NO_TORCH)
+tensorcall_add_test(fuzz_replay_tests
+  SOURCES codecs.cpp frames.cpp replay_test.cpp safetensors.cpp NO_TORCH)
 target_compile_definitions(fuzz_replay_tests PRIVATE
   "FINDINGS_FOLDER=\"${CMAKE_CURRENT_SOURCE_DIR}/findings\"")
 if(TENSORCALL_WITH_TENSORPIPE)
@@ -10,16 +11,17 @@ if(NOT TENSORCALL_BUILD_FUZZER)
   return()
 endif()
 
-# It does not link the library, so that only what reads a peer's bytes is compiled a second time.
+# It does not link the library, so that only what reads others' bytes is compiled a second time.
 file(GLOB under_test CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/wire/*.cpp")
-foreach(name IN ITEMS base/auth base/error transport/bulk/buffer_pool transport/bulk/manifest
-    transport/link/handshake)
+foreach(name IN ITEMS base/auth base/error base/system base/whole_file
+    train/checkpoint/safetensors train/checkpoint/safetensors_format transport/bulk/buffer_pool
+    transport/bulk/manifest transport/link/handshake)
   list(APPEND under_test "${PROJECT_SOURCE_DIR}/${name}.cpp")
 endforeach()
-add_executable(fuzzer ${under_test} codecs.cpp frames.cpp hello.cpp libfuzzer_main.cpp)
+set(targets codecs.cpp frames.cpp hello.cpp libfuzzer_main.cpp safetensors.cpp)
+add_executable(fuzzer ${under_test} ${targets})
 set_source_files_properties(${under_test} PROPERTIES UNITY_GROUP under_test)
-set_source_files_properties(codecs.cpp frames.cpp hello.cpp libfuzzer_main.cpp
-  PROPERTIES UNITY_GROUP targets)
+set_source_files_properties(${targets} PROPERTIES UNITY_GROUP targets)
 set_target_properties(fuzzer PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_MODE GROUP RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
@@ -27,4 +29,5 @@ target_compile_features(fuzzer PRIVATE cxx_std_20)
 target_compile_options(fuzzer PRIVATE ${sanitizers} -O1 -gline-tables-only)
 target_link_options(fuzzer PRIVATE ${sanitizers})
 target_include_directories(fuzzer PRIVATE "${header_root}")
-target_link_libraries(fuzzer PRIVATE tensorcall::torch tensorcall::pfr OpenSSL::Crypto)
+target_link_libraries(fuzzer PRIVATE
+  tensorcall::torch tensorcall::pfr OpenSSL::Crypto nlohmann_json::nlohmann_json)

@@ -44,13 +44,14 @@ extern "C" const char* __lsan_default_suppressions() {
 
 extern "C" int LLVMFuzzerInitialize(int* /*count*/, char*** arguments) {
   c10::WarningUtils::set_warning_handler(&silence);
-  for (const auto& target : {fuzz::hello_target(), fuzz::frames_target(), fuzz::codecs_target()}) {
+  for (const auto& target : {fuzz::hello_target(), fuzz::frames_target(), fuzz::codecs_target(),
+                             fuzz::safetensors_target()}) {
     if (target.name == flag_value(*arguments, "--target=")) {
       chosen = target;
     }
   }
   if (chosen.run == nullptr) {
-    std::cerr << "give --target=hello, --target=frames or --target=codecs\n";
+    std::cerr << "give --target= one of hello, frames, codecs and safetensors\n";
     std::_Exit(2);
   }
   if (const std::string folder = flag_value(*arguments, "--seeds="); !folder.empty()) {

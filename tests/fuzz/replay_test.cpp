@@ -16,7 +16,7 @@ std::vector<Target> all_targets() {
 #if TENSORCALL_WITH_TENSORPIPE
       hello_target(),
 #endif
-      frames_target(), codecs_target()};
+      frames_target(), codecs_target(), safetensors_target()};
 }
 
 }  // namespace

@@ -27,6 +27,7 @@ struct Target {
 Target hello_target();
 Target frames_target();
 Target codecs_target();
+Target safetensors_target();
 
 /// Hands out the bytes of an input, and zeros once they are used up.
 class Input {

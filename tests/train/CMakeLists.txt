@@ -1,5 +1,7 @@
 tensorcall_add_test(train_test
-  SOURCES checkpoint_test.cpp module_test.cpp optimizer_test.cpp output_file_test.cpp
+  SOURCES checkpoint_test.cpp module_test.cpp optimizer_test.cpp
     pipeline_test.cpp
   LIBRARIES tensorcall_test_support OWN_MAIN ONE_PROCESS TIMEOUT 300)
 target_compile_definitions(train_test PRIVATE DATA_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+tensorcall_add_test(safetensors_test SOURCES output_file_test.cpp safetensors_test.cpp ONE_PROCESS)
