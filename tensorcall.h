@@ -11,11 +11,11 @@
 #include <tensorcall/monitor/trace.h>
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/rpc.h>
-#include <tensorcall/train/checkpoint/output_file.h>
-#include <tensorcall/train/checkpoint/safetensors.h>
 #include <tensorcall/train/data_parallel.h>
-#include <tensorcall/train/modules/remote_module.h>
-#include <tensorcall/train/optim/optimizer.h>
-#include <tensorcall/train/optim/step_lock.h>
-#include <tensorcall/train/pipeline/pipeline.h>
+#include <tensorcall/train/files/output_file.h>
+#include <tensorcall/train/files/safetensors.h>
+#include <tensorcall/train/optimizer.h>
+#include <tensorcall/train/pipeline.h>
+#include <tensorcall/train/remote_module.h>
+#include <tensorcall/train/step_lock.h>
 #include <tensorcall/version.h>

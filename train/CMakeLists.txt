@@ -1,23 +1,24 @@
+# Each folder uses only those before it.
 target_sources(tensorcall PRIVATE
-  functions.cpp
+  files/output_file.cpp
+  files/safetensors.cpp
+  files/safetensors_format.cpp
   checkpoint/checkpoint.cpp
-  checkpoint/output_file.cpp
-  checkpoint/safetensors.cpp
-  checkpoint/safetensors_format.cpp
+  modules/module_device.cpp
+  modules/placement.cpp
+  optim/libtorch_optimizers.cpp
+  optim/optimizer_shard.cpp
+  optim/optimizer_types.cpp
+  optim/schedules.cpp
+  optim/user_optimizers.cpp
   ddp/bucket.cpp
-  ddp/data_parallel.cpp
   ddp/reducer.cpp
   ddp/replica.cpp
   ddp/replica_group.cpp
   ddp/replica_state.cpp
-  modules/module_device.cpp
-  modules/placement.cpp
-  modules/remote_module.cpp
-  optim/libtorch_optimizers.cpp
-  optim/optimizer.cpp
-  optim/optimizer_shard.cpp
-  optim/optimizer_types.cpp
-  optim/schedules.cpp
-  optim/step_lock.cpp
-  optim/user_optimizers.cpp
-  pipeline/pipeline.cpp)
+  data_parallel.cpp
+  functions.cpp
+  optimizer.cpp
+  pipeline.cpp
+  remote_module.cpp
+  step_lock.cpp)

@@ -1,7 +1,7 @@
 #include <tensorcall/train/functions.h>
 #include <tensorcall/train/optim/optimizer_shard.h>
-#include <tensorcall/train/optim/step_lock.h>
-#include <tensorcall/train/pipeline/pipeline.h>
+#include <tensorcall/train/pipeline.h>
+#include <tensorcall/train/step_lock.h>
 
 namespace tensorcall::detail {
 

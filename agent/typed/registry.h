@@ -122,7 +122,7 @@ class Registry {
   }
 
   /// Lets peers make a `RemoteModule<M>` here from these arguments, which match as a constructor's
-  /// do. Needs <tensorcall/train/modules/remote_module.h>.
+  /// do. Needs <tensorcall/train/remote_module.h>.
   template <class M, class... Args>
   Registry& add_module() {
     detail::ModuleEntry<M>::template add<Args...>(*this);
@@ -130,7 +130,7 @@ class Registry {
   }
 
   /// Lets a DistributedOptimizer use an optimizer that libtorch lacks on this worker's parameters.
-  /// Needs <tensorcall/train/optim/optimizer.h>.
+  /// Needs <tensorcall/train/optimizer.h>.
   template <class O>
   Registry& add_optimizer() {
     detail::OptimizerEntry<O>::add(*this);

@@ -13,7 +13,7 @@
 
 #include <tensorcall/base/environment.h>
 #include <tensorcall/base/error.h>
-#include <tensorcall/train/checkpoint/output_file.h>
+#include <tensorcall/train/files/output_file.h>
 
 #include "common/text.h"
 

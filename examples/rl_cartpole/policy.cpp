@@ -7,7 +7,7 @@
 #include <torch/optim/adam.h>
 #include <torch/serialize.h>
 
-#include <tensorcall/train/checkpoint/output_file.h>
+#include <tensorcall/train/files/output_file.h>
 
 #include "rl_cartpole/environment.h"
 

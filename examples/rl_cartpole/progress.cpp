@@ -6,7 +6,7 @@
 #include <sstream>
 #include <utility>
 
-#include <tensorcall/train/checkpoint/output_file.h>
+#include <tensorcall/train/files/output_file.h>
 
 #include "common/text.h"
 

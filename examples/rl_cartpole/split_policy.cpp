@@ -9,8 +9,8 @@
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/adam.h>
 
-#include <tensorcall/train/modules/remote_module.h>
-#include <tensorcall/train/optim/optimizer.h>
+#include <tensorcall/train/optimizer.h>
+#include <tensorcall/train/remote_module.h>
 
 namespace cartpole {
 namespace {

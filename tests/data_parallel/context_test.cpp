@@ -1,7 +1,7 @@
 // DistributedDataParallel under distributed backward. Workers 0 and 1 train, and 2 only serves.
 
 #include <tensorcall/autograd/autograd.h>
-#include <tensorcall/train/optim/optimizer.h>
+#include <tensorcall/train/optimizer.h>
 
 #include "autograd/checkpoint.h"
 #include "data_parallel/replicas.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <tensorcall/train/checkpoint/output_file.h>
+#include <tensorcall/train/files/output_file.h>
 
 #include "catch_and_torch.h"
 #include "examples/saved_policy.h"

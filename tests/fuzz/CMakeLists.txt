@@ -14,7 +14,7 @@ endif()
 # It does not link the library, so that only what reads others' bytes is compiled a second time.
 file(GLOB under_test CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/wire/*.cpp")
 foreach(name IN ITEMS base/auth base/error base/system base/whole_file
-    train/checkpoint/safetensors train/checkpoint/safetensors_format transport/bulk/buffer_pool
+    train/files/safetensors train/files/safetensors_format transport/bulk/buffer_pool
     transport/bulk/manifest transport/link/handshake)
   list(APPEND under_test "${PROJECT_SOURCE_DIR}/${name}.cpp")
 endforeach()

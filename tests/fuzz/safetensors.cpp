@@ -8,7 +8,7 @@
 
 #include <ATen/ops/ones.h>
 
-#include <tensorcall/train/checkpoint/safetensors.h>
+#include <tensorcall/train/files/safetensors.h>
 
 #include "../support/files.h"
 #include "target.h"

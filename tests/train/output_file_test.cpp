@@ -2,7 +2,7 @@
 #include <string>
 #include <sys/stat.h>
 
-#include <tensorcall/train/checkpoint/output_file.h>
+#include <tensorcall/train/files/output_file.h>
 
 #include "catch_and_torch.h"
 #include "support/files.h"

@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <tensorcall/train/checkpoint/safetensors.h>
+#include <tensorcall/train/files/safetensors.h>
 
 #include "catch_and_torch.h"
 #include "support/checks.h"

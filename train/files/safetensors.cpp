@@ -10,8 +10,8 @@
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/whole_file.h>
-#include <tensorcall/train/checkpoint/safetensors.h>
-#include <tensorcall/train/checkpoint/safetensors_format.h>
+#include <tensorcall/train/files/safetensors.h>
+#include <tensorcall/train/files/safetensors_format.h>
 
 namespace tensorcall {
 namespace {

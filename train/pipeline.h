@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include <tensorcall/train/modules/remote_module.h>
+#include <tensorcall/train/remote_module.h>
 
 namespace tensorcall {
 namespace detail {

@@ -3,7 +3,7 @@
 
 #include <torch/nn/module.h>
 
-#include <tensorcall/train/modules/remote_module.h>
+#include <tensorcall/train/remote_module.h>
 
 namespace tensorcall::detail {
 namespace {

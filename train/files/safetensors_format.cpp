@@ -8,7 +8,7 @@
 #include <utility>
 
 #include <tensorcall/base/error.h>
-#include <tensorcall/train/checkpoint/safetensors_format.h>
+#include <tensorcall/train/files/safetensors_format.h>
 
 namespace tensorcall::detail {
 namespace {

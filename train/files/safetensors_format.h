@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include <tensorcall/train/checkpoint/safetensors.h>
+#include <tensorcall/train/files/safetensors.h>
 
 // The JSON of safetensors: a file's header, and an index of shards. A file is the size of its
 // header in 8 little-endian bytes, the header, and then the tensors' data with no gaps. Bad text is

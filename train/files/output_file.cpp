@@ -1,6 +1,6 @@
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/whole_file.h>
-#include <tensorcall/train/checkpoint/output_file.h>
+#include <tensorcall/train/files/output_file.h>
 
 namespace tensorcall {
 namespace {

@@ -5,8 +5,8 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include <tensorcall/train/optim/optimizer.h>
-#include <tensorcall/train/optim/step_lock.h>
+#include <tensorcall/train/optimizer.h>
+#include <tensorcall/train/step_lock.h>
 
 namespace tensorcall {
 namespace detail {

@@ -7,7 +7,7 @@
 
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/modules/settle.h>
-#include <tensorcall/train/pipeline/pipeline.h>
+#include <tensorcall/train/pipeline.h>
 #include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall {

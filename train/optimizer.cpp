@@ -6,8 +6,8 @@
 
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/modules/settle.h>
-#include <tensorcall/train/optim/optimizer.h>
 #include <tensorcall/train/optim/optimizer_shard.h>
+#include <tensorcall/train/optimizer.h>
 
 namespace tensorcall {
 namespace {
