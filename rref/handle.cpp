@@ -1,3 +1,9 @@
+#include <algorithm>
+#include <list>
+#include <set>
+
+#include <c10/util/ScopeExit.h>
+
 #include <tensorcall/rref/handle.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/wire/pack.h>
@@ -60,7 +66,15 @@ RefHandlePtr make_local_ref(Runtime& agent, Value value) {
   if (!value.object) {
     throw UsageError("make_rref was given a null pointer");
   }
-  return agent.references().own(std::move(value));
+  RefHandlePtr handle = agent.references().own(std::move(value));
+  handle->object()->set_maker(scope_for(handle->agent()).object);
+  return handle;
+}
+
+RefHandlePtr make_part_ref(const RefHandlePtr& whole, Value part) {
+  RefHandlePtr handle = make_local_ref(*checked(whole).agent(), std::move(part));
+  handle->object()->take_turns_at(owned_object(whole));
+  return handle;
 }
 
 const WorkerInfo& owner_of(const RefHandlePtr& handle) {
@@ -101,6 +115,46 @@ void with_local_object(const RefTarget& ref, const std::type_info& type,
   guard.extend(scope);
   const ScopeGuard in_scope(std::move(scope));
   use(local_object(ref, type));
+}
+
+void with_local_turns(const std::vector<RefHandlePtr>& refs, c10::function_ref<void()> use) {
+  std::set<std::shared_ptr<ObjectLock>> distinct;
+  for (const RefHandlePtr& ref : refs) {
+    OwnedObject& object = owned_object(ref);
+    distinct.insert({object.shared_lock(), object.maker()});
+  }
+  std::erase_if(distinct, [](const auto& one) { return !one || one->is_held_by_this_thread(); });
+  if (distinct.empty()) {
+    return use();
+  }
+  std::vector wanted(distinct.begin(), distinct.end());
+  const RefTarget any{refs.front(), refs.front()->agent()->rpc_timeout()};
+  const CallChain chain = scope_for(any.handle->agent()).chain;
+  const Deadline deadline = deadline_after(timeout_of(any));
+
+  // A method at one of the objects may be calling another whose turn this thread has. So the
+  // thread waits only briefly while it has any, and then gives all up and starts with the busy one.
+  for (Duration patience = std::chrono::milliseconds(20); Clock::now() < deadline; patience *= 2) {
+    std::list<TurnGuard> held;
+    const auto release = c10::make_scope_exit([&] {
+      while (!held.empty()) {
+        held.pop_back();
+      }
+    });
+    const auto busy = std::ranges::find_if(wanted, [&](const auto& one) {
+      const Deadline limit = held.empty() ? deadline : std::min(deadline, deadline_after(patience));
+      auto turn = one->wait_for_turn(chain, limit, /*is_needed=*/held.empty());
+      if (turn) {
+        held.emplace_back(std::move(*turn));
+      }
+      return !turn;
+    });
+    if (busy == wanted.end()) {
+      return use();
+    }
+    std::ranges::rotate(wanted, busy);
+  }
+  throw local_timeout(any, "to be free");
 }
 
 FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode) {

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <typeinfo>
+#include <vector>
 
 #include <c10/util/FunctionRef.h>
 
@@ -22,6 +23,8 @@ struct RefTarget {
 };
 
 RefHandlePtr make_local_ref(Runtime& agent, Value value);
+/// Returns a reference to a part of an object that lives here. Its users take turns at that object.
+RefHandlePtr make_part_ref(const RefHandlePtr& whole, Value part);
 
 const WorkerInfo& owner_of(const RefHandlePtr& handle);
 bool is_owned_here(const RefHandlePtr& handle);
@@ -33,6 +36,9 @@ void* local_object(const RefTarget& ref, const std::type_info& type);
 /// Calls `use` on this thread, in the object's turn. Only its owner may call this.
 void with_local_object(const RefTarget& ref, const std::type_info& type,
                        c10::function_ref<void(void*)> use);
+/// On the owner: calls `use` on this thread, in the turns of all the values at once. The object
+/// whose method made one of the references counts too, since the value may be its member.
+void with_local_turns(const std::vector<RefHandlePtr>& refs, c10::function_ref<void()> use);
 FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode);
 Call begin_method_call(const RefTarget& ref, const FunctionInfo& method, CallStyle style);
 

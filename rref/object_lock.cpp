@@ -20,7 +20,7 @@ Turn* take_turn_if_given(FutureState& admitted) {
 
 }  // namespace
 
-std::optional<Turn> ObjectLock::wait_for_turn(const CallChain& chain, Deadline deadline) {
+std::optional<Turn> ObjectLock::wait_for_turn(const CallChain& chain, Deadline deadline, bool is_needed) {
   static const auto& name = *new std::string("with_local");
   FutureState* unwatched = nullptr;
   HeldTurns* const holder = HeldTurns::of_this_thread();
@@ -40,7 +40,7 @@ std::optional<Turn> ObjectLock::wait_for_turn(const CallChain& chain, Deadline d
              [admitted, &worker = host_.runtime.name()](const Failure& failure) {
                admitted->set_error(failure.to_exception(name, worker));
              }});
-    admitted->wait_until(deadline, /*is_needed=*/true);
+    admitted->wait_until(deadline, is_needed);
     if (Turn* turn = take_turn_if_given(*admitted)) {
       return std::move(*turn);
     }

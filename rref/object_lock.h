@@ -15,8 +15,9 @@ class ObjectLock final : public TurnScheduler {
   using TurnScheduler::TurnScheduler;
 
   /// Queues this thread. Returns nothing if its turn has not come by the deadline. Throws a
-  /// UsageError if it never could.
-  std::optional<Turn> wait_for_turn(const CallChain& chain, Deadline deadline);
+  /// UsageError if it never could, unless the thread can do without the turn.
+  std::optional<Turn> wait_for_turn(const CallChain& chain, Deadline deadline,
+                                    bool is_needed = true);
   void continue_in_turn(CallScope scope, std::shared_ptr<WaitNode> outcome,
                         Task continuation) override;
   bool is_held_by_this_thread() const;

@@ -52,7 +52,7 @@ void OwnedObject::take_turn(TurnRequest wanted, TaskOrigin origin,
                           work = std::move(work)]() mutable { work(TurnGuard(std::move(turn))); },
                          origin);
   };
-  lock_->enter(std::move(wanted));
+  lock().enter(std::move(wanted));
 }
 
 void OwnedObject::queue_visit(const std::shared_ptr<Visit>& visit, bool returns) {

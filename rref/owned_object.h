@@ -27,7 +27,16 @@ class OwnedObject : public std::enable_shared_from_this<OwnedObject> {
   /// `created` must be done. Throws its error, or a ProtocolError if the value has another type.
   const Value& value_of_type(const std::type_info& type) const;
 
-  ObjectLock& lock() { return *lock_; }
+  ObjectLock& lock() { return *shared_lock(); }
+  const std::shared_ptr<ObjectLock>& shared_lock() const { return lock_of_whole_ ? lock_of_whole_ : lock_; }
+  /// Returns the lock of the object in whose method this one was made, or null.
+  std::shared_ptr<ObjectLock> maker() const { return maker_.lock(); }
+
+  // These two may be called only before anyone else has a reference.
+  void take_turns_at(OwnedObject& whole) { lock_of_whole_ = whole.shared_lock(); }
+  void set_maker(const std::shared_ptr<Turns>& maker) {
+    maker_ = std::static_pointer_cast<ObjectLock>(maker);
+  }
 
   /// Calls the method that the request names next. `finish` gets its result, exactly once.
   void call_method(const RequestPtr& request, Finish finish);
@@ -55,6 +64,8 @@ class OwnedObject : public std::enable_shared_from_this<OwnedObject> {
   const ObjectHost& host_;
   const FuturePtr created_ = std::make_shared<FutureState>();
   const std::shared_ptr<ObjectLock> lock_;
+  std::shared_ptr<ObjectLock> lock_of_whole_;
+  std::weak_ptr<ObjectLock> maker_;
 };
 
 }  // namespace tensorcall::detail
