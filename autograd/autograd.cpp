@@ -64,6 +64,10 @@ void detail::backward_from_ref(const std::shared_ptr<Runtime>& agent, uint64_t c
                timeout);
 }
 
+detail::BackwardTraces detail::backward_traces(uint64_t context) {
+  return scope_agent()->service<Contexts>().tape_of(context)->traces();
+}
+
 namespace autograd {
 
 void backward(ContextId context, const std::vector<at::Tensor>& roots, bool retain_graph,

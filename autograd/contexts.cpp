@@ -108,6 +108,7 @@ void Contexts::run_pass(uint64_t context, Roots roots, bool retain_graph, Durati
   const PassAddress address{context, make_group_id(members_.own_rank(), ++passes_started_)};
   const auto runner = std::make_shared<PassRunner>(host_, address, entry.tape);
   entry.passes.emplace(address.pass, runner);
+  entry.tape->note_backward();
   lock.unlock();
   runner->lead(std::move(roots), retain_graph, timeout);
 }

@@ -5,6 +5,7 @@
 #include <tensorcall/autograd/tape.h>
 #include <tensorcall/wire/exclusive.h>
 #include <tensorcall/wire/reader.h>
+#include <tensorcall/wire/tensor_codec.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -120,6 +121,7 @@ void Tape::accumulate(const at::Tensor& leaf, at::Tensor gradient) {
 }
 
 void Tape::replace(const at::Tensor& leaf, at::Tensor gradient) {
+  note_backward();
   const std::scoped_lock lock(gradients_mutex_);
   if (gradient.defined()) {
     keep(leaf, std::move(gradient));
@@ -143,6 +145,16 @@ std::vector<autograd::LeafGradient> Tape::gradients() const {
     all.push_back(read(entry));
   }
   return all;
+}
+
+BackwardTraces Tape::traces() const {
+  const std::scoped_lock lock(gradients_mutex_);
+  BackwardTraces traces{.has_run = has_seen_backward_ || !gradients_.empty()};
+  for (const auto& [key, entry] : gradients_) {
+    traces.ended_at_result |= entry.value.leaf.name() == kUnrecordedResult;
+    traces.ended_at_copy |= entry.value.leaf.name() == kUnrecordedCopy;
+  }
+  return traces;
 }
 
 }  // namespace tensorcall::detail

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include <tensorcall/autograd/backward_traces.h>
 #include <tensorcall/autograd/leaf_gradient.h>
 #include <tensorcall/autograd/receive_node.h>
 
@@ -32,6 +34,10 @@ class Tape {
   at::Tensor gradient(const at::Tensor& tensor) const;
   std::vector<autograd::LeafGradient> gradients() const;
 
+  /// Notes that this worker has led a backward pass, which may leave it no gradient.
+  void note_backward() { has_seen_backward_ = true; }
+  BackwardTraces traces() const;
+
  private:
   struct Entry {
     autograd::LeafGradient value;
@@ -51,6 +57,7 @@ class Tape {
   // This lock is apart, so that adding large gradients does not hold up calls.
   mutable std::mutex gradients_mutex_;
   std::unordered_map<const c10::TensorImpl*, Entry> gradients_;
+  std::atomic<bool> has_seen_backward_ = false;
 };
 
 /// `total + part`, where either may be undefined or sparse. It reuses the memory of `total` if

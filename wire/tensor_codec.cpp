@@ -8,6 +8,7 @@
 #include <ATen/ops/_validate_sparse_coo_tensor_args.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/wire/dense_tensor.h>
@@ -147,6 +148,8 @@ void restore_history(Reader& in, at::Tensor& tensor, History history, c10::Devic
     }
   }
   tensor.set_requires_grad(true);
+  torch::autograd::impl::set_name(
+      tensor, history == History::Computed ? detail::kUnrecordedResult : detail::kUnrecordedCopy);
   if (history == History::Computed && !tensor.is_inference()) {
     // A leaf could not be changed in place, as the original can. Autograd does not count an unsafe
     // view as a view, so this is a computed tensor without a copy.

@@ -7,6 +7,14 @@
 #include <tensorcall/wire/codec.h>
 
 namespace tensorcall {
+namespace detail {
+
+// The names of the leaves that stand for a computed tensor, and for a leaf, which arrived outside
+// an autograd context. A gradient that reaches one never gets back to the sender.
+inline constexpr const char* kUnrecordedResult = "a result received outside a context";
+inline constexpr const char* kUnrecordedCopy = "a leaf received outside a context";
+
+}  // namespace detail
 
 /// Dense and sparse tensors. Only the visible elements travel, and dense layouts keep their
 /// strides. The call's device map says where each arrives.
