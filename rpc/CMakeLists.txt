@@ -4,5 +4,6 @@ target_sources(tensorcall PRIVATE
   connect.cpp
   device_maps.cpp
   process_group.cpp
+  seed.cpp
   settings.cpp
   start.cpp)

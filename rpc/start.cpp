@@ -5,6 +5,7 @@
 #include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rpc/device_maps.h>
 #include <tensorcall/rpc/process_group.h>
+#include <tensorcall/rpc/seed.h>
 #include <tensorcall/rpc/settings.h>
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/train/functions.h>
@@ -77,6 +78,7 @@ std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registr
   config.monitor.status_port_holder = std::move(connection.status_port_holder);
   Registry functions = with_training_functions(registry);
   add_device_map_check(functions);
+  add_seeding(functions);
   return std::make_shared<AgentCore>(std::move(config), std::move(functions),
                                      std::move(connection.transport));
 }
