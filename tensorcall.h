@@ -11,6 +11,7 @@
 #include <tensorcall/monitor/trace.h>
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/rpc.h>
+#include <tensorcall/rpc/seed.h>
 #include <tensorcall/train/data_parallel.h>
 #include <tensorcall/train/files/output_file.h>
 #include <tensorcall/train/files/safetensors.h>

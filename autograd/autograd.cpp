@@ -65,7 +65,7 @@ void detail::backward_from_ref(const std::shared_ptr<Runtime>& agent, uint64_t c
 }
 
 detail::BackwardTraces detail::backward_traces(uint64_t context) {
-  return scope_agent()->service<Contexts>().tape_of(context)->traces();
+  return scope_agent()->contexts().tape_of(context)->traces();
 }
 
 namespace autograd {

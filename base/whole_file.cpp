@@ -84,7 +84,7 @@ void InputFile::read(uint64_t offset, std::span<char> bytes) const {
         ::pread(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
     check_system_call(count >= 0 || errno == EINTR);
     if (count == 0) {
-      throw std::runtime_error("it was cut short while it was open");
+      throw std::runtime_error("it was cut off while it was open");
     }
     if (count > 0) {
       bytes = bytes.subspan(static_cast<size_t>(count));

@@ -20,7 +20,8 @@ Turn* take_turn_if_given(FutureState& admitted) {
 
 }  // namespace
 
-std::optional<Turn> ObjectLock::wait_for_turn(const CallChain& chain, Deadline deadline, bool is_needed) {
+std::optional<Turn> ObjectLock::wait_for_turn(const CallChain& chain, Deadline deadline,
+                                              bool is_needed) {
   static const auto& name = *new std::string("with_local");
   FutureState* unwatched = nullptr;
   HeldTurns* const holder = HeldTurns::of_this_thread();

@@ -28,7 +28,9 @@ class OwnedObject : public std::enable_shared_from_this<OwnedObject> {
   const Value& value_of_type(const std::type_info& type) const;
 
   ObjectLock& lock() { return *shared_lock(); }
-  const std::shared_ptr<ObjectLock>& shared_lock() const { return lock_of_whole_ ? lock_of_whole_ : lock_; }
+  const std::shared_ptr<ObjectLock>& shared_lock() const {
+    return lock_of_whole_ ? lock_of_whole_ : lock_;
+  }
   /// Returns the lock of the object in whose method this one was made, or null.
   std::shared_ptr<ObjectLock> maker() const { return maker_.lock(); }
 

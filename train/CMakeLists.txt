@@ -3,14 +3,26 @@ target_sources(tensorcall PRIVATE
   files/output_file.cpp
   files/safetensors.cpp
   files/safetensors_format.cpp
-  checkpoint/checkpoint.cpp
+  files/tensor_bytes.cpp
+  checkpoint/archive.cpp
+  checkpoint/checkpoint_file.cpp
+  checkpoint/format1.cpp
+  checkpoint/matching.cpp
+  checkpoint/saved_value.cpp
+  modules/module_controls.cpp
   modules/module_device.cpp
+  modules/module_tensors.cpp
+  modules/module_weights.cpp
   modules/placement.cpp
+  modules/state_dict.cpp
   optim/libtorch_optimizers.cpp
+  optim/load.cpp
   optim/optimizer_shard.cpp
   optim/optimizer_types.cpp
+  optim/save.cpp
   optim/schedules.cpp
   optim/user_optimizers.cpp
+  optim/worker_state.cpp
   ddp/bucket.cpp
   ddp/reducer.cpp
   ddp/replica.cpp
@@ -20,5 +32,4 @@ target_sources(tensorcall PRIVATE
   functions.cpp
   optimizer.cpp
   pipeline.cpp
-  remote_module.cpp
   step_lock.cpp)

@@ -4,7 +4,7 @@
 
 namespace tensorcall::detail {
 
-/// The user's registry, and what every worker serves for optimizers, pipelines and step locks.
+/// The user's registry, and what every worker serves for modules, optimizers and pipelines.
 Registry with_training_functions(Registry registry);
 
 }  // namespace tensorcall::detail

@@ -1,19 +1,22 @@
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <mutex>
 #include <numeric>
 
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/modules/settle.h>
-#include <tensorcall/train/optim/optimizer_shard.h>
+#include <tensorcall/train/optim/load.h>
+#include <tensorcall/train/optim/save.h>
 #include <tensorcall/train/optimizer.h>
 
 namespace tensorcall {
 namespace {
 
+using detail::GradientSurvey;
 using detail::OptimizerShard;
-using detail::SavedParameter;
+using detail::Save;
+using detail::ShardReport;
+using detail::TrainingLayout;
 
 /// Keeps the division finite. It is libtorch's, so that both clip alike.
 constexpr double kNormEpsilon = 1e-6;
@@ -25,46 +28,129 @@ double checked_rate(double rate) {
   return rate;
 }
 
-/// Runs `work`, and makes what the file or an owner's check throws a CheckpointError.
-template <class F>
-auto with_checkpoint_errors(const char* verb, const std::filesystem::path& path, F work) {
-  const std::string subject = c10::str("cannot ", verb, " the checkpoint ", path, ": ");
-  try {
-    return work();
-  } catch (const RemoteError& error) {
-    throw CheckpointError(subject + "on " + error.worker() + ", " + error.message(),
-                          error.worker());
-  } catch (const Error&) {
-    throw;
-  } catch (const std::runtime_error& error) {
-    throw CheckpointError(subject + error.what());
+/// Throws if the reason why parameters have no gradient is a mistake in the program.
+void check_passes(autograd::ContextId context, detail::BackwardTraces traces,
+                  const std::vector<GradientSurvey>& owners) {
+  bool any_has_gradient = false;
+  bool any_is_left_out = false;
+  for (const GradientSurvey& owner : owners) {
+    traces.has_run |= owner.traces.has_run;
+    traces.ended_at_result |= owner.traces.ended_at_result;
+    traces.ended_at_copy |= owner.traces.ended_at_copy;
+    any_has_gradient |= owner.has_gradient;
+    any_is_left_out |= owner.is_trainable && !owner.has_gradient;
   }
+  if (!traces.has_run) {
+    throw UsageError(c10::str("no backward pass has run in autograd context ", context,
+                              ", so a step would train nothing; call the context's backward()"));
+  }
+  if (any_is_left_out && (traces.ended_at_result || (traces.ended_at_copy && !any_has_gradient))) {
+    throw UsageError(c10::str(
+        "the forward pass ran before autograd context ", context,
+        " was opened, so its gradients did not reach the parameters' owners; open the Context "
+        "first, or detach() what was received outside it"));
+  }
+}
+
+/// Returns the worker's entry, which is added if it is missing.
+TrainingLayout::Worker& worker_in(TrainingLayout& layout, const WorkerInfo& info) {
+  const auto found = std::ranges::find_if(
+      layout.workers, [&](const auto& worker) { return worker.info.rank == info.rank; });
+  return found != layout.workers.end() ? *found
+                                       : layout.workers.emplace_back(TrainingLayout::Worker{info});
+}
+
+/// Names the parameters, and lists their modules in the order in which they first appear. `reports`
+/// has one entry for each of the layout's workers.
+void add_origins(TrainingLayout& layout, const std::vector<const ShardReport*>& reports) {
+  std::vector<std::pair<const ShardReport*, const ShardReport::Origin*>> origins(
+      layout.outline.parameters.size());
+  for (size_t i = 0; i < reports.size(); ++i) {
+    const std::vector<size_t>& places = layout.workers[i].parameters;
+    for (size_t k = 0; k < places.size(); ++k) {
+      origins[places[k]] = {reports[i], &reports[i]->origins.at(k)};
+    }
+  }
+  std::vector<detail::ModuleLink> modules;
+  const auto place_of = [&](const detail::ModuleLink& link) {
+    const auto is_it = [&](const auto& other) { return detail::is_same_module(link, other); };
+    const int64_t place = std::ranges::find_if(modules, is_it) - modules.begin();
+    if (place == std::ssize(modules)) {
+      modules.push_back(link);
+      layout.outline.modules.push_back(link.type);
+      TrainingLayout::Worker& host = worker_in(layout, link.weights.owner());
+      host.modules.push_back(place);
+      host.share.modules.push_back(link.weights);
+    }
+    return place;
+  };
+  for (size_t i = 0; i < origins.size(); ++i) {
+    if (const auto [report, origin] = origins[i]; origin->model >= 0) {
+      const auto& model = report->models.at(origin->model);
+      std::ranges::for_each(model, place_of);
+      layout.outline.parameters[i].module = place_of(model.at(origin->place));
+      layout.outline.parameters[i].name = origin->name;
+    }
+  }
+}
+
+/// Each group's learning rate as a multiple of the first's. It is empty if the first's is zero and
+/// another's is not.
+std::vector<double> rate_ratios(const std::vector<ShardReport>& reports) {
+  std::vector<double> ratios(reports.front().rates.size(), 1);
+  std::optional<double> first;
+  for (size_t group = 0; group < ratios.size(); ++group) {
+    for (const ShardReport& report : reports) {
+      const std::optional<double> rate = report.rates.at(group);
+      first = first ? first : rate;
+      if (rate && rate != first) {
+        if (*first == 0) {
+          return {};
+        }
+        ratios[group] = *rate / *first;
+      }
+    }
+  }
+  return ratios;
 }
 
 }  // namespace
 
 struct DistributedOptimizer::State {
-  struct Owner {
-    RRef<OptimizerShard> shard;
-    /// The places of its parameters in the list.
-    std::vector<size_t> indices;
-  };
-
   struct Settings {
     int64_t steps = 0;
     std::optional<double> learning_rate;
     std::optional<double> max_norm;
   };
 
-  /// Calls `ask(owner)`, which returns a future, for all owners at once.
+  /// Steps, saves and loads run in the turn of this, so each finds all owners at the same step.
+  struct Turn {
+    Future<void> background_save = {};
+
+    void wait_for_background_save() {
+      if (background_save.valid()) {
+        std::exchange(background_save, {}).state()->wait_until(detail::kNoDeadline);
+      }
+    }
+  };
+
+  /// Calls `ask(worker)`, which returns a future, for all owners at once.
   template <class Ask>
   auto ask_owners(Ask ask) const {
-    std::vector<std::invoke_result_t<Ask, const Owner&>> answers;
-    answers.reserve(owners.size());
-    for (const Owner& owner : owners) {
-      answers.push_back(ask(owner));
+    std::vector<std::invoke_result_t<Ask, const TrainingLayout::Worker&>> answers;
+    for (const TrainingLayout::Worker& worker : layout.workers) {
+      if (!worker.parameters.empty()) {
+        answers.push_back(ask(worker));
+      }
     }
     return detail::settle_all(answers);
+  }
+
+  template <auto Method, class... Args>
+  auto call_shards(const Args&... arguments) const {
+    return ask_owners([&](const TrainingLayout::Worker& owner) {
+      return owner.share.shard.rpc_async<Method>(arguments...);
+    });
   }
 
   Settings current_settings() {
@@ -72,18 +158,41 @@ struct DistributedOptimizer::State {
     return settings;
   }
 
-  /// Counts a step, and returns its learning rate unless that is the options' own.
-  std::optional<double> begin_step() {
-    const std::scoped_lock lock(mutex);
-    const auto rate = schedule ? checked_rate(schedule(settings.steps)) : settings.learning_rate;
-    ++settings.steps;
-    return rate;
+  void check_rates_can_be_set() const {
+    if (ratios.empty()) {
+      throw UsageError(
+          "the other groups' learning rates follow the first's, so its options need one above 0");
+    }
   }
 
-  std::shared_ptr<detail::Runtime> agent;
-  std::string optimizer_name;
-  size_t parameter_count = 0;
-  std::vector<Owner> owners;
+  /// Counts a step, and returns each group's learning rate unless those are the options' own.
+  std::vector<double> begin_step() {
+    const std::scoped_lock lock(mutex);
+    std::vector<double> rates;
+    if (const auto rate =
+            schedule ? checked_rate(schedule(settings.steps)) : settings.learning_rate) {
+      check_rates_can_be_set();
+      for (const double ratio : ratios) {
+        rates.push_back(*rate * ratio);
+      }
+    }
+    ++settings.steps;
+    return rates;
+  }
+
+  Save begin_save(Turn& held, const std::filesystem::path& path, const CheckpointValues& values,
+                  Save::Style style) {
+    held.wait_for_background_save();
+    detail::Checkpoint contents = layout.outline;
+    const Settings current = current_settings();
+    contents.steps = current.steps;
+    contents.learning_rate = current.learning_rate;
+    return {layout, std::move(contents), path, values, style};
+  }
+
+  RRef<Turn> turn;
+  TrainingLayout layout;
+  std::vector<double> ratios;
 
   /// Guards what follows it. The rest does not change after construction.
   std::mutex mutex;
@@ -91,40 +200,58 @@ struct DistributedOptimizer::State {
   Schedule schedule;
 };
 
-DistributedOptimizer::DistributedOptimizer(const std::vector<RRef<at::Tensor>>& parameters,
-                                           const detail::OptimizerType& type,
-                                           c10::function_ref<void(Writer&)> write_options)
+DistributedOptimizer::DistributedOptimizer(const std::vector<ParameterGroup>& groups)
     : state_(std::make_unique<State>()) {
+  TrainingLayout& layout = state_->layout;
+  std::vector<RRef<at::Tensor>> parameters;
+  for (int64_t i = 0; i < std::ssize(groups); ++i) {
+    if (groups[i].type_->name != groups.front().type_->name) {
+      throw UsageError(c10::str("all groups need options of one type, but group 0 has ",
+                                groups.front().type_->name, " and group ", i, " has ",
+                                groups[i].type_->name));
+    }
+    parameters.insert(parameters.end(), groups[i].parameters_.begin(), groups[i].parameters_.end());
+    layout.outline.parameters.resize(parameters.size(), {.group = i});
+  }
   if (parameters.empty()) {
     throw UsageError("a DistributedOptimizer needs at least one parameter");
   }
-  std::map<int, std::vector<size_t>> by_rank;
+  const detail::OptimizerType& type = *groups.front().type_;
+  layout.outline.optimizer = type.name;
+  detail::owner_of(parameters.front().target().handle);  // This refuses an empty reference.
+  const auto& agent = parameters.front().target().handle->agent();
+  layout.driver = detail::make_local_ref(*agent, detail::make_value<State::Turn>());
+  // Whoever has the turn is bounded by the timeouts of its own calls.
+  state_->turn = RRef<State::Turn>(layout.driver).with_timeout(Duration::zero());
+  worker_in(layout, state_->turn.owner());
   for (size_t i = 0; i < parameters.size(); ++i) {
-    by_rank[parameters[i].owner().rank].push_back(i);
-  }
-  state_->agent = parameters.front().target().handle->agent();
-  state_->optimizer_name = type.name;
-  state_->parameter_count = parameters.size();
-  for (auto& [rank, indices] : by_rank) {
-    state_->owners.push_back({{}, std::move(indices)});
+    worker_in(layout, parameters[i].owner()).parameters.push_back(i);
   }
 
-  const auto shards = state_->ask_owners([&](const State::Owner& owner) {
-    std::vector<detail::NumberedParameter> owned;
-    owned.reserve(owner.indices.size());
-    for (const size_t index : owner.indices) {
-      owned.push_back({static_cast<int64_t>(index), parameters[index]});
+  const auto reports = state_->ask_owners([&](const TrainingLayout::Worker& owner) {
+    std::vector<std::vector<detail::NumberedParameter>> owned(groups.size());
+    for (const size_t index : owner.parameters) {
+      owned[layout.outline.parameters[index].group].push_back(
+          {static_cast<int64_t>(index), parameters[index]});
     }
-    auto call = detail::Call::function(state_->agent, owned.front().ref.owner(), type.constructor,
-                                       detail::CallStyle::Async);
+    auto call =
+        detail::Call::function(agent, owner.info, type.constructor, detail::CallStyle::Async);
     call.arguments().write(owned);
-    write_options(call.arguments());
-    using Shard = RRef<OptimizerShard>;
-    return Future<Shard>(std::move(call).send(&detail::decode_value<Shard>));
+    for (const ParameterGroup& group : groups) {
+      group.write_options_(call.arguments());
+    }
+    return Future<ShardReport>(std::move(call).send(&detail::decode_value<ShardReport>));
   });
-  for (size_t i = 0; i < shards.size(); ++i) {
-    state_->owners[i].shard = shards[i];
+  std::vector<const ShardReport*> by_worker;
+  auto next = reports.begin();
+  for (TrainingLayout::Worker& worker : layout.workers) {
+    by_worker.push_back(worker.parameters.empty() ? nullptr : &*next++);
+    if (by_worker.back() != nullptr) {
+      worker.share.shard = by_worker.back()->shard;
+    }
   }
+  add_origins(layout, by_worker);
+  state_->ratios = rate_ratios(reports);
 }
 
 DistributedOptimizer::DistributedOptimizer(DistributedOptimizer&&) noexcept = default;
@@ -140,7 +267,12 @@ DistributedOptimizer::State& DistributedOptimizer::state() const {
 
 void DistributedOptimizer::step(autograd::ContextId context) {
   State& self = state();
-  const autograd::Scope scope(self.agent, context);
+  const autograd::Scope scope(self.layout.driver->agent(), context);
+  // The owners are asked beforehand only if this worker has not seen a sound backward pass itself.
+  const detail::BackwardTraces traces = detail::backward_traces(context);
+  if (!traces.has_run || traces.ended_at_result || traces.ended_at_copy) {
+    check_passes(context, traces, self.call_shards<&OptimizerShard::survey>());
+  }
   double scale = 1;
   if (const auto max_norm = self.current_settings().max_norm) {
     const double norm = gradient_norm(context);
@@ -151,10 +283,10 @@ void DistributedOptimizer::step(autograd::ContextId context) {
     scale = std::min(1.0, *max_norm / (norm + kNormEpsilon));
   }
 
-  const std::optional<double> rate = self.begin_step();
-  self.ask_owners([&](const State::Owner& owner) {
-    return owner.shard.rpc_async<&OptimizerShard::step>(rate, scale);
+  const auto surveys = self.turn.with_local([&](State::Turn& /*held*/) {
+    return self.call_shards<&OptimizerShard::step>(self.begin_step(), scale);
   });
+  check_passes(context, traces, surveys);
 }
 
 int64_t DistributedOptimizer::steps() const {
@@ -162,7 +294,8 @@ int64_t DistributedOptimizer::steps() const {
 }
 
 void DistributedOptimizer::set_learning_rate(double rate) {
-  const std::scoped_lock lock(state().mutex);
+  state().check_rates_can_be_set();
+  const std::scoped_lock lock(state_->mutex);
   state_->settings.learning_rate = checked_rate(rate);
   state_->schedule = nullptr;
 }
@@ -171,7 +304,8 @@ void DistributedOptimizer::set_schedule(Schedule schedule) {
   if (!schedule) {
     throw UsageError("set_schedule was given no function; set_learning_rate ends a schedule");
   }
-  const std::scoped_lock lock(state().mutex);
+  state().check_rates_can_be_set();
+  const std::scoped_lock lock(state_->mutex);
   state_->schedule = std::move(schedule);
 }
 
@@ -184,62 +318,47 @@ void DistributedOptimizer::set_max_gradient_norm(std::optional<double> max_norm)
 }
 
 double DistributedOptimizer::gradient_norm(autograd::ContextId context) const {
-  const autograd::Scope scope(state().agent, context);
-  const std::vector<double> squares = state_->ask_owners([](const State::Owner& owner) {
-    return owner.shard.rpc_async<&OptimizerShard::squared_gradient_norm>();
-  });
+  const autograd::Scope scope(state().layout.driver->agent(), context);
+  const auto squares = state_->call_shards<&OptimizerShard::squared_gradient_norm>();
   return std::sqrt(std::accumulate(squares.begin(), squares.end(), 0.0));
 }
 
-void DistributedOptimizer::save(const std::filesystem::path& path) const {
+void DistributedOptimizer::save(const std::filesystem::path& path,
+                                const CheckpointValues& values) const {
+  Save save = state().turn.with_local([&](State::Turn& held) {
+    return state_->begin_save(held, path, values, Save::Style::Blocking);
+  });
+  save.finish();
+}
+
+Future<void> DistributedOptimizer::save_async(const std::filesystem::path& path,
+                                              const CheckpointValues& values) const {
   State& self = state();
-  with_checkpoint_errors("save", path, [&] {
-    const State::Settings settings = self.current_settings();
-    detail::Checkpoint checkpoint{self.optimizer_name, settings.steps, settings.learning_rate,
-                                  std::vector<SavedParameter>(self.parameter_count)};
-    auto parts = self.ask_owners(
-        [](const State::Owner& owner) { return owner.shard.rpc_async<&OptimizerShard::save>(); });
-    for (size_t owner = 0; owner < parts.size(); ++owner) {
-      const std::vector<size_t>& indices = self.owners[owner].indices;
-      for (size_t i = 0; i < indices.size(); ++i) {
-        checkpoint.parameters[indices[i]] = std::move(parts[owner].at(i));
-      }
-    }
-    detail::write_checkpoint(path, checkpoint);
+  RRef<Save> save;
+  const Future<void> finished = self.turn.with_local([&](State::Turn& held) {
+    save = RRef<Save>(detail::make_local_ref(
+        *self.layout.driver->agent(),
+        detail::make_value<Save>(self.begin_save(held, path, values, Save::Style::Background))));
+    // As a call it runs on the pool, and a shutdown waits for it.
+    return held.background_save =
+               save.with_timeout(Duration::zero()).rpc_async<&Save::finish_in_background>();
+  });
+  return finished.then([save](const Future<void>& done) {
+    done.get();
+    save.local_value().rethrow();
   });
 }
 
-void DistributedOptimizer::load(const std::filesystem::path& path) {
+CheckpointValues DistributedOptimizer::load(const std::filesystem::path& path) {
   State& self = state();
-  detail::Checkpoint checkpoint;
-  const auto staged = with_checkpoint_errors("load", path, [&] {
-    checkpoint = detail::read_checkpoint(path);
-    if (checkpoint.optimizer != self.optimizer_name) {
-      throw std::runtime_error("it was saved with " + printable(checkpoint.optimizer) +
-                               ", and this optimizer has " + self.optimizer_name);
-    }
-    if (checkpoint.parameters.size() != self.parameter_count) {
-      throw std::runtime_error(c10::str("it has ", checkpoint.parameters.size(),
-                                        " parameters, and this optimizer has ",
-                                        self.parameter_count));
-    }
-    return self.ask_owners([&](const State::Owner& owner) {
-      std::vector<SavedParameter> part;
-      part.reserve(owner.indices.size());
-      for (const size_t index : owner.indices) {
-        part.push_back(std::move(checkpoint.parameters[index]));
-      }
-      return owner.shard.rpc_async<&OptimizerShard::stage>(std::move(part));
-    });
+  return self.turn.with_local([&](State::Turn& held) {
+    held.wait_for_background_save();
+    detail::LoadedProgress progress = detail::load_checkpoint(self.layout, path);
+    const std::scoped_lock lock(self.mutex);
+    self.settings.steps = progress.steps;
+    self.settings.learning_rate = progress.learning_rate;
+    return std::move(progress.values);
   });
-
-  auto next = staged.begin();
-  self.ask_owners([&](const State::Owner& owner) {
-    return owner.shard.rpc_async<&OptimizerShard::commit>(*next++);
-  });
-  const std::scoped_lock lock(self.mutex);
-  self.settings.steps = checkpoint.steps;
-  self.settings.learning_rate = checkpoint.learning_rate;
 }
 
 }  // namespace tensorcall

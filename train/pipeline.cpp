@@ -96,7 +96,8 @@ using detail::Activation;
 using detail::PipelineStage;
 
 Pipeline::Pipeline(std::vector<Stage> stages, int64_t micro_batches)
-    : stages_(std::move(stages)), micro_batches_(micro_batches) {
+    : micro_batches_(micro_batches) {
+  std::ranges::transform(stages, std::back_inserter(stages_), &Stage::module_);
   if (stages_.empty()) {
     throw UsageError("a Pipeline needs at least one stage");
   }
@@ -104,10 +105,10 @@ Pipeline::Pipeline(std::vector<Stage> stages, int64_t micro_batches)
     throw UsageError("a Pipeline needs at least one micro-batch, not " +
                      std::to_string(micro_batches));
   }
-  for (const Stage& stage : stages_ | std::views::reverse) {
-    const detail::RefHandlePtr& module = stage.module_.handle;
+  for (const detail::ModuleRef& stage : stages_ | std::views::reverse) {
+    const detail::RefHandlePtr& module = stage.target.handle;
     const WorkerInfo& host = detail::owner_of(module);
-    detail::Creation creation(module->agent(), host, stage.type_->stage);
+    detail::Creation creation(module->agent(), host, stage.type->stage);
     detail::write_ref(creation.arguments(), module);
     creation.arguments().write(first_);
     first_ = RRef<PipelineStage>(std::move(creation).send());
@@ -137,26 +138,30 @@ at::Tensor Pipeline::forward(const at::Tensor& batch) const {
 }
 
 std::vector<RRef<at::Tensor>> Pipeline::parameters() const {
-  return tensors(detail::ModuleTensors::Parameters);
+  return detail::without_names(module_tensors(stages_, detail::ModuleTensors::Parameters, true));
 }
 
 std::vector<RRef<at::Tensor>> Pipeline::buffers() const {
-  return tensors(detail::ModuleTensors::Buffers);
+  return detail::without_names(module_tensors(stages_, detail::ModuleTensors::Buffers, true));
+}
+
+StateDict Pipeline::state_dict() const {
+  return detail::state_dict_of(stages_);
+}
+
+LoadReport Pipeline::load_state_dict(const StateDict& state, const LoadOptions& options) const {
+  return detail::load_state_dict_into(stages_, state, options);
+}
+
+LoadReport Pipeline::load_safetensors(const std::filesystem::path& path,
+                                      const LoadOptions& options) const {
+  return detail::load_safetensors_into(stages_, path, options);
 }
 
 void Pipeline::train(bool on) const {
-  for (const Stage& stage : stages_) {
-    detail::module_mode(stage.module_, *stage.type_, on);
+  for (const detail::ModuleRef& stage : stages_) {
+    detail::module_mode(stage, on);
   }
-}
-
-std::vector<RRef<at::Tensor>> Pipeline::tensors(detail::ModuleTensors which) const {
-  std::vector<RRef<at::Tensor>> all;
-  for (const Stage& stage : stages_) {
-    const NamedTensorRefs named = module_tensors(stage.module_, *stage.type_, which, true);
-    std::ranges::move(detail::without_names(named), std::back_inserter(all));
-  }
-  return all;
 }
 
 }  // namespace tensorcall

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <vector>
 
 #include <tensorcall/train/remote_module.h>
@@ -22,8 +23,8 @@ class Pipeline {
    public:
     template <class M>
     Stage(const RemoteModule<M>& module)  // NOLINT(google-explicit-constructor)
-        : module_(module.rref().target()),
-          type_(&detail::module_type<typename RemoteModule<M>::Module>()) {
+        : module_{module.rref().target(),
+                  &detail::module_type<typename RemoteModule<M>::Module>()} {
       static_assert(detail::TensorToTensor<typename RemoteModule<M>::Module>,
                     "tensorcall: a pipeline stage's forward takes a tensor and returns one");
     }
@@ -31,8 +32,7 @@ class Pipeline {
    private:
     friend class Pipeline;
 
-    detail::RefTarget module_;
-    const detail::ModuleType* type_;
+    detail::ModuleRef module_;
   };
 
   Pipeline(std::vector<Stage> stages, int64_t micro_batches);
@@ -47,13 +47,19 @@ class Pipeline {
   std::vector<RRef<at::Tensor>> parameters() const;
   std::vector<RRef<at::Tensor>> buffers() const;
 
+  // As a RemoteModule's, over all stages. If two stages have a name in common, then every name
+  // starts with its stage's number, as in "1.weight". Each host reads its own part of a file.
+
+  StateDict state_dict() const;
+  LoadReport load_state_dict(const StateDict& state, const LoadOptions& options = {}) const;
+  LoadReport load_safetensors(const std::filesystem::path& path,
+                              const LoadOptions& options = {}) const;
+
   void train(bool on = true) const;
   void eval() const { train(false); }
 
  private:
-  std::vector<RRef<at::Tensor>> tensors(detail::ModuleTensors which) const;
-
-  std::vector<Stage> stages_;
+  std::vector<detail::ModuleRef> stages_;
   int64_t micro_batches_;
   RRef<detail::PipelineStage> first_;
 };

@@ -1,30 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include <tensorcall/train/modules/module_type.h>
+#include <tensorcall/train/modules/module_controls.h>
 #include <tensorcall/train/modules/placement.h>
+#include <tensorcall/train/modules/state_dict.h>
 
 namespace tensorcall {
-
-/// References to a module's tensors under their names, in libtorch's order.
-using NamedTensorRefs = std::vector<std::pair<std::string, RRef<at::Tensor>>>;
-
-namespace detail {
-
-enum class ModuleTensors : uint8_t { Parameters, Buffers };
-
-NamedTensorRefs module_tensors(const RefTarget& module, const ModuleType& type, ModuleTensors which,
-                               bool recurse);
-std::vector<RRef<at::Tensor>> without_names(const NamedTensorRefs& tensors);
-/// Sets whether the module trains, if that is given, and returns whether it does.
-bool module_mode(const RefTarget& module, const ModuleType& type, std::optional<bool> training);
-
-}  // namespace detail
 
 /// A torch::nn module that lives on a worker whose registry has `add_module<M, Args...>()`. `M` is
 /// a module with one `forward`, or a holder such as torch::nn::Linear.
@@ -38,7 +25,7 @@ class RemoteModule {
   using Output = typename detail::ForwardOf<Module>::Result;
 
   /// Constructs the module there, and waits until it exists. So modules draw their first weights
-  /// in the order of the program, and a seed repeats them.
+  /// in the order of the program, and `rpc::manual_seed` repeats them.
   template <class... Args>
   explicit RemoteModule(const Placement& placement, const Args&... arguments) {
     detail::Creation creation(detail::scope_agent(), placement.worker,
@@ -46,7 +33,8 @@ class RemoteModule {
     creation.arguments().write(placement.device);
     detail::write_constructor_arguments(creation.arguments(), arguments...);
     module_ = RRef<Module>(std::move(creation).send());
-    detail::module_mode({module_.target().handle, placement.worker.timeout}, type(), std::nullopt);
+    detail::module_mode({{module_.target().handle, placement.worker.timeout}, &type()},
+                        std::nullopt);
   }
 
   /// Drives a module that exists. Calls have the reference's timeout.
@@ -72,28 +60,46 @@ class RemoteModule {
     return forward(std::forward<Args>(arguments)...);
   }
 
-  /// For a DistributedOptimizer. `recurse` includes those of submodules.
+  /// For a DistributedOptimizer. `recurse` includes those of submodules. The references keep the
+  /// module alive, and their users take turns with its methods.
   std::vector<RRef<at::Tensor>> parameters(bool recurse = true) const {
     return detail::without_names(named_parameters(recurse));
   }
   NamedTensorRefs named_parameters(bool recurse = true) const {
-    return module_tensors(module_.target(), type(), detail::ModuleTensors::Parameters, recurse);
+    return detail::module_tensors({untyped()}, detail::ModuleTensors::Parameters, recurse);
   }
 
   std::vector<RRef<at::Tensor>> buffers(bool recurse = true) const {
     return detail::without_names(named_buffers(recurse));
   }
   NamedTensorRefs named_buffers(bool recurse = true) const {
-    return module_tensors(module_.target(), type(), detail::ModuleTensors::Buffers, recurse);
+    return detail::module_tensors({untyped()}, detail::ModuleTensors::Buffers, recurse);
+  }
+
+  /// Copies of the parameters and then the buffers, on the CPU, as they are between two calls.
+  StateDict state_dict() const { return detail::state_dict_of({untyped()}); }
+
+  /// Copies the values into the module's tensors. Missing, extra and misshapen names are a
+  /// CheckpointError that lists them, and then nothing has changed.
+  LoadReport load_state_dict(const StateDict& state, const LoadOptions& options = {}) const {
+    return detail::load_state_dict_into({untyped()}, state, options);
+  }
+
+  /// Does the same from a safetensors file, an index of shards or a Hugging Face folder. The host
+  /// opens `path` itself, and reads only the tensors that the module needs.
+  LoadReport load_safetensors(const std::filesystem::path& path,
+                              const LoadOptions& options = {}) const {
+    return detail::load_safetensors_into({untyped()}, path, options);
   }
 
   /// The module has changed its mode when these return.
-  void train(bool on = true) const { detail::module_mode(module_.target(), type(), on); }
+  void train(bool on = true) const { detail::module_mode(untyped(), on); }
   void eval() const { train(false); }
-  bool is_training() const { return detail::module_mode(module_.target(), type(), std::nullopt); }
+  bool is_training() const { return detail::module_mode(untyped(), std::nullopt); }
 
  private:
   static const detail::ModuleType& type() { return detail::module_type<Module>(); }
+  detail::ModuleRef untyped() const { return {module_.target(), &type()}; }
 
   template <class... Args>
   detail::FuturePtr call(detail::CallStyle style, Args&&... arguments) const {

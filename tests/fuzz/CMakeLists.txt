@@ -13,15 +13,16 @@ endif()
 
 # It does not link the library, so that only what reads others' bytes is compiled a second time.
 file(GLOB under_test CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/wire/*.cpp")
-foreach(name IN ITEMS base/auth base/error base/system base/whole_file
-    train/files/safetensors train/files/safetensors_format transport/bulk/buffer_pool
-    transport/bulk/manifest transport/link/handshake)
+foreach(name IN ITEMS transport/bulk/buffer_pool transport/bulk/manifest transport/link/handshake)
   list(APPEND under_test "${PROJECT_SOURCE_DIR}/${name}.cpp")
 endforeach()
+file(GLOB base CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/base/*.cpp")
+file(GLOB files CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/train/files/*.cpp")
 set(targets codecs.cpp frames.cpp hello.cpp libfuzzer_main.cpp safetensors.cpp)
-add_executable(fuzzer ${under_test} ${targets})
-set_source_files_properties(${under_test} PROPERTIES UNITY_GROUP under_test)
-set_source_files_properties(${targets} PROPERTIES UNITY_GROUP targets)
+add_executable(fuzzer ${base} ${files} ${under_test} ${targets})
+foreach(group IN ITEMS base files under_test targets)
+  set_source_files_properties(${${group}} PROPERTIES UNITY_GROUP ${group})
+endforeach()
 set_target_properties(fuzzer PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_MODE GROUP RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)

@@ -1,7 +1,6 @@
 tensorcall_add_test(train_test
-  SOURCES checkpoint_test.cpp module_test.cpp optimizer_test.cpp
-    pipeline_test.cpp
+  SOURCES checkpoint_test.cpp module_test.cpp optimizer_test.cpp output_file_test.cpp
+    pipeline_test.cpp resume_test.cpp safetensors_test.cpp state_dict_test.cpp step_test.cpp
+    stored_state_test.cpp
   LIBRARIES tensorcall_test_support OWN_MAIN ONE_PROCESS TIMEOUT 300)
 target_compile_definitions(train_test PRIVATE DATA_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/data")
-
-tensorcall_add_test(safetensors_test SOURCES output_file_test.cpp safetensors_test.cpp ONE_PROCESS)

@@ -1,6 +1,6 @@
 #include <filesystem>
 
-#include <tensorcall/train/optim/optimizer_shard.h>
+#include <tensorcall/train/optim/worker_state.h>
 
 #include "support/files.h"
 #include "train/spread_weights.h"
@@ -167,12 +167,15 @@ TEST_CASE("A weight whose memory is replaced in the middle of a load is loaded a
           "[checkpoint]") {
   shared_cluster(3, serve_weights);
   const at::Tensor weight = torch::ones({2}).requires_grad_();
-  detail::OptimizerShard shard({{0, make_rref(weight)}},
-                               detail::recipe_for<torch::optim::SGD>(
-                                   torch::optim::SGDOptions(1), detail::user_state_format(false)));
-  const auto staged = shard.stage(shard.save());
+  const auto recipe = detail::recipe_for<torch::optim::SGD>(
+      torch::optim::SGDOptions(1), detail::user_state_format(false, false));
+  using Shard = detail::OptimizerShard;
+  detail::PendingLoad load({make_rref(std::make_shared<Shard>(
+      std::vector<Shard::GroupRecipe>{{{{0, make_rref(weight)}}, recipe}}))});
+  load.receive({{"saved", torch::ones({2})}});
+  load.prepare({.parameters = {{.tensor = "saved"}}});
   weight.set_data(torch::zeros({2}));
-  shard.commit(staged);
+  load.commit();
   CHECK(weight.equal(torch::ones({2})));
 }
 

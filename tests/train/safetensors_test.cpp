@@ -75,7 +75,7 @@ TEST_CASE("Each dtype that can be sent comes back bit for bit, from an aligned p
     CHECK(*reader.find(item.key()) == TensorInfo{item.key(), tensor.scalar_type(), {3, 1}});
     CHECK(reader.read(item.key()).view(at::kByte).equal(tensor.view(at::kByte)));
     const std::string data(static_cast<const char*>(tensor.data_ptr()), tensor.nbytes());
-    CHECK(bytes.rfind(data) % tensor.itemsize() == 0);
+    CHECK(bytes.rfind(data) % std::min<size_t>(tensor.itemsize(), 8) == 0);
   }
 }
 
@@ -97,7 +97,7 @@ TEST_CASE("Views, scalars and empty tensors are written by their values", "[safe
     CAPTURE(item.key());
     CHECK(read[item.key()].equal(item.value()));
   }
-  write_safetensors(file.path(), {});
+  write_safetensors(file.path(), StateDict());
   CHECK(read_safetensors(file.path()).is_empty());
 }
 
@@ -121,8 +121,8 @@ TEST_CASE("A damaged or lying safetensors file is an error that names it and the
   const std::string byte = header_entry("U8", "[1]", "[0,1]");
   const std::vector<std::pair<std::string, std::string>> faults{
       {"", "it is empty"},
-      {"abc", "cut short"},
-      {safetensors_bytes("{}      ").substr(0, 12), "cut short within its header"},
+      {"abc", "cut off"},
+      {safetensors_bytes("{}      ").substr(0, 12), "cut off within its header"},
       {"version https://git-lfs", "Git LFS pointer"},
       {"PK\x03\x04 and so on", "zip archive"},
       {"<!DOCTYPE html>", "not a safetensors file"},
@@ -144,7 +144,7 @@ TEST_CASE("A damaged or lying safetensors file is an error that names it and the
       {one("U8", "[1]", "[1,0]", "x"), "no valid data_offsets"},
       {one("U8", "[1]", "[1,2]", "xx"), "follows a gap"},
       {one("F32", "[2]", "[0,4]", "xxxx"), "has 4 bytes, and its shape and dtype need 8"},
-      {one("U8", "[1000000000000]", "[0,1000000000000]", "x"), "it is cut short"},
+      {one("U8", "[1000000000000]", "[0,1000000000000]", "x"), "it is cut off"},
       {one("U8", "[1]", "[0,1]", "xx"), "it is too long"},
       {one("BOOL", "[1]", "[0,1]", "x"), "neither 0 nor 1"},
   };
@@ -167,7 +167,7 @@ TEST_CASE("A safetensors reader keeps to the file that it opened", "[safetensors
 
   const SafetensorsReader shortened(file.path());
   std::filesystem::resize_file(file.path(), 600);
-  CHECK_FAILS(shortened.read("b"), Error, "cut short");
+  CHECK_FAILS(shortened.read("b"), Error, "cut off");
 }
 
 TEST_CASE("A safetensors writer takes tensors in any order, and only those that were declared",

@@ -15,7 +15,7 @@ namespace {
 /// Bounds the memory that a broadcast takes beside the tensors themselves.
 constexpr size_t kBroadcastBytes = size_t{64} << 20U;
 
-at::Tensor bytes_of(const at::Tensor& contiguous) {
+at::Tensor byte_view(const at::Tensor& contiguous) {
   return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
 }
 
@@ -82,7 +82,7 @@ void ReplicaGroup::broadcast_together(at::TensorList tensors, int root, Write wr
   std::vector<at::Tensor> parts;
   for (const at::Tensor& tensor : tensors) {
     targets.push_back(write == Write::Seen ? tensor : tensor.variable_data());
-    parts.push_back(bytes_of(plain.emplace_back(plain_form(targets.back()))));
+    parts.push_back(byte_view(plain.emplace_back(plain_form(targets.back()))));
   }
   std::vector message{at::cat(parts)};
   c10d::BroadcastOptions options;
@@ -106,12 +106,12 @@ void ReplicaGroup::broadcast_together(at::TensorList tensors, int root, Write wr
 }
 
 std::vector<at::Tensor> ReplicaGroup::gather(const at::Tensor& tensor) {
-  std::vector mine{bytes_of(tensor.to(device_).contiguous())};
+  std::vector mine{byte_view(tensor.to(device_).contiguous())};
   std::vector<at::Tensor> all(size());
   std::vector<std::vector<at::Tensor>> rooms(1);
   for (at::Tensor& part : all) {
     part = at::empty(tensor.sizes(), tensor.options().device(device_));
-    rooms[0].push_back(bytes_of(part));
+    rooms[0].push_back(byte_view(part));
   }
   if (tensor.numel() > 0) {
     attempt([&] { backend_->allgather(rooms, mine)->wait(); });

@@ -6,8 +6,6 @@
 #include <unordered_map>
 #include <utility>
 
-#include <ATen/EmptyTensor.h>
-
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/whole_file.h>
 #include <tensorcall/train/files/safetensors.h>
@@ -19,11 +17,11 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "safetensors data is little-endian");
 
 namespace fs = std::filesystem;
+using detail::kHeaderSizeBytes;
 using detail::quoted_name;
 
 constexpr const char* kSingleWeightsFile = "model.safetensors";
 constexpr const char* kShardIndexFile = "model.safetensors.index.json";
-constexpr uint64_t kHeaderSizeBytes = 8;
 /// From this size on, a writer looks for the drafts that killed writers have left.
 constexpr uint64_t kLargeSafetensorsFile = 1 << 20;
 
@@ -38,32 +36,6 @@ auto on_safetensors_file(const char* verb, const fs::path& path, Work work) {
     throw Error(std::string("cannot ") + verb + " \"" + printable(path.string()) +
                 "\": " + printable(error.what()));
   }
-}
-
-/// Returns the header's text. The files that people mistake for safetensors are named as such.
-std::string read_safetensors_header(const detail::InputFile& file) {
-  if (file.size() < kHeaderSizeBytes) {
-    throw std::runtime_error(file.size() == 0 ? "it is empty" : "it is cut short");
-  }
-  std::array<char, kHeaderSizeBytes> first{};
-  file.read(0, first);
-  const auto size = std::bit_cast<uint64_t>(first);
-  if (size > detail::kMaxSafetensorsJson) {
-    const std::string_view start(first.data(), first.size());
-    if (start == "version ") {
-      throw std::runtime_error("it is a Git LFS pointer, and the weights were not downloaded");
-    }
-    throw std::runtime_error(
-        start.starts_with("PK\x03\x04")
-            ? "it is a zip archive, as torch.save writes them, and not a safetensors file"
-            : "it is not a safetensors file, or its header is over 100,000,000 bytes");
-  }
-  if (size > file.size() - kHeaderSizeBytes) {
-    throw std::runtime_error("it is cut short within its header");
-  }
-  std::string text(size, '\0');
-  file.read(kHeaderSizeBytes, text);
-  return text;
 }
 
 detail::ShardIndex read_shard_index(const fs::path& path) {
@@ -101,7 +73,7 @@ TensorInfo describe_dense(const std::string& name, const at::Tensor& tensor) {
     throw UsageError("the tensor " + quoted_name(name) +
                      " is not a dense tensor with data, and safetensors holds no others");
   }
-  return {name, tensor.scalar_type(), tensor.sizes().vec()};
+  return detail::info_of(name, tensor);
 }
 
 std::vector<TensorInfo> describe_dense(const StateDict& tensors) {
@@ -277,18 +249,8 @@ at::Tensor SafetensorsReader::read(const std::string& name) const {
   }
   const Files::Place& place = files_->places.at(name);
   const Files::Shard& shard = files_->shards[place.shard];
-  at::Tensor tensor = at::detail::empty_cpu(info->shape, info->dtype);
-  const std::span bytes(static_cast<char*>(tensor.data_ptr()), tensor.nbytes());
-  on_safetensors_file("read", shard.path, [&] {
-    shard.file.read(place.offset, bytes);
-    // Kernels give wrong results for any other byte in a bool.
-    if (info->dtype == c10::kBool &&
-        !std::ranges::all_of(bytes, [](char byte) { return byte == 0 || byte == 1; })) {
-      throw std::runtime_error("the tensor " + quoted_name(name) +
-                               " has a bool that is neither 0 nor 1");
-    }
-  });
-  return tensor;
+  return on_safetensors_file(
+      "read", shard.path, [&] { return detail::read_tensor_at(shard.file, place.offset, *info); });
 }
 
 struct SafetensorsWriter::Draft {
@@ -335,9 +297,7 @@ void SafetensorsWriter::write(const std::string& name, const at::Tensor& tensor)
                               entry.info.dtype, " ", c10::IntArrayRef(entry.info.shape),
                               ", and is ", tensor.scalar_type(), " ", tensor.sizes()));
   }
-  at::Tensor data = tensor.detach().resolve_conj().resolve_neg();
-  // libtorch cannot copy some of its narrow dtypes, but it can copy bytes.
-  data = (data.itemsize() == 1 ? data.view(c10::kByte) : data).cpu().contiguous();
+  const at::Tensor data = detail::plain_tensor(tensor);
   on_safetensors_file("write", draft_->path, [&] {
     draft_->file.write(draft_->data_start + entry.offset,
                        {static_cast<const char*>(data.const_data_ptr()), entry.size});

@@ -10,6 +10,7 @@
 #include <ATen/core/Tensor.h>
 #include <torch/ordered_dict.h>
 
+#include <tensorcall/train/files/tensor_info.h>
 
 // Reads and writes safetensors, the format of Hugging Face's weights. None of this needs a running
 // worker. A file that is damaged, or cannot be read or written, is an Error that names the file and
@@ -26,15 +27,6 @@ using StateDict = torch::OrderedDict<std::string, at::Tensor>;
 
 /// The text that a file holds beside its tensors. Keys and values must be UTF-8.
 using SafetensorsMetadata = std::map<std::string, std::string>;
-
-/// What a file's header says about one tensor.
-struct TensorInfo {
-  std::string name;
-  c10::ScalarType dtype = c10::ScalarType::Float;
-  std::vector<int64_t> shape;
-
-  bool operator==(const TensorInfo&) const = default;
-};
 
 /// Reads a file's header at once, and each tensor only when it is asked for. The files stay open,
 /// so a writer that replaces them does not disturb it. Any number of threads may use it at a time.
@@ -88,14 +80,13 @@ StateDict read_safetensors(const std::filesystem::path& path);
 
 /// Writes one file. Tensors that share memory are each written in full.
 void write_safetensors(const std::filesystem::path& path, const StateDict& tensors,
-                                      const SafetensorsMetadata& metadata = {});
+                       const SafetensorsMetadata& metadata = {});
 
 /// Writes the weights of a Hugging Face model folder, which is created if it is missing. They go
 /// into "model.safetensors" if they fit in `max_shard_bytes`, and else into shards with an index. A
 /// larger tensor gets a shard of its own. The folder's earlier weights stay whole until the new
 /// ones are, and are then removed.
-void write_sharded_safetensors(const std::filesystem::path& folder,
-                                              const StateDict& tensors,
-                                              uint64_t max_shard_bytes = 5'000'000'000);
+void write_sharded_safetensors(const std::filesystem::path& folder, const StateDict& tensors,
+                               uint64_t max_shard_bytes = 5'000'000'000);
 
 }  // namespace tensorcall

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <functional>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -153,7 +154,7 @@ Json parse_surveyed(std::string_view text, JsonSurvey& survey) {
 }
 
 /// Returns null if `object` is no object, or lacks the key.
-const Json& json_member(const Json& object, const std::string& key) {
+const Json& json_member(const Json& object, const char* key) {
   static const Json missing;
   const auto found = object.find(key);
   return found == object.end() ? missing : *found;
@@ -225,7 +226,7 @@ SafetensorsEntry parse_safetensors_entry(const std::string& name, const Json& fi
   return {std::move(info), offset, size};
 }
 
-SafetensorsMetadata parse_safetensors_metadata(const Json& metadata) {
+std::map<std::string, std::string> parse_safetensors_metadata(const Json& metadata) {
   if (metadata.is_null()) {
     return {};
   }
@@ -233,7 +234,7 @@ SafetensorsMetadata parse_safetensors_metadata(const Json& metadata) {
       !std::all_of(metadata.begin(), metadata.end(), std::mem_fn(&Json::is_string))) {
     throw std::runtime_error("its metadata is not a map from text to text");
   }
-  return metadata.get<SafetensorsMetadata>();
+  return metadata.get<std::map<std::string, std::string>>();
 }
 
 void check_data_is_covered(const std::vector<SafetensorsEntry>& entries, uint64_t data_size) {
@@ -253,7 +254,7 @@ void check_data_is_covered(const std::vector<SafetensorsEntry>& entries, uint64_
     end += entry->size;
   }
   if (end != data_size) {
-    throw std::runtime_error(std::string(end > data_size ? "it is cut short" : "it is too long") +
+    throw std::runtime_error(std::string(end > data_size ? "it is cut off" : "it is too long") +
                              ": its header describes " + std::to_string(end) +
                              " bytes of data, and it holds " + std::to_string(data_size));
   }
@@ -267,6 +268,31 @@ std::string json_string(const std::string& text) try {
 }
 
 }  // namespace
+
+std::string read_safetensors_header(const InputFile& file) {
+  if (file.size() < kHeaderSizeBytes) {
+    throw std::runtime_error(file.size() == 0 ? "it is empty" : "it is cut off");
+  }
+  std::array<char, kHeaderSizeBytes> first{};
+  file.read(0, first);
+  const auto size = std::bit_cast<uint64_t>(first);
+  if (size > kMaxSafetensorsJson) {
+    const std::string_view start(first.data(), first.size());
+    if (start == "version ") {
+      throw std::runtime_error("it is a Git LFS pointer, and the weights were not downloaded");
+    }
+    throw std::runtime_error(
+        start.starts_with("PK\x03\x04")
+            ? "it is a zip archive, as torch.save writes them, and not a safetensors file"
+            : "it is not a safetensors file, or its header is over 100,000,000 bytes");
+  }
+  if (size > file.size() - kHeaderSizeBytes) {
+    throw std::runtime_error("it is cut off within its header");
+  }
+  std::string text(size, '\0');
+  file.read(kHeaderSizeBytes, text);
+  return text;
+}
 
 SafetensorsHeader parse_safetensors_header(std::string_view text, uint64_t data_size) {
   JsonSurvey survey("its header");
@@ -389,12 +415,6 @@ std::string encode_shard_index(const ShardIndex& index, uint64_t total_size) {
   json["metadata"]["total_size"] = total_size;
   json["weight_map"] = index;
   return json.dump(2) + "\n";
-}
-
-std::string quoted_name(std::string_view name) {
-  constexpr size_t kLongest = 200;
-  return "\"" + printable(std::string(name.substr(0, kLongest))) +
-         (name.size() > kLongest ? "...\"" : "\"");
 }
 
 }  // namespace tensorcall::detail

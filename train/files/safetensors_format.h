@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include <tensorcall/train/files/safetensors.h>
+#include <tensorcall/train/files/tensor_bytes.h>
 
 // The JSON of safetensors: a file's header, and an index of shards. A file is the size of its
 // header in 8 little-endian bytes, the header, and then the tensors' data with no gaps. Bad text is
@@ -14,6 +14,7 @@
 
 namespace tensorcall::detail {
 
+inline constexpr uint64_t kHeaderSizeBytes = 8;
 /// The format's own limit on a header. An index gets the same one.
 inline constexpr uint64_t kMaxSafetensorsJson = 100'000'000;
 
@@ -26,9 +27,11 @@ struct SafetensorsEntry {
 
 struct SafetensorsHeader {
   std::vector<SafetensorsEntry> entries;
-  SafetensorsMetadata metadata;
+  std::map<std::string, std::string> metadata;
 };
 
+/// Returns the header's text. The files that people mistake for safetensors are named as such.
+std::string read_safetensors_header(const InputFile& file);
 /// Checks that the tensors cover exactly the `data_size` bytes that follow the header.
 SafetensorsHeader parse_safetensors_header(std::string_view text, uint64_t data_size);
 
@@ -43,8 +46,5 @@ using ShardIndex = std::map<std::string, std::string>;
 /// Checks that every shard lies in or under the folder of the index.
 ShardIndex parse_shard_index(std::string_view text);
 std::string encode_shard_index(const ShardIndex& index, uint64_t total_size);
-
-/// Quotes a name from a file for an error, escaped and shortened.
-std::string quoted_name(std::string_view name);
 
 }  // namespace tensorcall::detail

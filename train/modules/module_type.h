@@ -1,15 +1,22 @@
 #pragma once
 
-// How modules of one type are created and driven, on the caller and on the host.
+// How the callers and the hosts of modules name a type of module.
 
-#include <functional>
 #include <string>
 #include <typeinfo>
 #include <utility>
+#include <vector>
 
 #include <tensorcall/agent/typed/registry.h>
 #include <tensorcall/rref/rref.h>
 #include <tensorcall/train/modules/module_device.h>
+
+namespace tensorcall {
+
+/// References to a module's tensors under their names, in libtorch's order.
+using NamedTensorRefs = std::vector<std::pair<std::string, RRef<at::Tensor>>>;
+
+}  // namespace tensorcall
 
 namespace tensorcall::detail {
 
@@ -33,16 +40,26 @@ concept TensorToTensor = std::is_same_v<typename ForwardOf<M>::Returned, at::Ten
                          std::is_invocable_v<decltype(&M::forward), M&, at::Tensor>;
 
 struct ModuleType {
-  ModuleType(const std::string& name, const std::string& forward_signature,
+  ModuleType(const std::string& type_name, const std::string& forward_signature,
              const std::type_info& type, torch::nn::Module& (*to_base)(void*));
 
+  std::string name;
   const std::type_info& id;
   torch::nn::Module& (*as_module)(void* object);
   FunctionInfo forward;
+  FunctionInfo link;
   FunctionInfo tensors;
   FunctionInfo mode;
   FunctionInfo stage;
 };
+
+/// A remote module of any type.
+struct ModuleRef {
+  RefTarget target;
+  const ModuleType* type;
+};
+
+enum class ModuleTensors : uint8_t { Parameters, Buffers };
 
 template <class M>
 const ModuleType& module_type() {
@@ -60,58 +77,5 @@ const FunctionInfo& module_constructor_info() {
       *new FunctionInfo("new module " + cpp_name<M>(), constructor_info<M, Args...>().signature);
   return info;
 }
-
-void add_module_controls(Registry& registry, const ModuleType& type);
-
-/// The tensor, or a copy if anything else holds its memory. A stage's output outlives the module's
-/// turn, and the next `forward` may write to it.
-at::Tensor unshared(at::Tensor output);
-/// Runs a module's forward on its host, in the module's turn.
-using StageForward = std::function<at::Tensor(at::Tensor)>;
-/// Lets modules of this type be pipeline stages. `read_module` reads a reference to one.
-void add_stage_maker(Registry& registry, const ModuleType& type,
-                     StageForward (*read_module)(Reader&));
-
-template <class Given>
-struct ModuleEntry {
-  using M = typename ModuleInside<Given>::type;
-
-  template <class... Args>
-  static void add(Registry& registry) {
-    registry.insert(module_constructor_info<M, Args...>(), Handler::Kind::Constructor, nullptr,
-                    &make<Args...>);
-    const ModuleType& type = module_type<M>();
-    if (registry.contains(type.forward)) {
-      return;  // This is a further constructor.
-    }
-    registry.insert(type.forward, Handler::Kind::Method, &type.id, &forward);
-    add_module_controls(registry, type);
-    if constexpr (TensorToTensor<M>) {
-      add_stage_maker(registry, type, [](Reader& in) -> StageForward {
-        return [module = in.read<RRef<M>>()](const at::Tensor& input) {
-          return module.with_local([&](M& local) {
-            const c10::Device device = device_of(local);
-            return unshared(local.forward(input.to(device, /*non_blocking=*/!device.is_cpu())));
-          });
-        };
-      });
-    }
-  }
-
- private:
-  template <class... Args>
-  static Outcome make(void* /*object*/, Reader& in) {
-    const auto device = in.read<c10::Device>();
-    const Value module = construct<M, Args...>(in);
-    return {place_module(module, module.as<M>(), device)};
-  }
-
-  static Outcome forward(void* object, Reader& in) {
-    in.bring_to(device_of(*static_cast<M*>(object)));
-    return run_handler<typename ForwardOf<M>::Returned>(
-        std::bind_front(&M::forward, static_cast<M*>(object)), in,
-        typename ForwardOf<M>::Parameters{});
-  }
-};
 
 }  // namespace tensorcall::detail

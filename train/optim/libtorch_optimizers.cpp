@@ -1,3 +1,4 @@
+#include <stdexcept>
 #include <tuple>
 
 #include <torch/optim/adagrad.h>
@@ -6,6 +7,7 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include <tensorcall/train/optim/libtorch_optimizers.h>
 #include <tensorcall/train/optim/optimizer_types.h>
 
 namespace tensorcall::detail {
@@ -61,11 +63,7 @@ at::Tensor saved_entry(int64_t count) {
 }
 
 at::Tensor saved_entry(const at::Tensor& value) {
-  // Sparse gradients give SGD a sparse momentum.
-  return value.is_sparse() ? value.to_dense().cpu()
-                           : value.to(at::kCPU, value.scalar_type(),
-                                      /*non_blocking=*/false,
-                                      /*copy=*/true);
+  return value;
 }
 
 bool restore_entry(int64_t& count, const at::Tensor& saved, const at::Tensor& /*parameter*/) {
@@ -80,8 +78,10 @@ bool restore_entry(at::Tensor& value, const at::Tensor& saved, const at::Tensor&
 }
 
 template <class Options, class State>
-void save_entries(const optim::Optimizer& optimizer, const std::vector<LocalParameter>& parameters,
-                  std::vector<SavedParameter>& saved) {
+OptimizerState save_entries(const optim::Optimizer& optimizer,
+                            const std::vector<LocalParameter>& parameters) {
+  OptimizerState saved;
+  saved.entries.resize(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
     const auto state = optimizer.state().find(parameters[i].tensor.unsafeGetTensorImpl());
     if (state != optimizer.state().end()) {
@@ -89,33 +89,35 @@ void save_entries(const optim::Optimizer& optimizer, const std::vector<LocalPara
                   static_cast<State&>(*state->second),
                   [&](const char* name, const auto& value, bool used) {
                     if (used) {
-                      saved[i].state[name] = saved_entry(value);
+                      saved.entries[i][name] = saved_entry(value);
                     }
                   });
     }
   }
+  return saved;
 }
 
 template <class Options, class State>
 void load_entries(optim::Optimizer& optimizer, const std::vector<LocalParameter>& parameters,
-                  const std::vector<SavedParameter>& saved) {
+                  const OptimizerState& saved) {
   for (size_t i = 0; i < parameters.size(); ++i) {
-    const auto& entries = saved[i].state;
+    const auto& entries = saved.entries[i];
     if (entries.empty()) {
       continue;  // It had never been given a gradient.
     }
     const std::string subject = "the state of parameter " + std::to_string(parameters[i].index);
     auto state = std::make_unique<State>();
-    visit_state(static_cast<const Options&>(optimizer.defaults()), *state,
-                [&](const char* name, auto& value, bool used) {
-                  if (used != entries.contains(name)) {
-                    throw CheckpointError(subject + (used ? " lacks " : " has ") + name +
-                                          ", so it was saved with other options");
-                  }
-                  if (used && !restore_entry(value, entries.at(name), parameters[i].tensor)) {
-                    throw CheckpointError(subject + " has " + name + " of another shape or dtype");
-                  }
-                });
+    visit_state(
+        static_cast<const Options&>(optimizer.defaults()), *state,
+        [&](const char* name, auto& value, bool used) {
+          if (used != entries.contains(name)) {
+            throw std::runtime_error(subject + (used ? " lacks " : " has ") + name +
+                                     ", so it was saved with other options");
+          }
+          if (used && !restore_entry(value, entries.at(name), parameters[i].tensor)) {
+            throw std::runtime_error(subject + " has " + name + " of another shape or dtype");
+          }
+        });
     optimizer.state()[parameters[i].tensor.unsafeGetTensorImpl()] = std::move(state);
   }
 }

@@ -5,9 +5,11 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/train/optim/optimizer_shard.h>
+#include <tensorcall/wire/tensor_codec.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -26,14 +28,10 @@ double squared_norm(const at::Tensor& gradient) {
   return norm * norm;
 }
 
-/// Makes a backward pass that saved the weight fail, where it would use the changed values.
-/// libtorch's C++ optimizers do not all count their changes.
-void mark_changed(const at::Tensor& weight) {
-  weight.unsafeGetTensorImpl()->bump_version();
-}
-
-std::string shape_and_dtype(const at::Tensor& tensor) {
-  return c10::str(tensor.scalar_type(), tensor.sizes());
+at::Tensor make_twin(const at::Tensor& weight) {
+  at::Tensor twin = weight.variable_data();
+  twin.set_requires_grad(weight.requires_grad());
+  return twin;
 }
 
 void check_trainable(const at::Tensor& tensor, int64_t index) {
@@ -53,39 +51,60 @@ void check_trainable(const at::Tensor& tensor, int64_t index) {
 
 }  // namespace
 
-OptimizerShard::OptimizerShard(const std::vector<NumberedParameter>& parameters,
-                               OptimizerRecipe recipe)
-    : recipe_(std::move(recipe)) {
-  if (parameters.empty()) {
-    throw UsageError("an optimizer needs at least one parameter");
+void with_weights_locked(const std::vector<RefHandlePtr>& refs, c10::function_ref<void()> use) {
+  with_local_turns(refs, [&] {
+    const std::scoped_lock lock(weights_mutex);
+    use();
+  });
+}
+
+void mark_changed(const at::Tensor& weight) {
+  if (!weight.is_inference()) {
+    weight.unsafeGetTensorImpl()->bump_version();
   }
-  std::unordered_map<const c10::TensorImpl*, at::Tensor> twins;
-  for (const auto& [index, ref] : parameters) {
-    const at::Tensor tensor = ref.to_here();
-    check_trainable(tensor, index);
-    at::Tensor& twin = twins[tensor.unsafeGetTensorImpl()];
-    if (!twin.defined()) {
-      twin = tensor.variable_data();
-      twin.set_requires_grad(tensor.requires_grad());
-      weights_.push_back({tensor, twin});
+}
+
+OptimizerShard::OptimizerShard(std::vector<GroupRecipe> groups) {
+  groups_.reserve(groups.size());  // The weights point into it.
+  std::unordered_map<const c10::TensorImpl*, size_t> places;
+  for (auto& [parameters, recipe] : groups) {
+    Group& group = groups_.emplace_back(Group{std::move(recipe)});
+    for (const auto& [index, ref] : parameters) {
+      const at::Tensor tensor = ref.local_value();
+      check_trainable(tensor, index);
+      const auto [place, is_new] = places.emplace(tensor.unsafeGetTensorImpl(), weights_.size());
+      if (is_new) {
+        weights_.push_back({tensor, make_twin(tensor), &group});
+        group.twins.push_back(weights_.back().twin);
+      } else if (weights_[place->second].group != &group) {
+        throw UsageError("parameter " + std::to_string(index) + " is also in an earlier group");
+      }
+      if (tensor.name() == kUnrecordedCopy) {
+        // It is a weight in its own right, so its gradient is no sign of a mistake.
+        torch::autograd::impl::set_name(tensor, "");
+      }
+      group.listed.push_back({index, weights_[place->second].twin});
+      listed_weights_.push_back(tensor);
+      refs_.push_back(ref.target().handle);
     }
-    listed_.push_back({index, twin});
+    if (!group.twins.empty()) {
+      group.optimizer = group.recipe.make(group.twins);
+    }
   }
-  optimizer_ = make_optimizer();
 }
 
 void OptimizerShard::add_to(Registry& registry) {
-  registry.add<&OptimizerShard::squared_gradient_norm, &OptimizerShard::step, &OptimizerShard::save,
-               &OptimizerShard::stage, &OptimizerShard::commit>();
+  registry.add<&OptimizerShard::survey, &OptimizerShard::squared_gradient_norm,
+               &OptimizerShard::step>();
 }
 
-std::unique_ptr<torch::optim::Optimizer> OptimizerShard::make_optimizer() const {
-  std::vector<at::Tensor> twins;
-  twins.reserve(weights_.size());
+GradientSurvey OptimizerShard::survey() const {
+  GradientSurvey survey{.traces = backward_traces(autograd::current_context().value_or(0))};
   for (const Weight& weight : weights_) {
-    twins.push_back(weight.twin);
+    survey.is_trainable |= weight.tensor.requires_grad();
+    survey.has_gradient = survey.has_gradient || gradient_in_context(weight.tensor).defined();
   }
-  return recipe_.make(std::move(twins));
+  return survey;
 }
 
 double OptimizerShard::squared_gradient_norm() const {
@@ -98,7 +117,20 @@ double OptimizerShard::squared_gradient_norm() const {
   return sum;
 }
 
-void OptimizerShard::step(std::optional<double> learning_rate, double gradient_scale) {
+GradientSurvey OptimizerShard::step(const std::vector<double>& rates, double gradient_scale) {
+  const GradientSurvey found = survey();
+  for (size_t i = 0; i < rates.size(); ++i) {
+    if (const OptimizerPtr& optimizer = groups_.at(i).optimizer) {
+      for (auto& group : optimizer->param_groups()) {
+        group.options().set_lr(rates[i]);
+      }
+    }
+  }
+  with_weights_locked(refs_, [&] { apply_gradients(gradient_scale); });
+  return found;
+}
+
+void OptimizerShard::apply_gradients(double scale) {
   const c10::NoGradGuard no_graph;
   follow_weights();
   std::vector<const Weight*> changing;
@@ -111,16 +143,9 @@ void OptimizerShard::step(std::optional<double> learning_rate, double gradient_s
     if (const at::Tensor gradient = gradient_in_context(weight.tensor); gradient.defined()) {
       changing.push_back(&weight);
       // Always a copy, because an optimizer may keep or change what it is given.
-      weight.twin.mutable_grad() = gradient.mul(gradient_scale);
+      weight.twin.mutable_grad() = gradient.mul(scale);
     }
   }
-  if (learning_rate) {
-    for (auto& group : optimizer_->param_groups()) {
-      group.options().set_lr(*learning_rate);
-    }
-  }
-
-  const std::scoped_lock lock(weights_mutex);
   // Before, for a backward pass that starts meanwhile, and after, for such a forward pass.
   const auto mark_all = [&] {
     for (const Weight* weight : changing) {
@@ -130,61 +155,16 @@ void OptimizerShard::step(std::optional<double> learning_rate, double gradient_s
   };
   mark_all();
   const auto mark_again = c10::make_scope_exit(mark_all);
-  optimizer_->step();
+  for (const Group& group : groups_) {
+    if (group.optimizer) {
+      group.optimizer->step();
+    }
+  }
   for (const Weight* weight : changing) {
     if (!weight->twin.is_alias_of(weight->tensor)) {  // The optimizer used set_data.
       weight->tensor.copy_(weight->twin);
     }
   }
-}
-
-std::vector<SavedParameter> OptimizerShard::save() const {
-  const c10::NoGradGuard no_graph;
-  follow_weights();
-  const std::scoped_lock lock(weights_mutex);
-  std::vector<SavedParameter> saved;
-  saved.reserve(listed_.size());
-  for (const LocalParameter& parameter : listed_) {
-    saved.push_back({parameter.tensor.clone().cpu(), {}});
-  }
-  recipe_.state.save(*optimizer_, listed_, saved);
-  return saved;
-}
-
-RRef<OptimizerShard::Staged> OptimizerShard::stage(std::vector<SavedParameter> saved) const {
-  follow_weights();
-  if (saved.size() != listed_.size()) {
-    throw CheckpointError("it has another number of parameters");
-  }
-  for (size_t i = 0; i < saved.size(); ++i) {
-    const std::string found = shape_and_dtype(saved[i].weight);
-    if (const std::string wanted = shape_and_dtype(listed_[i].tensor); found != wanted) {
-      throw CheckpointError(c10::str("parameter ", listed_[i].index, " is ", found,
-                                     " in the checkpoint, and ", wanted, " in the model"));
-    }
-  }
-  auto optimizer = make_optimizer();
-  recipe_.state.load(*optimizer, listed_, saved);
-  return RRef<Staged>(
-      make_local_ref(*scope_agent(), make_value<Staged>(std::move(optimizer), std::move(saved))));
-}
-
-void OptimizerShard::commit(const RRef<Staged>& staged) {
-  Staged& checkpoint = staged.local_value();
-  if (!checkpoint.optimizer || checkpoint.saved.size() != listed_.size()) {
-    throw UsageError("this optimizer has not staged that checkpoint");
-  }
-  const c10::NoGradGuard no_graph;
-  follow_weights();
-  const std::scoped_lock lock(weights_mutex);
-  for (size_t i = 0; i < listed_.size(); ++i) {
-    listed_[i].tensor.copy_(checkpoint.saved[i].weight);
-  }
-  for (const Weight& weight : weights_) {
-    mark_changed(weight.tensor);
-  }
-  at::autocast::clear_cache();
-  optimizer_ = std::move(checkpoint.optimizer);
 }
 
 void OptimizerShard::follow_weights() const {

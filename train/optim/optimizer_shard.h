@@ -4,8 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include <tensorcall/rref/rref.h>
-#include <tensorcall/train/optim/optimizer_types.h>
+#include <tensorcall/autograd/backward_traces.h>
+#include <tensorcall/train/modules/module_weights.h>
+#include <tensorcall/train/optim/optimizer_recipe.h>
 
 namespace tensorcall::detail {
 
@@ -15,48 +16,93 @@ struct NumberedParameter {
   RRef<at::Tensor> ref;
 };
 
+/// What a context holds for one owner's parameters.
+struct GradientSurvey {
+  /// Whether any of them requires a gradient, and whether any has one.
+  bool is_trainable = false;
+  bool has_gradient = false;
+  BackwardTraces traces = {};
+};
+
 /// One owner's part of a DistributedOptimizer. It lives behind an RRef, so its methods take turns.
-/// Since other optimizers may have the same parameters, one lock for the process also guards the
-/// weights.
+/// Whatever reads or writes the weights also takes their turns, and one lock for the process, since
+/// other optimizers may have other references to the same tensors.
 class OptimizerShard {
  public:
-  /// A checkpoint that has been found to fit.
-  struct Staged {
-    std::unique_ptr<torch::optim::Optimizer> optimizer;
-    std::vector<SavedParameter> saved;
+  struct GroupRecipe {
+    std::vector<NumberedParameter> parameters;
+    OptimizerRecipe recipe;
   };
 
-  OptimizerShard(const std::vector<NumberedParameter>& parameters, OptimizerRecipe recipe);
+  /// This owner's parameters of one group, with an optimizer of their own.
+  struct Group {
+    OptimizerRecipe recipe;
+    /// As the driver listed them. Each tensor is the twin that the optimizer works on: it shares
+    /// the weight's memory, but has a `grad` of its own.
+    std::vector<LocalParameter> listed = {};
+    /// Each once, however often the driver listed it.
+    std::vector<at::Tensor> twins = {};
+    OptimizerPtr optimizer = nullptr;
+  };
+
+  explicit OptimizerShard(std::vector<GroupRecipe> groups);
 
   static void add_to(Registry& registry);
 
-  // These two use the gradients of the context that they are called in.
+  // These three use the gradients of the context that they are called in.
 
+  GradientSurvey survey() const;
   double squared_gradient_norm() const;
-  void step(std::optional<double> learning_rate, double gradient_scale);
+  /// `rates` has one for each group, or none if the options' own apply.
+  GradientSurvey step(const std::vector<double>& rates, double gradient_scale);
 
-  std::vector<SavedParameter> save() const;
-  /// Changes nothing, so that no owner loads a checkpoint that another refuses.
-  RRef<Staged> stage(std::vector<SavedParameter> saved) const;
-  void commit(const RRef<Staged>& staged);
+  // The rest is for checkpoints, in the shard's turn.
 
- private:
-  /// The optimizer works on `twin`, which shares the weight's memory but has a `grad` of its own.
-  struct Weight {
-    at::Tensor tensor;
-    at::Tensor twin;
-  };
-
-  std::unique_ptr<torch::optim::Optimizer> make_optimizer() const;
+  std::vector<Group>& groups() { return groups_; }
+  /// The weights of all groups, as the driver listed them.
+  const std::vector<at::Tensor>& listed_weights() const { return listed_weights_; }
+  /// The references whose turns guard the weights.
+  const std::vector<RefHandlePtr>& refs() const { return refs_; }
   /// Points the twins at the weights' memory, which a cast or a move of the module replaces.
   void follow_weights() const;
 
-  OptimizerRecipe recipe_;
-  /// Each once, however often the driver listed it.
+ private:
+  struct Weight {
+    at::Tensor tensor;
+    at::Tensor twin;
+    const Group* group;
+  };
+
+  void apply_gradients(double scale);
+
+  std::vector<Group> groups_;
   std::vector<Weight> weights_;
-  /// The twins as the driver listed them.
-  std::vector<LocalParameter> listed_;
-  std::unique_ptr<torch::optim::Optimizer> optimizer_;
+  std::vector<at::Tensor> listed_weights_;
+  std::vector<RefHandlePtr> refs_;
+};
+
+/// Calls `use` in the turns of these references, and while no step of this process runs.
+void with_weights_locked(const std::vector<RefHandlePtr>& refs, c10::function_ref<void()> use);
+
+/// Makes a backward pass that saved the weight fail, where it would use the changed values.
+/// libtorch's C++ optimizers do not all count their changes.
+void mark_changed(const at::Tensor& weight);
+
+/// An owner's answer to the construction of its shard.
+struct ShardReport {
+  struct Origin {
+    /// A place in `models`, or -1 for a tensor that came from no module.
+    int64_t model = -1;
+    uint64_t place = 0;
+    std::string name = {};
+  };
+
+  RRef<OptimizerShard> shard;
+  /// The learning rate of each group's options, where the group's optimizer can tell it.
+  std::vector<std::optional<double>> rates;
+  /// For each parameter, as the driver listed them.
+  std::vector<Origin> origins;
+  std::vector<std::vector<ModuleLink>> models;
 };
 
 }  // namespace tensorcall::detail

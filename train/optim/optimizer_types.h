@@ -4,15 +4,15 @@
 // only the options, so they identify the optimizer.
 
 #include <concepts>
-#include <functional>
 #include <memory>
+#include <new>
 #include <string>
 #include <vector>
 
 #include <torch/optim/optimizer.h>
 
 #include <tensorcall/agent/typed/registry.h>
-#include <tensorcall/train/checkpoint/checkpoint.h>
+#include <tensorcall/train/optim/optimizer_recipe.h>
 
 namespace torch::optim {
 struct AdagradOptions;
@@ -37,30 +37,7 @@ template <class T>
 concept AnyOptions =
     std::derived_from<T, torch::optim::OptimizerOptions> || (std::is_class_v<T> && Sendable<T>);
 
-/// A parameter as its owner's optimizer has it.
-struct LocalParameter {
-  /// Its place in the driver's list.
-  int64_t index;
-  at::Tensor tensor;
-};
-
-/// Moves an optimizer's state to and from a checkpoint. The two lists correspond.
-struct StateFormat {
-  void (*save)(const torch::optim::Optimizer&, const std::vector<LocalParameter>&,
-               std::vector<SavedParameter>&);
-  /// Throws a CheckpointError if the state does not fit.
-  void (*load)(torch::optim::Optimizer&, const std::vector<LocalParameter>&,
-               const std::vector<SavedParameter>&);
-};
-
-/// For a user's optimizer: what its own `save` writes, or nothing if it has none.
-StateFormat user_state_format(bool overrides_save);
-
-/// An optimizer's type with its options.
-struct OptimizerRecipe {
-  std::function<std::unique_ptr<torch::optim::Optimizer>(std::vector<at::Tensor>)> make;
-  StateFormat state;
-};
+StateFormat user_state_format(bool overrides_save, bool overrides_load);
 
 struct OptimizerType {
   OptimizerType(std::string options_name, const std::string& encoding);
@@ -114,18 +91,34 @@ Options read_user_options(Reader& in) {
   }
 }
 
+std::shared_ptr<void> zeroed_memory(size_t size, size_t alignment);
+
 template <class O, class Options>
 OptimizerRecipe recipe_for(Options options, StateFormat state) {
   return {[options = std::move(options)](std::vector<at::Tensor> parameters) {
-            return std::make_unique<O>(std::move(parameters), options);
+            // Zeros keep the padding between its members from looking like state.
+            const std::shared_ptr<void> memory = zeroed_memory(sizeof(O), alignof(O));
+            return OptimizerPtr(::new (memory.get()) O(std::move(parameters), options),
+                                [memory](O* optimizer) { std::destroy_at(optimizer); });
           },
           state};
+}
+
+template <class Class, class Member>
+Class* class_of_member(Member Class::* member);
+
+/// The bytes of an `O` that lie outside its base `Saver`.
+template <class O, class Saver>
+std::string bytes_outside(const torch::optim::Optimizer& optimizer) {
+  const O& whole = dynamic_cast<const O&>(optimizer);
+  const auto* const start = reinterpret_cast<const char*>(&whole);
+  const auto* const base = reinterpret_cast<const char*>(&static_cast<const Saver&>(whole));
+  return std::string(start, sizeof(O)).erase(base - start, sizeof(Saver));
 }
 
 /// `read_recipe` reads what `write_options` wrote.
 void add_optimizer_type(Registry& registry, const OptimizerType& type,
                         OptimizerRecipe (*read_recipe)(Reader&));
-void add_libtorch_optimizers(Registry& registry);
 
 template <class O>
 struct OptimizerEntry {
@@ -161,9 +154,16 @@ struct OptimizerEntry {
 
   template <class Options>
   static OptimizerRecipe read_recipe(Reader& in) {
-    constexpr bool kOverridesSave =
-        !std::is_same_v<decltype(&O::save), decltype(&torch::optim::Optimizer::save)>;
-    return recipe_for<O>(read_user_options<Options>(in), user_state_format(kOverridesSave));
+    using Base = torch::optim::Optimizer;
+    using Saver = std::remove_pointer_t<decltype(class_of_member(&O::save))>;
+    using Loader = std::remove_pointer_t<decltype(class_of_member(&O::load))>;
+    OptimizerRecipe recipe = recipe_for<O>(
+        read_user_options<Options>(in),
+        user_state_format(!std::is_same_v<Saver, Base>, !std::is_same_v<Loader, Base>));
+    if constexpr (sizeof(O) > sizeof(Saver)) {
+      recipe.unsaved_members = &bytes_outside<O, Saver>;
+    }
+    return recipe;
   }
 };
 

@@ -1,10 +1,11 @@
 // A user's optimizer and options are opaque, and go through libtorch's archives.
 
-#include <algorithm>
 #include <sstream>
+#include <stdexcept>
 
 #include <torch/serialize/archive.h>
 
+#include <tensorcall/train/checkpoint/archive.h>
 #include <tensorcall/train/optim/optimizer_types.h>
 
 namespace tensorcall::detail {
@@ -24,56 +25,48 @@ torch::serialize::InputArchive open_archive(std::string_view bytes) {
   return archive;
 }
 
-at::Tensor indices_of(const std::vector<LocalParameter>& parameters) {
-  std::vector<int64_t> indices(parameters.size());
-  std::ranges::transform(parameters, indices.begin(), &LocalParameter::index);
-  return at::tensor(indices);
+OptimizerState save_archive(const torch::optim::Optimizer& optimizer,
+                            const std::vector<LocalParameter>& /*parameters*/) {
+  return {.archive = archive_to_value(archive_bytes([&](auto& out) { optimizer.save(out); }))};
 }
 
-void save_archive(const torch::optim::Optimizer& optimizer,
-                  const std::vector<LocalParameter>& parameters,
-                  std::vector<SavedParameter>& saved) {
-  std::string bytes = archive_bytes([&](auto& archive) { optimizer.save(archive); });
-  saved.front().state = {
-      {"archive", at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone()},
-      {"covers", indices_of(parameters)}};
-}
-
-void load_archive(torch::optim::Optimizer& optimizer, const std::vector<LocalParameter>& parameters,
-                  const std::vector<SavedParameter>& saved) {
-  const auto& entries = saved.front().state;
-  if (!entries.contains("archive") || !entries.contains("covers") ||
-      !entries.at("covers").equal(indices_of(parameters))) {
-    throw CheckpointError(
-        "the state of an optimizer that libtorch lacks loads only if the same parameters share an "
-        "owner as when it was saved");
+void load_archive(torch::optim::Optimizer& optimizer,
+                  const std::vector<LocalParameter>& /*parameters*/, const OptimizerState& saved) {
+  if (!saved.archive) {
+    throw std::runtime_error("it has no state for the optimizer's load() to read");
   }
-  const at::Tensor& bytes = entries.at("archive");
-  auto archive = open_archive({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+  auto archive = open_archive(value_to_archive(*saved.archive));
   optimizer.load(archive);
 }
 
-void save_nothing(const torch::optim::Optimizer& optimizer,
-                  const std::vector<LocalParameter>& /*parameters*/,
-                  std::vector<SavedParameter>& /*saved*/) {
+OptimizerState save_nothing(const torch::optim::Optimizer& optimizer,
+                            const std::vector<LocalParameter>& /*parameters*/) {
   if (!optimizer.state().empty()) {
-    throw CheckpointError("the optimizer has state, but does not override save() and load()");
+    throw std::runtime_error("the optimizer has state, but does not override save() and load()");
   }
+  return {};
+}
+
+OptimizerState refuse_to_save(const torch::optim::Optimizer& /*optimizer*/,
+                              const std::vector<LocalParameter>& /*parameters*/) {
+  throw std::runtime_error(
+      "the optimizer overrides save() but not load(), so its state would be lost");
 }
 
 void load_nothing(torch::optim::Optimizer& /*optimizer*/,
-                  const std::vector<LocalParameter>& /*parameters*/,
-                  const std::vector<SavedParameter>& saved) {
-  if (!std::ranges::all_of(saved, [](const auto& one) { return one.state.empty(); })) {
-    throw CheckpointError("it has state, but the optimizer does not override save() and load()");
+                  const std::vector<LocalParameter>& /*parameters*/, const OptimizerState& saved) {
+  if (saved.archive) {
+    throw std::runtime_error("it has state, but the optimizer does not override save() and load()");
   }
 }
 
 }  // namespace
 
-StateFormat user_state_format(bool overrides_save) {
-  return overrides_save ? StateFormat{&save_archive, &load_archive}
-                        : StateFormat{&save_nothing, &load_nothing};
+StateFormat user_state_format(bool overrides_save, bool overrides_load) {
+  if (!overrides_save) {
+    return {&save_nothing, &load_nothing};
+  }
+  return {overrides_load ? &save_archive : &refuse_to_save, &load_archive};
 }
 
 void write_archived_options(Writer& out, const torch::optim::OptimizerOptions& options) {

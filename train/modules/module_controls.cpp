@@ -3,23 +3,15 @@
 
 #include <torch/nn/module.h>
 
-#include <tensorcall/train/remote_module.h>
+#include <tensorcall/train/modules/module_controls.h>
+#include <tensorcall/train/modules/module_tensors.h>
 
 namespace tensorcall::detail {
 namespace {
 
-using TensorsSignature = SignatureOf<void, NamedTensorRefs, ModuleTensors, bool>;
+using TensorsSignature =
+    SignatureOf<void, NamedTensorRefs, std::vector<ModuleLink>, uint64_t, ModuleTensors, bool>;
 using ModeSignature = SignatureOf<void, bool, std::optional<bool>>;
-
-NamedTensorRefs serve_tensors(torch::nn::Module& module, ModuleTensors which, bool recurse) {
-  NamedTensorRefs refs;
-  for (const auto& item : which == ModuleTensors::Parameters ? module.named_parameters(recurse)
-                                                             : module.named_buffers(recurse)) {
-    refs.emplace_back(item.key(),
-                      make_local_ref(*scope_agent(), make_value<at::Tensor>(item.value())));
-  }
-  return refs;
-}
 
 bool serve_mode(torch::nn::Module& module, std::optional<bool> training) {
   if (training) {
@@ -47,23 +39,35 @@ auto call_control(const RefTarget& module, const FunctionInfo& info, const Args&
 
 }  // namespace
 
-ModuleType::ModuleType(const std::string& name, const std::string& forward_signature,
+ModuleType::ModuleType(const std::string& type_name, const std::string& forward_signature,
                        const std::type_info& type, torch::nn::Module& (*to_base)(void*))
-    : id(type),
+    : name(type_name),
+      id(type),
       as_module(to_base),
       forward("module " + name + "::forward", forward_signature),
+      link("module " + name + "::state_dict", "(module) -> link"),
       tensors("module " + name + "::parameters", TensorsSignature::describe()),
       mode("module " + name + "::train", ModeSignature::describe()),
       stage("pipeline stage of " + name, "(module, stage) -> stage") {}
 
 void add_module_controls(Registry& registry, const ModuleType& type) {
-  add_control<TensorsSignature>(registry, type, type.tensors, &serve_tensors);
+  add_control<TensorsSignature>(registry, type, type.tensors, &make_tensor_refs);
   add_control<ModeSignature>(registry, type, type.mode, &serve_mode);
+  ModuleWeights::add_linker(registry, type);
 }
 
-NamedTensorRefs module_tensors(const RefTarget& module, const ModuleType& type, ModuleTensors which,
+NamedTensorRefs module_tensors(const std::vector<ModuleRef>& model, ModuleTensors which,
                                bool recurse) {
-  return call_control<TensorsSignature>(module, type.tensors, which, recurse);
+  std::vector<ModuleLink> links;
+  std::ranges::transform(model, std::back_inserter(links), &link_to);
+  NamedTensorRefs all;
+  for (uint64_t place = 0; place < model.size(); ++place) {
+    const auto& [target, type] = model[place];
+    NamedTensorRefs own =
+        call_control<TensorsSignature>(target, type->tensors, links, place, which, recurse);
+    std::ranges::move(own, std::back_inserter(all));
+  }
+  return all;
 }
 
 std::vector<RRef<at::Tensor>> without_names(const NamedTensorRefs& tensors) {
@@ -72,8 +76,8 @@ std::vector<RRef<at::Tensor>> without_names(const NamedTensorRefs& tensors) {
   return refs;
 }
 
-bool module_mode(const RefTarget& module, const ModuleType& type, std::optional<bool> training) {
-  return call_control<ModeSignature>(module, type.mode, training);
+bool module_mode(const ModuleRef& module, std::optional<bool> training) {
+  return call_control<ModeSignature>(module.target, module.type->mode, training);
 }
 
 }  // namespace tensorcall::detail
