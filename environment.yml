@@ -16,7 +16,6 @@ dependencies:
   - cli11=2.*
   - openmpi=5.*
   - zlib=1.*
-  - pcre2=10.*
   - clang-format=22.*
   - clang-tools=22.*
   - clang-22  # holds the built-in headers that clang-tidy reads
