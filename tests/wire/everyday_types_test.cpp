@@ -11,12 +11,12 @@
 namespace tensorcall::test {
 namespace {
 
-struct Chain {
+struct Cell {
   int value;
-  std::unique_ptr<Chain> next;
+  std::unique_ptr<Cell> next;
 };
 struct Forest {
-  std::vector<std::unique_ptr<Chain>> chains;
+  std::vector<std::unique_ptr<Cell>> chains;
 };
 struct Shape {
   virtual ~Shape() = default;
@@ -108,7 +108,7 @@ TEST_CASE("An example travels with or without its target, and can be batched", "
 }
 
 TEST_CASE("A unique_ptr travels unless its target could be sliced or is unknown", "[codecs]") {
-  const Chain chain = round_trip(Chain{1, std::make_unique<Chain>(Chain{2, nullptr})});
+  const Cell chain = round_trip(Cell{1, std::make_unique<Cell>(Cell{2, nullptr})});
   CHECK(chain.next->value == 2);
   CHECK(chain.next->next == nullptr);
   STATIC_CHECK_FALSE(Sendable<std::unique_ptr<Shape>>);
