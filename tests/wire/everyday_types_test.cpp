@@ -15,9 +15,7 @@ struct Cell {
   int value;
   std::unique_ptr<Cell> next;
 };
-struct Forest {
-  std::vector<std::unique_ptr<Cell>> chains;
-};
+using Forest = std::vector<std::unique_ptr<Cell>>;
 struct Shape {
   virtual ~Shape() = default;
 };
