@@ -79,7 +79,7 @@ function(tensorcall_add_test name)
   endif()
   set_target_properties(${name} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin"
-    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
   target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   tensorcall_enable_warnings(${name})
   if(NOT arg_NO_TORCH)

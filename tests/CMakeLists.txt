@@ -39,7 +39,9 @@ target_link_libraries(tensorcall_test_settings INTERFACE tensorcall_internals Ca
 target_include_directories(tensorcall_test_settings INTERFACE "${CMAKE_CURRENT_SOURCE_DIR}")
 target_compile_definitions(tensorcall_test_settings INTERFACE
   TENSORCALL_WITH_TENSORPIPE=$<BOOL:${TENSORCALL_WITH_TENSORPIPE}>)
-target_compile_options(tensorcall_test_settings INTERFACE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>)
+target_compile_options(tensorcall_test_settings INTERFACE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O0>
+  # GCC collects its garbage from 128 MiB on, which costs a seventh of its time and frees little.
+  $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=2097152>)
 
 # Lets Open MPI run as root and with more ranks than cores, over shared memory alone.
 set(TENSORCALL_MPI_TEST_ENVIRONMENT

@@ -3,7 +3,6 @@
 set(sources calls_test.cpp monitoring_test.cpp references_test.cpp starting_test.cpp
   training_test.cpp checkpoints_test.cpp)
 tensorcall_add_test(api_tests SOURCES ${sources} ONE_PROCESS)
-set_target_properties(api_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 6)
 
 set(pinned "-DROOT=${PROJECT_SOURCE_DIR}" -P "${CMAKE_CURRENT_SOURCE_DIR}/pinned.cmake")
 add_test(NAME api.variables COMMAND "${CMAKE_COMMAND}" "-DLAYERS=${TENSORCALL_LAYERS}" ${pinned})

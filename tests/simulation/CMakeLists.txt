@@ -14,7 +14,6 @@ tensorcall_add_test(simulation_tests
     context_test.cpp gather_test.cpp random_graph_test.cpp reference_test.cpp simulated_cluster.cpp
     stop_test.cpp timeout_test.cpp turn_test.cpp
   LIBRARIES tensorcall_test_simulator tensorcall_test_probes OWN_MAIN ONE_PROCESS TIMEOUT 600)
-set_target_properties(simulation_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 9)
 
 # A sanitizer replaces the same functions as libc.cpp. Under one, the tests above run on real threads
 # and in real time, and those below, which need the scheduler, are left out.
