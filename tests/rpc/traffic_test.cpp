@@ -102,7 +102,8 @@ TEST_CASE("A small call overtakes large transfers to the same peer", "[traffic]"
   std::vector<rpc::Future<void>> transfers;
   transfers.reserve(kTransfers);
   for (int i = 0; i < kTransfers; ++i) {
-    transfers.push_back(rpc::rpc_async<&swallow>(1, gate, large));
+    // Copies could take so long that the paused callee would count as lost.
+    transfers.push_back(rpc::rpc_async<&swallow>(1, gate, rpc::borrow(large)));
   }
   const auto arrived_before_small_call = rpc::rpc_async<&arrivals>(1, gate);
   callee.resume();
