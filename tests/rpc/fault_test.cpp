@@ -1,21 +1,9 @@
-#include "support/probes.h"
+#include "support/sleeper.h"
 
 using namespace tensorcall::test;
 
 namespace faults {
 namespace {
-
-class Sleeper {
- public:
-  int64_t after(Gate gate, int64_t value) {
-    wait_at(gate);
-    return total_ += value;
-  }
-  int64_t add(int64_t value) { return total_ += value; }
-
- private:
-  int64_t total_ = 0;
-};
 
 int64_t count_elements(at::Tensor x) {
   return x.numel();

@@ -1,22 +1,10 @@
 #include "simulation/simulated_cluster.h"
-#include "support/probes.h"
+#include "support/sleeper.h"
 
 using namespace tensorcall::test;
 
 namespace timeouts {
 namespace {
-
-class Sleeper {
- public:
-  int64_t after(Gate gate, int64_t value) {
-    wait_at(gate);
-    return total_ += value;
-  }
-  int64_t add(int64_t value) { return total_ += value; }
-
- private:
-  int64_t total_ = 0;
-};
 
 at::Tensor large_after(Gate gate) {
   wait_at(gate);
