@@ -47,7 +47,8 @@ function(tensorcall_add_program name)
 
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE tensorcall_program_settings ${arg_LIBRARIES})
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+  set_target_properties(${name} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin" UNITY_BUILD ON)
   tensorcall_enable_warnings(${name})
   if(arg_TORCH_PCH)
     _tensorcall_share_header(${name} tensorcall_program_pch tensorcall_program_settings
@@ -79,7 +80,7 @@ function(tensorcall_add_test name)
   endif()
   set_target_properties(${name} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/bin"
-    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   tensorcall_enable_warnings(${name})
   if(NOT arg_NO_TORCH)

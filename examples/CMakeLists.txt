@@ -10,6 +10,7 @@ add_library(examples_common STATIC
   common/text.cpp)
 target_include_directories(examples_common PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 target_link_libraries(examples_common PUBLIC tensorcall PRIVATE CLI11::CLI11)
+set_target_properties(examples_common PROPERTIES UNITY_BUILD ON)
 tensorcall_enable_warnings(examples_common)
 # Optimising CLI11 takes several times as long as compiling it, and it runs once.
 set_source_files_properties(common/command_line.cpp PROPERTIES

@@ -34,7 +34,8 @@ if shell_scripts | xargs grep -nE '^[^#]*\bwait +-n'; then
 fi
 
 cmake "-DBUILD_DIR=$build_dir" "-DFOLDERS=$(IFS=';' && echo "$*")" -P scripts/lint_units.cmake
-printf '%s\0' "$build_dir"/lint/*.cpp |
+# With huge pages for its heap, clang-tidy spends far less time in page faults.
+printf '%s\0' "$build_dir"/lint/*.cpp | GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
   xargs -0 -n 1 -P "${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}" \
     clang-tidy --quiet -p "$build_dir/lint" || status=1
 exit $status

@@ -44,8 +44,10 @@ foreach(index RANGE ${last})
   string(REPLACE ";-isystem;" ";-isystem" words "${words}")
   list(FILTER words INCLUDE REGEX "^-(D|I|isystem|std=)")
   list(APPEND ${unit}_flags ${words})
-  if(command MATCHES "tensorcall_test_pch")
-    list(APPEND ${unit}_flags -includecatch_and_torch.h)
+  if(command MATCHES "tensorcall_(test|program)_pch")
+    list(APPEND ${unit}_flags -include${root}/tests/catch_and_torch.h)
+    set(header_flags ${words})
+    list(FILTER header_flags EXCLUDE REGEX "^-D")
   endif()
 endforeach()
 if(NOT units)
@@ -58,9 +60,22 @@ if(EXISTS "${prefix}/conda-meta")
   set(implied "-isystem${prefix}/include")
 endif()
 
+# Precompiling <torch/torch.h> halves the time of the units that include it. That takes the Clang of
+# clang-tidy's own version, which conda-forge has and PyPI has not.
+if(header_flags AND EXISTS "${prefix}/bin/clang++-22")
+  set(precompiled -include-pch "${out}/catch_and_torch.pch")
+  execute_process(COMMAND_ERROR_IS_FATAL ANY
+    COMMAND "${prefix}/bin/clang++-22" --no-default-config -DNDEBUG ${header_flags} ${implied}
+      -fpch-instantiate-templates -x c++-header "${root}/tests/catch_and_torch.h"
+      -o "${out}/catch_and_torch.pch")
+endif()
+
 list(REMOVE_DUPLICATES units)
 foreach(unit IN LISTS units)
   set(words "${compiler}" --no-default-config ${${unit}_flags} ${implied} -c ${unit}.cpp)
+  if(words MATCHES "catch_and_torch")
+    list(APPEND words ${precompiled})
+  endif()
   list(REMOVE_DUPLICATES words)
   list(TRANSFORM words REPLACE "([\"\\\\])" "\\\\\\1")
   list(JOIN words "\", \"" arguments)

@@ -115,6 +115,7 @@ use_system_toolchain() {
 
 use_ccache() {
   export CCACHE_DIR=${CCACHE_DIR:-$deps/ccache} CCACHE_BASEDIR=$root
+  export CCACHE_DEPEND=1  # A miss then costs no extra run of the preprocessor.
   # Without these, ccache refuses precompiled headers.
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
   cmake_flags+=("-DCMAKE_CXX_COMPILER_LAUNCHER=$(type -P ccache || true)")

@@ -8,6 +8,7 @@ add_library(cartpole STATIC
   progress.cpp
   reinforce.cpp)
 target_link_libraries(cartpole PUBLIC examples_common)
+set_target_properties(cartpole PROPERTIES UNITY_BUILD ON)
 tensorcall_enable_warnings(cartpole)
 
 tensorcall_add_program(rl_cartpole SOURCES elastic.cpp main.cpp split_policy.cpp LIBRARIES cartpole)

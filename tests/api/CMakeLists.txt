@@ -16,7 +16,7 @@ add_test(NAME api.every_name_is_used
     "-DINCLUDES=$<TARGET_PROPERTY:api_tests,INCLUDE_DIRECTORIES>"
     "-DDEFINITIONS=$<TARGET_PROPERTY:api_tests,COMPILE_DEFINITIONS>" "-DSOURCES=${sources}"
     "-DOUT=${CMAKE_CURRENT_BINARY_DIR}/names" -P "${CMAKE_CURRENT_SOURCE_DIR}/names.cmake")
-set_tests_properties(api.every_name_is_used PROPERTIES SKIP_REGULAR_EXPRESSION "^skipped:")
+set_tests_properties(api.every_name_is_used PROPERTIES SKIP_REGULAR_EXPRESSION "^skipped:" COST 300)
 
 get_directory_property(tests TESTS)
 set_tests_properties(${tests} PROPERTIES LABELS api TIMEOUT 300)

@@ -1,11 +1,11 @@
-tensorcall_add_test(rendezvous_tests SOURCES rendezvous_test.cpp limits_test.cpp sandbox_test.cpp
-  LIBRARIES tensorcall_test_support OWN_MAIN NO_TORCH)
-tensorcall_add_test(process_tests SOURCES fork_test.cpp locale_test.cpp settings_test.cpp
+tensorcall_add_test(startup_tests
+  SOURCES fork_test.cpp limits_test.cpp locale_test.cpp rendezvous_test.cpp sandbox_test.cpp
+    settings_test.cpp
   LIBRARIES tensorcall_test_support OWN_MAIN NO_TORCH)
 if(TARGET tensorcall_mpi AND MPIEXEC_EXECUTABLE)
-  add_dependencies(process_tests tensorcall_mpi)
+  add_dependencies(startup_tests tensorcall_mpi)
   add_test(NAME startup.fork_under_mpi
-    COMMAND "${MPIEXEC_EXECUTABLE}" ${MPIEXEC_NUMPROC_FLAG} 2 $<TARGET_FILE:process_tests> "[mpi]")
+    COMMAND "${MPIEXEC_EXECUTABLE}" ${MPIEXEC_NUMPROC_FLAG} 2 $<TARGET_FILE:startup_tests> "[mpi]")
   set_tests_properties(startup.fork_under_mpi PROPERTIES
     ENVIRONMENT "${TENSORCALL_MPI_TEST_ENVIRONMENT}" LABELS mpi TIMEOUT 120)
 endif()
