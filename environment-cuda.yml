@@ -18,6 +18,8 @@ dependencies:
   - ninja=1.*
   - ccache=4.*
   - openssl=3.*
+  - libuv=1.*
+  - pcre2=10.*
   - libboost-headers=1.91.*
   - nlohmann_json=3.*
   - catch2=3.*
