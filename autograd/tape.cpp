@@ -114,10 +114,20 @@ const autograd::LeafGradient& Tape::read(const Entry& entry) {
 void Tape::accumulate(const at::Tensor& leaf, at::Tensor gradient) {
   const std::scoped_lock lock(gradients_mutex_);
   const auto found = gradients_.find(leaf.unsafeGetTensorImpl());
-  // A copy of the handle keeps the sum out of place, since a reader may hold the earlier one.
-  keep(leaf, found == gradients_.end()
-                 ? owned_gradient(gradient, leaf)
-                 : add_gradients(read(found->second).gradient, std::move(gradient)));
+  if (found == gradients_.end()) {
+    keep(leaf, owned_gradient(gradient, leaf));
+  } else if (const at::Tensor& total = read(found->second).gradient;
+             total.is_cpu() && is_exclusive(total)) {
+    total.add_(gradient);  // No reader holds the earlier sum.
+  } else {
+    keep(leaf, add_gradients(total, std::move(gradient)));
+  }
+}
+
+at::Tensor Tape::take(const at::Tensor& leaf) {
+  const std::scoped_lock lock(gradients_mutex_);
+  const auto entry = gradients_.extract(leaf.unsafeGetTensorImpl());
+  return entry ? read(entry.mapped()).gradient : at::Tensor();
 }
 
 void Tape::replace(const at::Tensor& leaf, at::Tensor gradient) {

@@ -31,6 +31,8 @@ class Tape {
   /// Puts `gradient`, which may be undefined, in the place of what has been accumulated. A gradient
   /// that was read earlier does not change.
   void replace(const at::Tensor& leaf, at::Tensor gradient);
+  /// Removes the leaf's gradient, and returns it. It is undefined if there was none.
+  at::Tensor take(const at::Tensor& leaf);
   at::Tensor gradient(const at::Tensor& tensor) const;
   std::vector<autograd::LeafGradient> gradients() const;
 
