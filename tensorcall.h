@@ -18,5 +18,6 @@
 #include <tensorcall/train/optimizer.h>
 #include <tensorcall/train/pipeline.h>
 #include <tensorcall/train/remote_module.h>
+#include <tensorcall/train/script_module.h>
 #include <tensorcall/train/step_lock.h>
 #include <tensorcall/version.h>

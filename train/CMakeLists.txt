@@ -15,6 +15,7 @@ target_sources(tensorcall PRIVATE
   modules/module_weights.cpp
   modules/placement.cpp
   modules/state_dict.cpp
+  modules/tied_weights.cpp
   optim/libtorch_optimizers.cpp
   optim/load.cpp
   optim/optimizer_shard.cpp
@@ -28,8 +29,16 @@ target_sources(tensorcall PRIVATE
   ddp/replica.cpp
   ddp/replica_group.cpp
   ddp/replica_state.cpp
+  pipeline/bundle.cpp
+  pipeline/graph_cut.cpp
+  pipeline/micro_batch.cpp
+  pipeline/recomputation.cpp
+  pipeline/stage.cpp
+  pipeline/training_step.cpp
+  pipeline/wiring.cpp
   data_parallel.cpp
   functions.cpp
   optimizer.cpp
   pipeline.cpp
+  script_module.cpp
   step_lock.cpp)

@@ -14,7 +14,7 @@
 namespace tensorcall {
 
 /// A torch::nn module that lives on a worker whose registry has `add_module<M, Args...>()`. `M` is
-/// a module with one `forward`, or a holder such as torch::nn::Linear.
+/// a module with a `forward`, or a holder such as torch::nn::Linear.
 ///
 /// This is a handle: its copies, also those sent to other workers, drive the same module, and any
 /// thread may use it. The module serves one call at a time, each worker's in the order given.
@@ -32,9 +32,19 @@ class RemoteModule {
                               detail::module_constructor_info<Module, const Args...>());
     creation.arguments().write(placement.device);
     detail::write_constructor_arguments(creation.arguments(), arguments...);
-    module_ = RRef<Module>(std::move(creation).send());
-    detail::module_mode({{module_.target().handle, placement.worker.timeout}, &type()},
-                        std::nullopt);
+    await(std::move(creation).send(), placement.worker.timeout);
+  }
+
+  /// Drives the module in a holder, and moves it to that device. This is the way to a module that
+  /// a function builds, such as a Sequential: `RemoteModule<Sequential>(remote<&make_net>(1))`.
+  explicit RemoteModule(const RRef<M>& holder, c10::Device device = c10::kCPU)
+    requires(!std::is_same_v<M, Module>)
+  {
+    detail::Creation creation(detail::scope_agent(), holder.owner(),
+                              detail::module_from_holder_info<M>());
+    creation.arguments().write(device);
+    creation.arguments().write(holder);
+    await(std::move(creation).send(), holder.target().timeout);
   }
 
   /// Drives a module that exists. Calls have the reference's timeout.
@@ -61,7 +71,7 @@ class RemoteModule {
   }
 
   /// For a DistributedOptimizer. `recurse` includes those of submodules. The references keep the
-  /// module alive, and their users take turns with its methods.
+  /// module alive, and their users take turns with its methods. A tied weight's copy is left out.
   std::vector<RRef<at::Tensor>> parameters(bool recurse = true) const {
     return detail::without_names(named_parameters(recurse));
   }
@@ -101,10 +111,16 @@ class RemoteModule {
   static const detail::ModuleType& type() { return detail::module_type<Module>(); }
   detail::ModuleRef untyped() const { return {module_.target(), &type()}; }
 
+  void await(detail::RefHandlePtr created, std::optional<Duration> timeout) {
+    module_ = RRef<Module>(created);
+    detail::module_mode({{std::move(created), timeout}, &type()}, std::nullopt);
+  }
+
   template <class... Args>
   detail::FuturePtr call(detail::CallStyle style, Args&&... arguments) const {
     return detail::start_method_call<detail::ForwardOf<Module>>(
-        module_.target(), type().forward, style, detail::result_decoder<&Module::forward>(),
+        module_.target(), type().forward, style,
+        detail::result_decoder<detail::Forward<Module>::kFunction>(),
         std::forward<Args>(arguments)...);
   }
 

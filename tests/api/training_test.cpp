@@ -88,6 +88,37 @@ TEST_CASE("API: remote modules and pipelines", "[api]") {
   STATIC_REQUIRE((rpc::Sendable<Remote> && rpc::Sendable<rpc::StepLock>));
 }
 
+at::Tensor scaled_sum(const at::Tensor& output, const at::Tensor& factors) {
+  return (output * factors).sum();
+}
+
+Linear make_line() {
+  return {2, 2};
+}
+
+TEST_CASE("API: training a pipeline, and other kinds of module", "[api]") {
+  using Script = rpc::ScriptModule<at::Tensor(at::Tensor)>;
+  const Solo solo(rpc::Registry()
+                      .add_module<Linear, torch::nn::LinearOptions>()
+                      .add<&scaled_sum, &make_line>());
+  const rpc::RemoteModule<Linear> first("solo", torch::nn::LinearOptions(2, 2));
+  const rpc::RemoteModule<Linear> second(rpc::remote<&make_line>("solo"), torch::kCPU);
+  rpc::PipelineOptions options;
+  REQUIRE(options.loss_reduction == rpc::LossReduction::Mean);
+  options.loss_reduction = rpc::LossReduction::Sum;
+  options.recompute = true;
+  options.tied = {{"0.bias", "1.bias"}};
+  const rpc::Pipeline pipeline({first, rpc::Pipeline::Stage(second, {})}, 2, options);
+  REQUIRE(pipeline.named_parameters().size() == 3);
+
+  const at::Tensor x = at::ones({4, 2});
+  const at::Tensor factors = at::zeros({2});
+  const autograd::Context context;
+  REQUIRE(pipeline.loss<&scaled_sum>(x, rpc::whole(factors)).item<double>() == 0);
+  REQUIRE(pipeline.forward_backward<&scaled_sum>(x, rpc::whole(factors)) == 0);
+  REQUIRE_THROWS_AS(Script(solo.folder.path / "missing").forward(x), rpc::Error);
+}
+
 TEST_CASE("API: the optimizer", "[api]") {
   const Solo solo(rpc::Registry().add_optimizer<Reset>());
   const at::Tensor weight = leaf();

@@ -11,6 +11,8 @@
 namespace tensorcall::detail {
 namespace {
 
+thread_local bool passes_accumulate = false;
+
 using torch::autograd::variable_list;
 
 /// After a `join`, the replicas are compared in each of this many rounds, and then ever more
@@ -65,6 +67,14 @@ std::vector<GradientHome> homes_in_reach() {
 }
 
 }  // namespace
+
+AccumulatingPasses::AccumulatingPasses(bool on) : outer_(passes_accumulate) {
+  passes_accumulate = outer_ || on;
+}
+
+AccumulatingPasses::~AccumulatingPasses() {
+  passes_accumulate = outer_;
+}
 
 Replica::Replica(std::shared_ptr<const torch::nn::Module> module,
                  c10::intrusive_ptr<c10d::Backend> backend, const DataParallelOptions& options)
@@ -158,7 +168,7 @@ void Replica::on_node(std::optional<size_t> parameter) {
   Countdown* const countdown = reentry != nullptr ? &reentry->countdown() : nullptr;
   const GradientHome home{countdown != nullptr ? countdown->tape() : nullptr};
   const std::scoped_lock lock(mutex_);
-  if (pauses > 0) {
+  if (pauses > 0 || passes_accumulate) {
     unsynced_grad_ = !home.tape;
     unsynced_tape_ = home.tape;
     return;

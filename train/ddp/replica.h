@@ -16,6 +16,19 @@
 
 namespace tensorcall::detail {
 
+/// While one that is on lives, the passes that this thread runs are as under a NoSyncGuard, for
+/// every replica that they reach.
+class AccumulatingPasses {
+ public:
+  explicit AccumulatingPasses(bool on);
+  AccumulatingPasses(const AccumulatingPasses&) = delete;
+  AccumulatingPasses& operator=(const AccumulatingPasses&) = delete;
+  ~AccumulatingPasses();
+
+ private:
+  bool outer_;
+};
+
 /// Joins a Reducer to the backward passes that reach a module, whichever engine runs them.
 ///
 /// Hooks come on any thread. `mutex_` guards all that changes but `pauses`, and is held during

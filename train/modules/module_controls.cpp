@@ -47,8 +47,7 @@ ModuleType::ModuleType(const std::string& type_name, const std::string& forward_
       forward("module " + name + "::forward", forward_signature),
       link("module " + name + "::state_dict", "(module) -> link"),
       tensors("module " + name + "::parameters", TensorsSignature::describe()),
-      mode("module " + name + "::train", ModeSignature::describe()),
-      stage("pipeline stage of " + name, "(module, stage) -> stage") {}
+      mode("module " + name + "::train", ModeSignature::describe()) {}
 
 void add_module_controls(Registry& registry, const ModuleType& type) {
   add_control<TensorsSignature>(registry, type, type.tensors, &make_tensor_refs);

@@ -62,8 +62,12 @@ NamedTensorRefs make_tensor_refs(const torch::nn::Module& module, std::vector<Mo
   const RefHandlePtr whole = model.at(place).weights.local_value().module();
   const auto shared = std::make_shared<const std::vector<ModuleLink>>(std::move(model));
   NamedTensorRefs refs;
-  for (const auto& item : which == ModuleTensors::Parameters ? module.named_parameters(recurse)
-                                                             : module.named_buffers(recurse)) {
+  for (const auto& item : which == ModuleTensors::Buffers ? module.named_buffers(recurse)
+                                                          : module.named_parameters(recurse)) {
+    if (const auto role = tie_role_of(item.value());
+        which == ModuleTensors::Parameters && role && role->is_copy) {
+      continue;
+    }
     refs.emplace_back(
         item.key(),
         make_part_ref(whole, ListedTensor::make(item.value(), {shared, place, item.key()})));

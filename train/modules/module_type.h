@@ -2,6 +2,8 @@
 
 // How the callers and the hosts of modules name a type of module.
 
+#include <concepts>
+#include <functional>
 #include <string>
 #include <typeinfo>
 #include <utility>
@@ -10,6 +12,7 @@
 #include <tensorcall/agent/typed/registry.h>
 #include <tensorcall/rref/rref.h>
 #include <tensorcall/train/modules/module_device.h>
+#include <tensorcall/train/modules/options_codec.h>
 
 namespace tensorcall {
 
@@ -32,12 +35,40 @@ struct ModuleInside<M> {
   using type = typename M::ContainedType;
 };
 
-template <class M>
-using ForwardOf = SignatureFor<&M::forward>;
+template <class Method>
+inline constexpr bool kTakesSendables = false;
+template <class C, class R, class... Ps, bool NoThrow>
+inline constexpr bool kTakesSendables<R (C::*)(Ps...) noexcept(NoThrow)> =
+    (Sendable<Stored<Ps>> && ...);
+template <class C, class R, class... Ps, bool NoThrow>
+inline constexpr bool kTakesSendables<R (C::*)(Ps...) const noexcept(NoThrow)> =
+    (Sendable<Stored<Ps>> && ...);
 
 template <class M>
-concept TensorToTensor = std::is_same_v<typename ForwardOf<M>::Returned, at::Tensor> &&
-                         std::is_invocable_v<decltype(&M::forward), M&, at::Tensor>;
+concept HasSendableForward = kTakesSendables<decltype(&M::forward)>;
+
+/// How the `forward` of an `M` is called.
+template <class M>
+struct Forward {
+  static constexpr auto kFunction = &M::forward;
+  static auto of(M& module) { return std::bind_front(kFunction, &module); }
+};
+
+/// The `forward` of a Sequential is a template, and that of a ConvTranspose2d has an optional
+/// parameter that cannot be sent. Such a one is called with a tensor alone.
+template <class M>
+  requires(!HasSendableForward<M>) && requires(M& module, at::Tensor input) {
+    { module.forward(input) } -> std::same_as<at::Tensor>;
+  }
+struct Forward<M> {
+  static constexpr Function<"forward", at::Tensor(at::Tensor)> kFunction{};
+  static auto of(M& module) {
+    return [&module](at::Tensor input) { return module.forward(std::move(input)); };
+  }
+};
+
+template <class M>
+using ForwardOf = SignatureFor<Forward<M>::kFunction>;
 
 struct ModuleType {
   ModuleType(const std::string& type_name, const std::string& forward_signature,
@@ -50,7 +81,6 @@ struct ModuleType {
   FunctionInfo link;
   FunctionInfo tensors;
   FunctionInfo mode;
-  FunctionInfo stage;
 };
 
 /// A remote module of any type.
@@ -59,7 +89,8 @@ struct ModuleRef {
   const ModuleType* type;
 };
 
-enum class ModuleTensors : uint8_t { Parameters, Buffers };
+/// `Parameters` leaves out the copies of tied weights.
+enum class ModuleTensors : uint8_t { Parameters, ParametersAndCopies, Buffers };
 
 template <class M>
 const ModuleType& module_type() {
@@ -75,6 +106,13 @@ template <class M, class... Args>
 const FunctionInfo& module_constructor_info() {
   static const auto& info =
       *new FunctionInfo("new module " + cpp_name<M>(), constructor_info<M, Args...>().signature);
+  return info;
+}
+
+/// Makes a remote module of what a holder on its host holds.
+template <class Holder>
+const FunctionInfo& module_from_holder_info() {
+  static const auto& info = *new FunctionInfo("module from " + cpp_name<Holder>());
   return info;
 }
 

@@ -66,7 +66,7 @@ std::vector<ModuleWeights::Entry> ModuleWeights::entries() const {
   with_tensors([&](const NamedTensors& tensors) {
     for (const auto& [name, tensor] : tensors) {
       const auto first = first_names.try_emplace(tensor.unsafeGetTensorImpl(), all.size()).first;
-      all.push_back({info_of(name, tensor), first->second});
+      all.push_back({info_of(name, tensor), first->second, tie_role_of(tensor)});
     }
   });
   return all;
@@ -111,8 +111,9 @@ void ModuleWeights::stage(NamedTensors values) {
       staged.push_back({target, value});
     } else if (const auto& [other, its_value] = values[first->second];
                !have_same_bytes(value, its_value)) {
-      throw Error('"' + printable(other) + "\" and \"" + printable(name) +
-                  "\" are one tensor in the model, and are given different values");
+      throw Error('"' + printable(other) + "\" and " +
+                  (other == name ? "a weight that is tied to it" : '"' + printable(name) + '"') +
+                  " are one tensor in the model, and are given different values");
     }
   }
   staged_ = std::move(staged);
@@ -129,16 +130,18 @@ void ModuleWeights::stage_file(const std::string& path, const std::vector<Wanted
 
 void ModuleWeights::commit() {
   const std::vector<Assignment> staged = std::exchange(staged_, {});
-  with_local_object(module_, type_->id, [&](void* /*module*/) {
+  std::vector<at::Tensor> changed;
+  with_object([&](void* /*module*/) {
     for (const auto& [target, value] : staged) {
-      overwrite(target, value);
+      overwrite(changed.emplace_back(target), value);
     }
     at::autocast::clear_cache();  // It is the whole process's, and may hold casts of old weights.
   });
+  refresh_copies(changed);
 }
 
 void ModuleWeights::with_tensors(c10::function_ref<void(const NamedTensors&)> use) const {
-  with_local_object(module_, type_->id, [&](void* object) {
+  with_object([&](void* object) {
     const torch::nn::Module& module = type_->as_module(object);
     NamedTensors tensors = module.named_parameters().pairs();
     for (const auto& buffer : module.named_buffers()) {

@@ -7,6 +7,7 @@
 
 #include <tensorcall/train/files/tensor_bytes.h>
 #include <tensorcall/train/modules/module_type.h>
+#include <tensorcall/train/modules/tied_weights.h>
 
 namespace tensorcall::detail {
 
@@ -36,6 +37,8 @@ class ModuleWeights {
     TensorInfo info;
     /// The place of the first entry that is the same tensor. It is the entry's own unless tied.
     uint64_t first_name;
+    /// This is set if it is tied to a weight of another module.
+    std::optional<TieRole> tie;
   };
   /// One of the module's names, and the name that the file has for it.
   struct Wanted {
@@ -50,8 +53,13 @@ class ModuleWeights {
   /// Serves `link_to` for modules of this type.
   static void add_linker(Registry& registry, const ModuleType& type);
 
-  // Any thread of the host may call these two, without this object's turn.
+  // Any thread of the host may call these four, without this object's turn.
   const RefHandlePtr& module() const { return module_.handle; }
+  const ModuleType& type() const { return *type_; }
+  /// Calls `use` with the module, in its turn.
+  void with_object(c10::function_ref<void(void*)> use) const {
+    with_local_object(module_, type_->id, use);
+  }
   /// The tensors themselves, which stay as they are only in the module's turn.
   NamedTensors buffers() const;
 

@@ -50,6 +50,24 @@ struct NameFaults {
   std::map<std::string, std::string> misshapen;
 };
 
+/// Returns where a value for the entry goes. For the copy of a tied weight that is its source, or
+/// nowhere if the source is in none of the parts.
+std::pair<ModelPart*, const ModuleWeights::Entry*> target_of(std::vector<ModelPart>& parts,
+                                                             ModelPart& part,
+                                                             const ModuleWeights::Entry& entry) {
+  if (!entry.tie || !entry.tie->is_copy) {
+    return {&part, &entry};
+  }
+  for (ModelPart& other : parts) {
+    for (const ModuleWeights::Entry& source : other.entries) {
+      if (source.tie && !source.tie->is_copy && source.tie->source == entry.tie->source) {
+        return {&other, &source};
+      }
+    }
+  }
+  return {};
+}
+
 /// Fills in what each part wants.
 NameFaults match_names(std::vector<ModelPart>& parts, const std::vector<TensorInfo>& source,
                        const LoadOptions& options) {
@@ -61,33 +79,40 @@ NameFaults match_names(std::vector<ModelPart>& parts, const std::vector<TensorIn
       faults.extra.insert(info.name);
     }
   }
+  std::set<const ModuleWeights::Entry*> filled;
+  std::vector<std::pair<const ModuleWeights::Entry*, std::string>> absent;
   for (ModelPart& part : parts) {
-    std::unordered_set<uint64_t> filled;
-    std::vector<std::pair<uint64_t, std::string>> absent;
-    for (const auto& [info, first_name] : part.entries) {
-      const std::string own = part.prefix + info.name;
+    for (const ModuleWeights::Entry& entry : part.entries) {
+      const std::string own = part.prefix + entry.info.name;
       const std::string renamed = options.rename ? options.rename(own) : own;
       if (renamed.empty()) {
         continue;
       }
       const std::string name = options.prefix + renamed;
+      const auto [owner, target] = target_of(parts, part, entry);
       const auto found = offered.find(name);
       if (found == offered.end()) {
-        absent.emplace_back(first_name, name);
+        if (owner != nullptr) {
+          absent.emplace_back(&owner->entries[target->first_name], name);
+        }
         continue;
       }
       faults.extra.erase(name);
-      filled.insert(first_name);
-      part.wanted.push_back({info.name, name});
-      if (std::string misfit = misfit_of(*found->second, info); !misfit.empty()) {
+      if (owner == nullptr) {
+        faults.misshapen.emplace(name, "is tied to a weight of another stage; load the pipeline");
+        continue;
+      }
+      filled.insert(&owner->entries[target->first_name]);
+      owner->wanted.push_back({target->info.name, name});
+      if (std::string misfit = misfit_of(*found->second, entry.info); !misfit.empty()) {
         faults.misshapen.emplace(name, std::move(misfit));
       }
     }
-    // Files usually hold a tied tensor under only one of its names.
-    for (const auto& [first_name, name] : absent) {
-      if (!filled.contains(first_name)) {
-        faults.missing.insert(name);
-      }
+  }
+  // Files usually hold a tied tensor under only one of its names.
+  for (const auto& [tensor, name] : absent) {
+    if (!filled.contains(tensor)) {
+      faults.missing.insert(name);
     }
   }
   return faults;

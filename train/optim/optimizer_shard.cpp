@@ -99,6 +99,7 @@ void OptimizerShard::add_to(Registry& registry) {
 }
 
 GradientSurvey OptimizerShard::survey() const {
+  gather_tied_gradients(listed_weights_);
   GradientSurvey survey{.traces = backward_traces(autograd::current_context().value_or(0))};
   for (const Weight& weight : weights_) {
     survey.is_trainable |= weight.tensor.requires_grad();
@@ -108,6 +109,7 @@ GradientSurvey OptimizerShard::survey() const {
 }
 
 double OptimizerShard::squared_gradient_norm() const {
+  gather_tied_gradients(listed_weights_);
   double sum = 0;
   for (const Weight& weight : weights_) {
     if (const at::Tensor gradient = gradient_in_context(weight.tensor); gradient.defined()) {
@@ -127,6 +129,9 @@ GradientSurvey OptimizerShard::step(const std::vector<double>& rates, double gra
     }
   }
   with_weights_locked(refs_, [&] { apply_gradients(gradient_scale); });
+  std::vector<at::Tensor> changed = listed_weights_;
+  std::erase_if(changed, [](const at::Tensor& w) { return !gradient_in_context(w).defined(); });
+  refresh_copies(changed);
   return found;
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 #include <set>
 #include <stdexcept>
 #include <unordered_map>
@@ -313,6 +314,8 @@ void PendingLoad::commit() {
   optimizers_.clear();
   received_.clear();
   file_.reset();
+  const auto loaded = std::views::values(targets_);
+  refresh_copies({loaded.begin(), loaded.end()});
 }
 
 BegunLoad begin_load(WorkerShare share) {
