@@ -19,6 +19,7 @@ set_source_files_properties(common/command_line.cpp PROPERTIES
 tensorcall_add_program(hello SOURCES hello.cpp)
 add_subdirectory(apex_dqn)
 add_subdirectory(dist_mnist)
+add_subdirectory(gpt2_pipeline)
 add_subdirectory(hybrid_parallel)
 add_subdirectory(parameter_server)
 add_subdirectory(pipeline_parallel)

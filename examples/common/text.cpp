@@ -1,8 +1,13 @@
 #include "common/text.h"
 
+#include <cerrno>
+#include <fstream>
 #include <iomanip>
+#include <iterator>
 #include <locale>
 #include <sstream>
+#include <stdexcept>
+#include <system_error>
 
 namespace examples {
 
@@ -37,6 +42,31 @@ std::string grouped(std::uint64_t value) {
 
 std::string counted(std::uint64_t count, const std::string& noun) {
   return grouped(count) + " " + noun + (count == 1 ? "" : "s");
+}
+
+std::string file_contents(const std::filesystem::path& path) {
+  if (std::filesystem::is_directory(path)) {
+    throw std::runtime_error("it is a folder");
+  }
+  std::ifstream in(path, std::ios::binary);
+  if (!in) {
+    throw std::system_error(errno, std::generic_category());
+  }
+  return {std::istreambuf_iterator<char>(in), {}};
+}
+
+std::string plain_text(std::string_view text) {
+  if (constexpr std::string_view kMark = "\xef\xbb\xbf"; text.starts_with(kMark)) {
+    text.remove_prefix(kMark.size());
+  }
+  std::string plain;
+  plain.reserve(text.size());
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (!text.substr(i).starts_with("\r\n")) {
+      plain.push_back(text[i] == '\r' ? '\n' : text[i]);
+    }
+  }
+  return plain;
 }
 
 }  // namespace examples

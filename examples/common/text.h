@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
+#include <string_view>
 
 namespace examples {
 
@@ -19,5 +21,11 @@ std::string grouped(std::uint64_t value);
 
 /// `counted(1, "step")` is "1 step", and `counted(1200, "step")` is "1,200 steps".
 std::string counted(std::uint64_t count, const std::string& noun);
+
+/// All of a file. The std::runtime_error gives the cause, and not the path.
+std::string file_contents(const std::filesystem::path& path);
+
+/// The text without a byte-order mark, and with "\n" in place of each "\r\n" or "\r".
+std::string plain_text(std::string_view text);
 
 }  // namespace examples

@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
-#include <fstream>
-#include <iterator>
 #include <optional>
 #include <stdexcept>
-#include <system_error>
+
+#include "common/text.h"
 
 namespace rnn {
 namespace {
@@ -93,14 +91,7 @@ std::vector<std::string> split_words(std::string_view text) {
 }
 
 std::vector<std::string> read_words(const std::filesystem::path& path) try {
-  if (std::filesystem::is_directory(path)) {
-    throw std::runtime_error("it is a folder");
-  }
-  std::ifstream in(path, std::ios::binary);
-  if (!in) {
-    throw std::system_error(errno, std::generic_category());
-  }
-  std::vector<std::string> words = split_words(std::string(std::istreambuf_iterator<char>(in), {}));
+  std::vector<std::string> words = split_words(examples::file_contents(path));
   if (words.empty()) {
     throw std::runtime_error("it is empty, or holds only white space");
   }

@@ -4,8 +4,8 @@
 # of LAYERS name with theirs. The manual must mention each one.
 cmake_minimum_required(VERSION 3.25)
 
-set(programs tensorcall-run tensorcall-status tensorcall-trace apex_dqn dist_mnist hybrid_parallel
-  parameter_server pipeline_parallel rl_cartpole rnn_model_parallel)
+set(programs tensorcall-run tensorcall-status tensorcall-trace apex_dqn dist_mnist gpt2_pipeline
+  hybrid_parallel parameter_server pipeline_parallel rl_cartpole rnn_model_parallel)
 
 # A flag with a dash inside can also be spelled with underscores.
 set(tensorcall-status details pid prometheus timeout token-file)
@@ -15,6 +15,8 @@ set(tensorcall-run elastic grace-period master-addr master-port nnodes no-python
 set(common device seed traffic world-size)
 set(apex_dqn ${common} collectives learners max-updates target)
 set(dist_mnist ${common} collectives data epochs generated init-method)
+set(gpt2_pipeline ${common} batch-size data dump learning-rate log-interval micro-batches model
+  new-tokens no-dropout output prompt recompute save-every sequence-length steps temperature threads)
 set(hybrid_parallel ${common} collectives steps)
 set(parameter_server ${common} rounds)
 set(pipeline_parallel ${common} micro-batches steps)

@@ -22,14 +22,18 @@ target_compile_definitions(examples_test PRIVATE
 add_dependencies(examples_test hello rl_cartpole)
 
 tensorcall_add_test(training_examples_test
-  SOURCES corpus_test.cpp parameter_server_test.cpp pipeline_test.cpp rnn_test.cpp
-  LIBRARIES tensorcall_test_programs tensorcall_test_support OWN_MAIN TIMEOUT 300)
-link_examples(training_examples_test rnn_corpus)
+  SOURCES corpus_test.cpp gpt2_test.cpp parameter_server_test.cpp pipeline_test.cpp rnn_test.cpp
+  LIBRARIES tensorcall_test_programs tensorcall_test_support "${PCRE2_LIBRARY}" OWN_MAIN
+  TIMEOUT 300)
+link_examples(training_examples_test gpt2_text rnn_corpus)
 target_compile_definitions(training_examples_test PRIVATE
+  DATA_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/data"
+  GPT2_PROGRAM="$<TARGET_FILE:gpt2_pipeline>"
   PIPELINE_PROGRAM="$<TARGET_FILE:pipeline_parallel>"
   RNN_PROGRAM="$<TARGET_FILE:rnn_model_parallel>"
   SERVER_PROGRAM="$<TARGET_FILE:parameter_server>")
-add_dependencies(training_examples_test parameter_server pipeline_parallel rnn_model_parallel)
+add_dependencies(training_examples_test
+  gpt2_pipeline parameter_server pipeline_parallel rnn_model_parallel)
 
 find_package(ZLIB REQUIRED)
 tensorcall_add_test(data_parallel_examples_test
