@@ -58,6 +58,9 @@ class Slicer {
         if (Slice* request = find(Kind::Request, event)) {
           request->name = event.name;
         }
+        if (Slice* handler = find(Kind::Handler, event)) {
+          handler->name = event.name;
+        }
         break;
       case TraceKind::RequestEnd:
       case TraceKind::RequestFailed:

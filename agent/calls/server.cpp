@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <tensorcall/agent/calls/borrowed_memory.h>
+#include <tensorcall/agent/calls/call_name.h>
 #include <tensorcall/agent/calls/server.h>
 #include <tensorcall/wire/pack.h>
 
@@ -12,6 +13,8 @@ namespace {
 
 // A cancellation waits this long for a request that it has overtaken.
 constexpr std::chrono::minutes kLongestTransfer{5};
+
+thread_local std::pair<const Server*, Request*> request_of_this_thread;
 
 /// Describes the exception that is being handled.
 Failure failure_to(const std::string& action) {
@@ -33,6 +36,12 @@ Result copy_result(FutureState& future, const ExceptionTypes& exceptions) {
 }
 
 }  // namespace
+
+void name_this_call(const FunctionInfo& function) {
+  if (const auto [server, request] = request_of_this_thread; request != nullptr) {
+    server->count_as(*request, function);
+  }
+}
 
 Request::Request(Server& server, Inbound message)
     : server_(server),
@@ -161,7 +170,9 @@ void Server::run(Request& request, const Value& object, Finish finish) {
     const ScopeGuard guard(request.scope_);
     const WaitNode::Working working(request.scope_.cancellation.get());
     trace(TraceKind::HandlerBegin, request);
+    const auto outer = std::exchange(request_of_this_thread, {this, &request});
     const auto traced = c10::make_scope_exit([&] {
+      request_of_this_thread = outer;
       runtime_.fork_guard().exit_if_inherited();
       trace(TraceKind::HandlerEnd, request);
     });
