@@ -101,11 +101,14 @@ StoreLocation StoreLocation::parse(const std::string& init_method) {
   if (scheme == "env" && rest.empty()) {
     return location_from_environment();
   }
-  if (scheme == "tcp") {
+  // "store://" is a TCPStore that the program serves already, as a process group of Python does.
+  if (scheme == "tcp" || scheme == "store") {
     const size_t colon = rest.rfind(':');
-    return tcp_location(rest.substr(0, colon),
-                        colon == std::string::npos ? "" : rest.substr(colon + 1),
-                        "init_method '" + url + "'");
+    StoreLocation location = tcp_location(rest.substr(0, colon),
+                                          colon == std::string::npos ? "" : rest.substr(colon + 1),
+                                          "init_method '" + url + "'");
+    location.hosted_by_launcher |= scheme == "store";
+    return location;
   }
   if (scheme == "file" && rest.starts_with('/')) {
     return {.path = path_of_url(rest)};
