@@ -1,10 +1,8 @@
 // tensorcall-status: shows what the workers of a running job are doing.
 
-#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 
-#include <tensorcall/monitor/prometheus.h>
 #include <tensorcall/monitor/status.h>
 
 #include "command.h"
@@ -13,23 +11,6 @@
 namespace {
 
 namespace rpc = tensorcall;
-
-bool is_in_trouble(const rpc::WorkerStatus& worker) {
-  return worker.stats ? !worker.note.empty() : worker.state != rpc::WorkerState::Left;
-}
-
-std::string as_prometheus(const std::vector<rpc::JobStatus>& jobs) {
-  if (jobs.size() > 1) {
-    throw std::invalid_argument("several jobs run here: choose one by its address or with --pid");
-  }
-  std::vector<rpc::Stats> all;
-  for (const rpc::WorkerStatus& worker : jobs.front().workers) {
-    if (worker.stats) {
-      all.push_back(*worker.stats);
-    }
-  }
-  return rpc::to_prometheus(all);
-}
 
 int show_status(int argc, char** argv) {
   rpc::StatusOptions options;
@@ -65,21 +46,9 @@ int show_status(int argc, char** argv) {
     // NOLINTEND(concurrency-mt-unsafe)
   }
 
-  const std::vector<rpc::JobStatus> jobs = rpc::query_status(options);
-  if (jobs.empty()) {
-    throw std::runtime_error("you run no job on this host; for one elsewhere, give its address");
-  }
-  if (prometheus) {
-    std::cout << as_prometheus(jobs);
-  }
-  bool trouble = false;
-  for (const rpc::JobStatus& job : jobs) {
-    if (!prometheus) {
-      std::cout << (&job == jobs.data() ? "" : "\n") << tools::describe(job, details);
-    }
-    trouble = trouble || std::ranges::any_of(job.workers, is_in_trouble);
-  }
-  return trouble ? 1 : 0;
+  const tools::Report report = tools::report(rpc::query_status(options), details, prometheus);
+  std::cout << report.text;
+  return report.shows_trouble ? 1 : 0;
 }
 
 }  // namespace

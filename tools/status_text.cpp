@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <tensorcall/base/error.h>
+#include <tensorcall/monitor/prometheus.h>
 
 namespace tools {
 namespace {
@@ -123,6 +124,23 @@ std::string channels_text(const rpc::Path& path) {
   return text.empty() ? "none" : text;
 }
 
+bool is_in_trouble(const rpc::WorkerStatus& worker) {
+  return worker.stats ? !worker.note.empty() : worker.state != rpc::WorkerState::Left;
+}
+
+std::string as_prometheus(const std::vector<rpc::JobStatus>& jobs) {
+  if (jobs.size() > 1) {
+    throw rpc::UsageError("several jobs run here: choose one by its address or with --pid");
+  }
+  std::vector<rpc::Stats> all;
+  for (const rpc::WorkerStatus& worker : jobs.front().workers) {
+    if (worker.stats) {
+      all.push_back(*worker.stats);
+    }
+  }
+  return rpc::to_prometheus(all);
+}
+
 }  // namespace
 
 std::string describe(const rpc::JobStatus& job, bool with_details) {
@@ -158,6 +176,20 @@ std::string describe(const rpc::JobStatus& job, bool with_details) {
                             (job.dynamic ? ", a dynamic group" : "");
   return rpc::printable(title) + "\n" + table(workers) + table(notes) + table(calls) +
          (with_details ? table(functions) + table(peers) : "");
+}
+
+Report report(const std::vector<rpc::JobStatus>& jobs, bool with_details, bool prometheus) {
+  if (jobs.empty()) {
+    throw rpc::UsageError("you run no job on this host; for one elsewhere, give its address");
+  }
+  Report result{prometheus ? as_prometheus(jobs) : ""};
+  for (const rpc::JobStatus& job : jobs) {
+    if (!prometheus) {
+      result.text += (&job == jobs.data() ? "" : "\n") + describe(job, with_details);
+    }
+    result.shows_trouble |= std::ranges::any_of(job.workers, is_in_trouble);
+  }
+  return result;
 }
 
 }  // namespace tools
