@@ -7,4 +7,5 @@ target_sources(tensorcall PRIVATE
   pass.cpp
   pass_runner.cpp
   reentry.cpp
+  running_pass.cpp
   tape.cpp)

@@ -2,6 +2,7 @@
 
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/autograd/contexts.h>
+#include <tensorcall/autograd/replace_gradient.h>
 
 namespace tensorcall {
 namespace {
@@ -66,6 +67,10 @@ void detail::backward_from_ref(const std::shared_ptr<Runtime>& agent, uint64_t c
 
 detail::BackwardTraces detail::backward_traces(uint64_t context) {
   return scope_agent()->contexts().tape_of(context)->traces();
+}
+
+void detail::replace_gradient(uint64_t context, const at::Tensor& leaf, at::Tensor gradient) {
+  scope_agent()->contexts().tape_of(context)->replace(leaf, std::move(gradient));
 }
 
 namespace autograd {

@@ -1,6 +1,7 @@
 #include <map>
 
 #include <tensorcall/autograd/pass.h>
+#include <tensorcall/autograd/running_pass.h>
 #include <tensorcall/wire/reader.h>
 
 namespace tensorcall::detail {
@@ -101,7 +102,9 @@ void Pass::fail(PassFailure failure) {
 }
 
 void Pass::step() try {
-  if (auto departure = countdown_->step()) {
+  std::optional<Countdown::Departure> departure;
+  take_step([&] { departure = countdown_->step(); });
+  if (departure) {
     const Send& send = departure->send;
     outbox_.push_back(
         {send.origin, Gradient{send.index, std::move(departure->gradient)}, send.device});

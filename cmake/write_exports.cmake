@@ -8,6 +8,9 @@ foreach(plugin IN ITEMS mpi nccl)
   tensorcall_includes(transport/collectives/${plugin}.cpp included)
   list(APPEND headers ${included})
 endforeach()
+# The Python extension uses these too.
+list(APPEND headers agent/calls/call_name.h agent/runtime/interruption.h
+  autograd/replace_gradient.h autograd/running_pass.h)
 
 # The format leaves namespaces unindented, so their declarations start in the first column.
 set(name "([A-Za-z_][A-Za-z0-9_]*)")

@@ -1,13 +1,20 @@
+#include <algorithm>
 #include <exception>
+#include <utility>
 
 #include <c10/util/ScopeExit.h>
 
+#include <tensorcall/agent/runtime/interruption.h>
 #include <tensorcall/agent/runtime/waiting.h>
 
 namespace tensorcall::detail {
 namespace {
 
 constexpr int kMaxTaskDepth = 16;
+constexpr std::chrono::milliseconds kInterruptionInterval{50};
+
+thread_local InterruptionCheck interruption_check = nullptr;
+thread_local Deadline next_interruption_check = {};
 
 thread_local WaitObserver* innermost_observer = nullptr;
 thread_local int task_depth = 0;
@@ -67,9 +74,21 @@ void Waiting::end() noexcept {
   postponed_tasks = outer_postponed_;
 }
 
+InterruptionCheck exchange_interruption_check(InterruptionCheck check) {
+  return std::exchange(interruption_check, check);
+}
+
 void sleep_on(std::condition_variable& signal, std::unique_lock<std::mutex>& lock,
               Deadline deadline) {
-  if (deadline == kNoDeadline) {
+  if (interruption_check != nullptr) {
+    signal.wait_until(lock, std::min(deadline, next_interruption_check));
+    if (const auto now = Clock::now(); now >= next_interruption_check) {
+      next_interruption_check = now + kInterruptionInterval;
+      lock.unlock();
+      const auto relock = c10::make_scope_exit([&] { lock.lock(); });
+      interruption_check();
+    }
+  } else if (deadline == kNoDeadline) {
     signal.wait(lock);
   } else {
     signal.wait_until(lock, deadline);

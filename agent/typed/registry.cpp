@@ -27,6 +27,11 @@ const detail::Handler& Registry::find(uint64_t id, uint64_t signature_hash) cons
       return entry->second;
     }
   }
+  // A handler that has its signature for a name takes calls under any name, as those of Python do.
+  if (const auto any = handlers_.find(signature_hash);
+      any != handlers_.end() && any->second.info.signature_hash == signature_hash) {
+    return any->second;
+  }
   if (first == end) {
     throw ProtocolError("it is not registered there; add it to that worker's Registry");
   }
