@@ -1,5 +1,5 @@
-# The Python and PyTorch that ./dev bench installs into .deps/, to measure against. The tests
-# also take torchrun from here.
+# The Python that ./dev installs into .deps/: for the Python package, its tests, the benchmarks and
+# torchrun. Its PyTorch must be the release of the libtorch in ../environment.yml.
 name: tensorcall-bench
 channels:
   - conda-forge
@@ -8,3 +8,10 @@ dependencies:
   - python=3.13.*
   - pytorch=2.14.*=cpu_mkl*
   - numpy=2.*
+  - cloudpickle=3.*
+  - pytest
+  - mypy
+  - pip
+  - pip:  # conda-forge has neither for this Python.
+      - gymnasium==1.*
+      - expecttest==0.3.*  # PyTorch's own tests import it.

@@ -1,6 +1,6 @@
 """What the benchmark measures. A new row or column is a new entry here."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 
@@ -23,6 +23,7 @@ class Workload:
 
 class Library(Enum):
     TENSORCALL = auto()
+    TENSORCALL_PYTHON = auto()
     PYTORCH = auto()
     GRPC = auto()
     FLOOR = auto()
@@ -167,3 +168,22 @@ SETUPS = (
     Setup("tcp-script", "TCP only, TorchScript", ON_TCP, pytorch("--tcp-only", "--torchscript")),
 )
 DEFAULT_SETUPS = ("host", "tcp")
+
+# torch_worker.py on both sides, under `python -m tensorcall` and as it is.
+PYTHON_TARGETS = {
+    "python-echo-16B": {"host": 12, "tcp": 8},
+    "python-echo-64MiB": {"host": 4, "tcp": None},
+    "python-burst": {"host": 5, "tcp": None},
+    "python-remote": {"host": 8, "tcp": None},
+    "python-backward-1": {"host": 5, "tcp": None},
+}
+PYTHON_WORKLOADS = tuple(
+    replace(workload, name=name)
+    for workload in WORKLOADS
+    if (name := f"python-{workload.name}") in PYTHON_TARGETS
+)
+
+
+def in_python(setup: Setup) -> Setup:
+    ours = replace(setup.ours[0], name="tensorcall in Python", library=Library.TENSORCALL_PYTHON)
+    return replace(setup, ours=(ours,), references=())

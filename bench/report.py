@@ -103,9 +103,9 @@ class Score(NamedTuple):
         return self.theirs / self.ours
 
 
-def scores(measured: Sequence[tuple[Setup, Results]]) -> list[Score]:
+def scores(measured: Sequence[tuple[Setup, Results]], wanted: dict = TARGETS) -> list[Score]:
     found = []
-    for name, targets in TARGETS.items():
+    for name, targets in wanted.items():
         for setup, results in measured:
             workload = next((workload for _, workload in results if workload.name == name), None)
             if workload is None or setup.peer is None or setup.name not in targets:

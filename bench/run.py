@@ -1,6 +1,7 @@
 """Times tensorcall beside torch.distributed.rpc. docs/performance.md describes the method."""
 
 import argparse
+import importlib.util
 import math
 import signal
 import sys
@@ -26,7 +27,7 @@ PEAK = "peak"
 NAMES = [
     *(workload.name for workload in (*WORKLOADS, *plan.CARTPOLE, *plan.FAN_IN, plan.TRANSFER)),
     *(workload.name for workload in (*data_parallel.WORKLOADS, *gpu.WORKLOADS)),
-    *(workload.name for workload in plan.GROWTH),
+    *(workload.name for workload in (*plan.GROWTH, *plan.PYTHON_WORKLOADS)),
     PEAK,
     MEMORY.name,
     COMPILE,
@@ -162,6 +163,24 @@ def compare_pairs(setups: Sequence[Setup], flags: argparse.Namespace, page: Page
         page.add_chart(chart.ratios(scores))
 
 
+def compare_python(setups: Sequence[Setup], flags: argparse.Namespace, page: Page) -> None:
+    workloads = chosen(plan.PYTHON_WORKLOADS, flags)
+
+    def run(contender: Contender) -> dict[Workload, Samples]:
+        return run_job(contender, workloads, flags.bin, flags.seconds)
+
+    measured = [
+        (setup, take_turns(f"{setup.title}, Python", setup.rivals, flags.rounds, run))
+        for setup in map(plan.in_python, setups)
+        if setup.name in DEFAULT_SETUPS
+    ]
+    if scores := report.scores(measured, plan.PYTHON_TARGETS):
+        page.add("python", report.targets(scores))
+    else:
+        for setup, results in measured:
+            page.add(f"python-{setup.name}", report.comparison(setup, workloads, results))
+
+
 def compare_fan_in(setup: Setup, flags: argparse.Namespace, page: Page) -> None:
     workloads = chosen(plan.FAN_IN, flags)
 
@@ -247,6 +266,11 @@ def main() -> None:
     page = Page(None if flags.ours else folder)
     page.add("machine", report.machine())
     compare_pairs(setups, flags, page)
+    if chosen(plan.PYTHON_WORKLOADS, flags):
+        if importlib.util.find_spec("tensorcall"):
+            compare_python(setups, flags, page)
+        else:
+            print("bench: leaving Python out, since its package is not built", file=sys.stderr)
     if chosen(plan.FAN_IN, flags):
         compare_fan_in(setups[0], flags, page)
     if {plan.TRANSFER.name, PEAK} & set(flags.workloads):

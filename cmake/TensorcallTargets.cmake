@@ -6,9 +6,11 @@ macro(tensorcall_require package debian_package)
   if(NOT ${package}_FOUND)
     string(REGEX MATCH "^[0-9.]+" version "${ARGN}")
     string(STRIP "${package} ${version}" wanted)
+    string(TOLOWER ${package} conda_package)
     message(FATAL_ERROR
-      "tensorcall needs ${wanted}. Install it (Debian 13: ${debian_package}) or add its prefix to "
-      "CMAKE_PREFIX_PATH. With micromamba on the PATH, ./dev installs everything itself.")
+      "tensorcall needs ${wanted}. Install it (Debian 13: ${debian_package}; conda-forge: "
+      "${conda_package}) or add its prefix to CMAKE_PREFIX_PATH. With micromamba on the PATH, "
+      "./dev installs everything itself.")
   endif()
 endmacro()
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # lint.sh [FOLDER...] checks the format, layers and scripts, and runs clang-tidy on the folders.
+# With python/ among them, or with none, the mypy of $PYTHON checks the typed Python too.
 # lint.sh --format formats in place.
 # clang-tidy reads what $BUILD_DIR compiles, so a CUDA-only file is tidied in a CUDA build alone.
 set -euo pipefail
@@ -27,6 +28,9 @@ sources "${@:-.}" | xargs -0 clang-format --dry-run --Werror || status=1
 cmake -P scripts/lint_layers.cmake || status=1
 ruff format --quiet --check . || status=1
 ruff check --quiet . || status=1
+if [[ ${PYTHON:-} && ($# == 0 || " $* " =~ \ (\./)?python/?\ ) ]]; then
+  "$PYTHON" -m mypy --cache-dir "$build_dir/mypy" || status=1
+fi
 shell_scripts | xargs shellcheck --external-sources --check-sourced || status=1
 if shell_scripts | xargs grep -nE '^[^#]*\bwait +-n'; then
   echo "That can miss a job's end. Send exit codes through a pipe, as examples/cluster/ssh.sh does."

@@ -1,4 +1,5 @@
-# Sourced by ./dev, which sets $root and $verb: installs the toolchain, and drives CMake with it.
+# Sourced by ./dev, which sets $root, $verb and $python_fits: installs the toolchain, and drives
+# CMake with it.
 
 mkdir -p "$root/.deps"
 deps=$(cd "$root/.deps" && pwd -P)
@@ -6,6 +7,7 @@ conda_tool=$(type -P micromamba || type -P mamba || type -P conda || true)
 torch_wheel='torch==2.16.*'
 cmake_flags=()
 build_dir=$root/build
+package_python=  # The Python for which the package is built, once a verb has asked for it.
 cuda=  # "-cuda" under --cuda: the suffix of its files and folders.
 
 say() { echo "dev: $*" >&2; }
@@ -75,6 +77,10 @@ require_system_packages() {
   local packages=() boost=libboost-dev catch2=libcatch2-dev lacks_catch2=
   if grep -qsx VERSION_CODENAME=bookworm /etc/os-release; then boost=libboost1.81-dev catch2=; fi
   python3 -c 'import ensurepip' 2>/dev/null || packages+=(python3-venv)
+  if [[ $python_fits && $verb =~ ^(test|python|lint|bench)$ ]]; then
+    [[ -f $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+      packages+=(python3-dev)
+  fi
   has_header concepts || packages+=(g++)
   has_header openssl/hmac.h || packages+=(libssl-dev)
   has_header boost/pfr/core.hpp || packages+=("$boost")
@@ -133,9 +139,25 @@ use_bench_python() {
   if [[ $conda_tool && ! $cuda ]]; then
     sync_conda_environment "$prefix" "$root/bench/environment.yml"
   else
-    sync_venv "$prefix" "$torch_wheel" numpy  # The wheel is a CUDA build.
+    # The wheel is a CUDA build.
+    sync_venv "$prefix" "$torch_wheel" numpy cloudpickle gymnasium pytest expecttest mypy
   fi
   bench_python=$prefix/bin/python
+}
+
+# Adds the Python package to the build, and lets $bench_python import it from there.
+use_python_package() {
+  use_bench_python
+  package_python=$bench_python
+  export PYTHONPATH=$build_dir/python${PYTHONPATH:+:$PYTHONPATH}
+}
+
+use_python_package_if_it_fits() {
+  if [[ $python_fits ]]; then
+    use_python_package
+  else
+    say "leaving the Python package out, since ./dev has no Python for this libtorch"
+  fi
 }
 
 # Configures $build_dir, unless it already is. Another compiler or search path starts it afresh,
@@ -143,9 +165,14 @@ use_bench_python() {
 configure() {
   local stamp=$build_dir/dev-settings toolchain="${CXX:-} $CMAKE_PREFIX_PATH" fresh=()
   local flags=("${cmake_flags[@]}" "-DTENSORCALL_WERROR=$werror")
-  local settings=$toolchain$'\n'${flags[*]}
+  local settings=$toolchain$'\n'${flags[*]} lacks_python=
+  # CMake remembers the package, so a verb that does not need it changes nothing.
+  if [[ $package_python ]]; then
+    flags+=(-DTENSORCALL_BUILD_PYTHON=ON "-DPython_EXECUTABLE:FILEPATH=$package_python")
+    grep -qsx TENSORCALL_BUILD_PYTHON:BOOL=ON "$build_dir/CMakeCache.txt" || lacks_python=1
+  fi
   if [[ -f $stamp && -f $build_dir/build.ninja ]]; then
-    [[ $(<"$stamp") != "$settings" ]] || return 0
+    [[ $(<"$stamp") != "$settings" || $lacks_python ]] || return 0
     [[ $(head -n 1 "$stamp") == "$toolchain" ]] || fresh=(--fresh)
   else
     fresh=(--fresh)

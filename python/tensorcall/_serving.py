@@ -1,0 +1,82 @@
+"""Runs the functions and methods that peers call. The extension calls this on its pool."""
+
+import functools
+import logging
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any
+
+import torch
+
+from tensorcall import _exceptions, _pickling
+from tensorcall._core import native
+from tensorcall._errors import UsageError
+
+_log = logging.getLogger("tensorcall")
+
+
+def install() -> None:
+    native.set_hooks(
+        _pickling.dumps,
+        _pickling.loads,
+        _exceptions.pack,
+        _exceptions.unpack,
+        _run_function,
+        _run_method,
+    )
+
+
+def _run_function(data: bytes, parts: list[Any]) -> Any:
+    try:
+        function, args, kwargs = _pickling.loads(data, parts)
+        return _result_of(function, function(*args, **kwargs))
+    except Exception as error:
+        _report(error)
+        raise
+
+
+def _run_method(data: bytes, parts: list[Any], target: Any, in_turn: bool) -> Any:
+    try:
+        name, args, kwargs = _pickling.loads(data, parts)
+        method = getattr(target, name)
+        result = method(*args, **kwargs)
+        if in_turn and type(result) is CoroutineType:
+            result.close()
+            raise UsageError(f"{name} is an async def, whose code could not keep to the turn")
+        return _result_of(method, result)
+    except Exception as error:
+        _report(error)
+        raise
+
+
+def _result_of(function: Callable[..., Any], result: Any) -> Any:
+    """Returns the result, or an Outcome if the reply is to wait for one."""
+    if type(result) is CoroutineType:
+        from tensorcall import _event_loop  # It imports asyncio, which few programs need.
+
+        reply = native.Completion()
+        _event_loop.start(result, functools.partial(_finish, reply))
+        return reply.outcome()
+    if not hasattr(function, "_wrapped_async_rpc_function"):
+        return result
+    if not isinstance(result, torch._C.Future):
+        raise UsageError(
+            "a function marked with async_execution must return a torch.futures.Future, and this "
+            f"one returned a {type(result).__name__}"
+        )
+    reply = native.Completion()
+    result.add_done_callback(lambda done: _finish(reply, done.wait))
+    return reply.outcome()
+
+
+def _finish(reply: native.Completion, get_result: Callable[[], Any]) -> None:
+    try:
+        reply.set_result(get_result())
+    except BaseException as error:  # noqa: BLE001
+        _report(error)
+        reply.set_exception(error)
+
+
+def _report(error: BaseException) -> None:
+    # As in torch, the callee shows the exception too, since nobody may wait for the call.
+    _log.warning("a remote call has failed here", exc_info=error)

@@ -1,0 +1,179 @@
+"""The three kinds of call, and meetings of workers."""
+
+import contextlib
+import functools
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from tensorcall._core import native
+from tensorcall._futures import Future
+from tensorcall.rpc._agent import (
+    WorkerInfo,
+    _get_current_rpc_agent,
+    _is_current_rpc_agent_set,
+    get_rpc_timeout,
+    get_worker_info,
+    get_workers,
+    shutdown,
+)
+from tensorcall.rpc._rref import PyRRef, RRef, adopt
+from tensorcall.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
+from tensorcall.rpc.internal import ASYNC, REMOTE, SYNC, _internal_rpc_pickler
+
+__all__ = [
+    "AllGatherStates",
+    "PyRRef",
+    "RRef",
+    "WorkerInfo",
+    "_get_current_rpc_agent",
+    "_is_current_rpc_agent_set",
+    "get_rpc_timeout",
+    "get_worker_info",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "shutdown",
+]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Worker = str | int | WorkerInfo
+
+_default_pickler = _internal_rpc_pickler
+_thread_local_var = threading.local()
+
+
+def rpc_sync(
+    to: Worker,
+    func: Callable[..., Any],
+    args: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = UNSET_RPC_TIMEOUT,
+) -> Any:
+    """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception.
+
+    `to` is a name, a rank or a WorkerInfo. `timeout` is in seconds, and 0 is unlimited.
+
+    >>> rpc.rpc_sync("worker1", lambda x: 2 * x, args=(torch.ones(2),))
+    tensor([2., 2.])
+    """
+    return _call(SYNC, to, func, args, kwargs, timeout)
+
+
+def rpc_async(
+    to: Worker,
+    func: Callable[..., Any],
+    args: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = UNSET_RPC_TIMEOUT,
+) -> Future[Any]:
+    """Starts the call of `rpc_sync`, and returns a future. The arguments may be changed at once.
+
+    >>> future = rpc.rpc_async("worker1", max, args=(1, 2))
+    >>> future.wait()  # Or, in a coroutine: await future
+    2
+    """
+    future: Future[Any] = Future(_call(ASYNC, to, func, args, kwargs, timeout))
+    if (futures := getattr(_thread_local_var, "future_list", None)) is not None:
+        futures.append(future)
+    return future
+
+
+def remote(
+    to: Worker,
+    func: Callable[..., Any],
+    args: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = UNSET_RPC_TIMEOUT,
+) -> RRef[Any]:
+    """Starts the call of `rpc_sync`, and returns a reference to its result, which stays there.
+
+    The timeout covers the delivery of the request, and not the work.
+
+    >>> layer = rpc.remote("worker1", torch.nn.Linear, args=(4, 2))
+    >>> layer.rpc_sync().forward(torch.ones(4)).shape
+    torch.Size([2])
+    """
+    return adopt(_call(REMOTE, to, func, args, kwargs, timeout))
+
+
+def _call(mode: int, to: Any, func: Any, args: Any, kwargs: Any, timeout: float) -> Any:
+    if not callable(func):
+        raise TypeError(f"func must be callable, and is a {type(func).__name__}")
+    if isinstance(to, WorkerInfo):
+        to = to.name
+    elif not isinstance(to, str):
+        try:
+            to = operator.index(to)
+        except TypeError:
+            raise ValueError(f"{to!r} is not a worker's name, rank or WorkerInfo") from None
+    name = getattr(func, "__qualname__", None)
+    request = _default_pickler.serialize((func, () if args is None else args, kwargs or {}))
+    return native.call(mode, to, name if type(name) is str else type(func).__name__, request, timeout)
+
+
+def _all_gather(
+    obj: R, worker_names: Iterable[str] | None = None, timeout: float = UNSET_RPC_TIMEOUT
+) -> dict[str, R]:
+    """Returns the object of each of these workers, or of all, once each has called this.
+
+    By default it waits for as long as they are all alive.
+    """
+    members = {get_worker_info(name) for name in worker_names} if worker_names else get_workers()
+    names = [member.name for member in sorted(members, key=lambda member: member.id)]
+    values = native.all_gather(obj, names, 0 if timeout == UNSET_RPC_TIMEOUT else timeout)
+    return dict(zip(names, values, strict=True))
+
+
+def _barrier(worker_names: Iterable[str]) -> None:
+    _all_gather(None, worker_names)
+
+
+def _wait_all_workers(timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:
+    _all_gather(None, timeout=timeout)
+
+
+class AllGatherStates:
+    """What libraries keep for each round of an all-gather of their own."""
+
+    def __init__(self) -> None:
+        self.gathered_objects: dict[str, Any] = {}
+        self.proceed_signal = threading.Event()
+
+
+def _require_initialized(func: Callable[P, R]) -> Callable[P, R]:
+    """Makes a function raise a UsageError unless `init_rpc` has been called."""
+
+    @functools.wraps(func)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        _get_current_rpc_agent()
+        return func(*args, **kwargs)
+
+    return checked
+
+
+@contextlib.contextmanager
+def _wait_all() -> Iterator[None]:
+    """At the end of a `with` block, waits for each `rpc_async` that this thread has made in it."""
+    futures: list[Any] = []
+    _thread_local_var.future_list = futures
+    try:
+        yield
+    finally:
+        del _thread_local_var.future_list
+        torch.futures.wait_all(futures)
+
+
+@contextlib.contextmanager
+def _use_rpc_pickler(rpc_pickler: Any) -> Iterator[None]:
+    """Pickles the calls of a `with` block by `rpc_pickler.serialize`."""
+    global _default_pickler
+    outer, _default_pickler = _default_pickler, rpc_pickler
+    try:
+        yield
+    finally:
+        _default_pickler = outer
