@@ -1,5 +1,6 @@
 target_sources(tensorcall PRIVATE
   auth.cpp
+  cpu_quota.cpp
   datagram.cpp
   endpoint.cpp
   environment.cpp

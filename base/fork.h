@@ -56,8 +56,8 @@ void withhold(const TcpSocket& socket);
 /// A rule for children, which holds until its last copy is destroyed.
 using ForkRule = std::shared_ptr<void>;
 
-// TensorPipe, Gloo and the store open sockets on their own threads, and never tell their numbers.
-// These two rules find such sockets by their addresses.
+// Gloo opens sockets on its own threads, and never tells their numbers. These two rules find such
+// sockets by their addresses.
 
 /// Withholds the TCP listener at this endpoint, and the connections that it has accepted.
 [[nodiscard]] ForkRule withhold_sockets_at(const Endpoint& local);

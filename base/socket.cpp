@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <arpa/inet.h>
 #include <array>
 #include <cerrno>
@@ -74,6 +75,13 @@ std::vector<std::string> resolve(const std::string& host) {
 
 bool is_loopback(const std::string& address) {
   return address.starts_with("127.") || address == "::1" || address.starts_with("::ffff:127.");
+}
+
+bool is_own_address(const std::string& address) try {
+  bind_to({address, 0});
+  return true;
+} catch (const std::system_error&) {
+  return false;
 }
 
 std::string local_address_towards(const std::string& remote) {
@@ -161,6 +169,38 @@ Descriptor start_connecting(const Endpoint& endpoint) {
   return socket;
 }
 
+void check_connected(const Descriptor& socket) {
+  int error = 0;
+  socklen_t size = sizeof error;
+  check_call(::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size), "getsockopt");
+  if (error != 0) {
+    throw std::system_error(error, std::generic_category(), "connect");
+  }
+}
+
+bool is_from_this_host(const Descriptor& socket) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  if (::getpeername(socket.get(), address, &size) != 0) {
+    return false;
+  }
+  const std::string peer = to_endpoint(address).address;
+  return is_loopback(peer) || peer == local_endpoint(socket).address;
+}
+
+void limit_silence(const Descriptor& socket, Duration time, bool even_if_idle) {
+  // A system that lacks one of these only takes longer to notice, so failures do not matter.
+  const auto set = [&](int level, int option, int64_t number) {
+    const auto value = static_cast<int>(number);
+    ::setsockopt(socket.get(), level, option, &value, sizeof value);
+  };
+  set(IPPROTO_TCP, TCP_USER_TIMEOUT, std::chrono::ceil<std::chrono::milliseconds>(time).count());
+  set(IPPROTO_TCP, TCP_KEEPIDLE, 1);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  set(SOL_SOCKET, SO_KEEPALIVE, even_if_idle ? 1 : 0);
+}
+
 Descriptor try_connecting(const Endpoint& endpoint) {
   try {
     Descriptor socket = start_connecting(endpoint);
@@ -178,9 +218,17 @@ Descriptor try_connecting(const Endpoint& endpoint) {
   }
 }
 
-void wait_for_hangup(const Descriptor& socket, std::chrono::milliseconds time) {
-  pollfd connection{socket.get(), POLLIN, 0};
-  ::poll(&connection, 1, static_cast<int>(time.count()));
+bool wait_for_socket(const Descriptor& socket, bool writable, Deadline deadline) {
+  using std::chrono::milliseconds;
+  pollfd watched{socket.get(), static_cast<short>(writable ? POLLOUT : POLLIN), 0};
+  do {
+    const milliseconds time = std::clamp<milliseconds>(
+        std::chrono::ceil<milliseconds>(deadline - Clock::now()), {}, std::chrono::hours(24));
+    if (::poll(&watched, 1, static_cast<int>(time.count())) == 1) {
+      return true;
+    }
+  } while (Clock::now() < deadline);
+  return false;
 }
 
 }  // namespace tensorcall::detail

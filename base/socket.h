@@ -6,6 +6,7 @@
 
 #include <tensorcall/base/endpoint.h>
 #include <tensorcall/base/system.h>
+#include <tensorcall/base/time.h>
 
 // The POSIX networking calls. Failures are std::system_error.
 
@@ -20,6 +21,8 @@ struct InterfaceAddress {
 /// Returns the numeric addresses of a host, IPv4 first, or none if the name does not resolve.
 std::vector<std::string> resolve(const std::string& host);
 bool is_loopback(const std::string& address);
+/// Whether a socket of this host can be bound to the address.
+bool is_own_address(const std::string& address);
 /// Returns the address of this host from which `remote` is reached. It sends nothing.
 std::string local_address_towards(const std::string& remote);
 /// Returns the addresses of the interfaces that are up, IPv4 first, without link-local ones.
@@ -41,9 +44,16 @@ Endpoint local_endpoint(const Descriptor& socket);
 Descriptor accept_from(const Descriptor& listener);
 /// Returns a non-blocking socket that becomes writable, or fails, once the attempt is over.
 Descriptor start_connecting(const Endpoint& endpoint);
+/// Throws the reason if the attempt of `start_connecting` has failed.
+void check_connected(const Descriptor& socket);
+/// Whether the connection's other end has a loopback address, or the same as this end.
+bool is_from_this_host(const Descriptor& socket);
+/// Fails the connection once the other host has acknowledged nothing for this long. Unless it is
+/// `even_if_idle`, that counts only while bytes wait to be acknowledged.
+void limit_silence(const Descriptor& socket, Duration time, bool even_if_idle);
 /// Returns a connection if one is accepted within a second, and otherwise an empty descriptor.
 Descriptor try_connecting(const Endpoint& endpoint);
-/// Returns when the other end closes or sends, or the time is up.
-void wait_for_hangup(const Descriptor& socket, std::chrono::milliseconds time);
+/// Returns whether the socket became writable, or else readable, before the deadline.
+bool wait_for_socket(const Descriptor& socket, bool writable, Deadline deadline);
 
 }  // namespace tensorcall::detail

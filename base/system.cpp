@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <fcntl.h>
 #include <fstream>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <system_error>
 #include <unistd.h>
 
@@ -80,6 +82,15 @@ Descriptor open_withheld(const char* action, c10::function_ref<int()> open) {
 
 Descriptor duplicate(const Descriptor& descriptor) {
   return open_withheld("dup", [&] { return ::fcntl(descriptor.get(), F_DUPFD_CLOEXEC, 0); });
+}
+
+uint64_t raise_descriptor_limit(uint64_t wanted) {
+  rlimit limit{};
+  check_call(::getrlimit(RLIMIT_NOFILE, &limit), "getrlimit");
+  const rlimit raised{std::min<rlim_t>(wanted, limit.rlim_max), limit.rlim_max};
+  return limit.rlim_cur < raised.rlim_cur && ::setrlimit(RLIMIT_NOFILE, &raised) == 0
+             ? raised.rlim_cur
+             : limit.rlim_cur;
 }
 
 std::string boot_id() {

@@ -30,7 +30,7 @@ class Descriptor {
   int fd_ = -1;
 };
 
-/// TensorPipe, Gloo and the store write to sockets without suppressing SIGPIPE, so a dead peer
+/// Gloo writes to sockets without suppressing SIGPIPE, so a dead peer
 /// would kill this process. Threads that start while this lives inherit the block, which leaves the
 /// program's own handling of the signal alone.
 class SigpipeBlock {
@@ -56,6 +56,9 @@ Descriptor open_withheld(c10::function_ref<int()> open);
 /// This overload does the same, but a failure is a std::system_error that names `action`.
 Descriptor open_withheld(const char* action, c10::function_ref<int()> open);
 Descriptor duplicate(const Descriptor& descriptor);
+/// Raises the soft limit on descriptors to `wanted`, as far as the hard limit allows. Returns the
+/// limit that holds afterwards.
+uint64_t raise_descriptor_limit(uint64_t wanted);
 int64_t user_id();
 /// Returns an id of the running kernel's boot, which is empty if the system does not say.
 std::string boot_id();

@@ -4,8 +4,8 @@
 set(TENSORCALL_FOLDERS
   base
   wire
-  transport transport/rendezvous transport/link transport/bulk transport/tensorpipe
-  transport/process_group transport/collectives
+  transport transport/connection transport/rendezvous transport/link transport/bulk
+  transport/tensorpipe transport/process_group transport/collectives
   agent/runtime agent/typed agent/calls agent/group agent agent/batching agent/telemetry
   rref
   autograd

@@ -5,6 +5,7 @@
 #include <tensorcall/base/datagram.h>
 #include <tensorcall/base/error.h>
 #include <tensorcall/monitor/inquiry.h>
+#include <tensorcall/transport/connection/tls.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -21,7 +22,7 @@ class Conversation {
       : inquiry_(inquiry),
         is_local_(std::holds_alternative<LocalWorker>(inquiry.place)),
         has_token_(!token.empty()),
-        signer_(token),
+        signer_(is_local_ ? "" : token),
         timeout_(timeout),
         deadline_(deadline_after(timeout)) {
     guard([&] {
@@ -61,6 +62,8 @@ class Conversation {
       } else {
         end(Inquiry::Outcome::Failed, "cannot be asked: " + error.code().message());
       }
+    } catch (const UsageError& error) {
+      end(Inquiry::Outcome::Failed, std::string("cannot be asked: ") + error.what());
     } catch (const ProtocolError& error) {
       end(Inquiry::Outcome::Failed, std::string("cannot be understood: ") + error.what());
     }
@@ -69,14 +72,20 @@ class Conversation {
   void start_over() {
     nonce_ = random_nonce();
     report_.clear();
+    client_hello_.clear();
+    if (std::string_view nothing; !is_local_) {
+      tls_.emplace(signer_, Tls::Role::Client).shake_hands(nothing, client_hello_);
+    }
     ask();
   }
 
   void ask() {
+    ++questions_;
     resend_at_ = Clock::now() + kResendInterval;
-    send_datagram(socket_, make_status_envelope(StatusDirection::Question,
-                                                pack(StatusQuestion{nonce_, report_.size()}),
-                                                is_local_ ? nullptr : &signer_));
+    send_datagram(socket_,
+                  make_status_envelope(StatusDirection::Question,
+                                       pack(StatusQuestion{nonce_, report_.size(), client_hello_}),
+                                       is_local_ ? nullptr : &signer_));
   }
 
   void hear(const Datagram& datagram) {
@@ -89,6 +98,15 @@ class Conversation {
     }
     const auto answer = unpack<StatusAnswer>(envelope.content);
     if (answer.verdict == StatusVerdict::OtherToken) {
+      // A job with no token has either opted out of one, or has its user's.
+      if (!has_token_ && !std::exchange(has_tried_users_token_, true)) {
+        signer_ = Signer(user_token());
+        refusals_to_come_ = questions_ - 1;
+        return start_over();
+      }
+      if (refusals_to_come_-- > 0) {
+        return;
+      }
       return end(Inquiry::Outcome::Refused,
                  has_token_ ? "has another token"
                             : "has a token: set TENSORCALL_TOKEN or TENSORCALL_TOKEN_FILE");
@@ -113,8 +131,18 @@ class Conversation {
     if (report_.size() < answer.total) {
       return ask();
     }
-    inquiry_.report = unpack<StatusReport>(std::move(report_));
+    inquiry_.report = unpack<StatusReport>(tls_ ? decrypted_report() : std::move(report_));
     end(Inquiry::Outcome::Answered, {});
+  }
+
+  Bytes decrypted_report() {
+    std::string_view input = report_;
+    Bytes report(input.size(), '\0');
+    if (Bytes unsent; !tls_->shake_hands(input, unsent)) {
+      Reader::fail("it is cut short");
+    }
+    report.resize(tls_->decrypt(input, report));
+    return report;
   }
 
   void end(Inquiry::Outcome outcome, std::string reason) {
@@ -126,7 +154,13 @@ class Conversation {
   Inquiry& inquiry_;
   const bool is_local_;
   const bool has_token_;
-  const Signer signer_;
+  Signer signer_;
+  bool has_tried_users_token_ = false;
+  /// The questions that were repeated under the first token may each be refused.
+  int questions_ = 0;
+  int refusals_to_come_ = 0;
+  std::optional<Tls> tls_;
+  Bytes client_hello_;
   const Duration timeout_;
   Deadline deadline_;
   Descriptor socket_;

@@ -17,9 +17,6 @@ namespace tensorcall {
 namespace detail {
 namespace {
 
-// Any one that answers names the rest.
-constexpr size_t kMostListingsAsked = 64;
-
 /// What is known of one job. It grows by asking the members that the reports so far name.
 class Survey {
  public:
@@ -158,20 +155,22 @@ std::map<std::string, Survey> survey_this_host(
 }
 
 std::vector<Endpoint> read_listings(const StoreLocation& location, const std::string& token) {
-  GroupStore place({.name = {}, .store = location, .token = token});
-  place.connect();
-  const auto listings = place.read_as<StatusListing>(kStatusKey);
-  if (listings.empty() && place.saw_other_token()) {
-    throw UsageError("the job at " + location.to_string() + " has another token");
-  }
-  std::vector<Endpoint> endpoints;
-  for (auto listing = listings.rbegin();
-       listing != listings.rend() && endpoints.size() < kMostListingsAsked; ++listing) {
-    if (listing->job == listings.back().job) {
-      endpoints.push_back(listing->endpoint);
+  std::vector<StatusListing> listings;
+  bool saw_other_token = false;
+  // A job with no token has either opted out of one, or has its user's.
+  for (const bool has_opted_out : {true, false}) {
+    if (listings.empty() && (has_opted_out || token.empty())) {
+      GroupStore place(
+          {.name = {}, .store = location, .token = token, .allow_unauthenticated = has_opted_out});
+      place.connect();
+      listings = place.read_as<StatusListing>(kStatusKey);
+      saw_other_token = place.saw_other_token();
     }
   }
-  return endpoints;
+  if (listings.empty() && saw_other_token) {
+    throw UsageError("the job at " + location.to_string() + " has another token");
+  }
+  return listings.empty() ? std::vector<Endpoint>() : listings.front().endpoints;
 }
 
 /// Where to start asking for the job that met at `location`.

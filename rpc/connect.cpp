@@ -1,6 +1,7 @@
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/log.h>
 #include <tensorcall/rpc/connect.h>
+#include <tensorcall/transport/connection/handshake.h>
 #include <tensorcall/transport/process_group/process_group_transport.h>
 #include <tensorcall/transport/tensorpipe/tensorpipe_transport.h>
 #include <tensorcall/wire/pack.h>
@@ -11,16 +12,21 @@ namespace {
 struct Vote {
   Backend wanted;
   std::optional<std::string> tensorpipe_obstacle;
+  bool encrypt;
 };
 
 /// Every rank sees the same votes, and so comes to the same end.
-Backend agree_on_backend(Rendezvous& rendezvous, Backend wanted) {
-  std::vector<Bytes> votes = rendezvous.all_gather(pack(Vote{wanted, tensorpipe_obstacle()}));
+Backend agree_on_backend(Rendezvous& rendezvous, const TransportConfig& config) {
+  std::vector<Bytes> votes =
+      rendezvous.all_gather(pack(Vote{config.backend, tensorpipe_obstacle(), config.encrypt}));
   std::optional<std::string> insists;
   std::optional<std::string> objection;
+  std::optional<std::string> encrypts;
+  std::optional<std::string> sends_plainly;
   bool fallback_was_asked_for = false;
   for (const Member& member : rendezvous.members()) {
     const auto vote = unpack<Vote>(std::move(votes[member.rank]));
+    (vote.encrypt ? encrypts : sends_plainly) = member.name;
     if (vote.wanted == Backend::TensorPipe) {
       insists = member.name;
     }
@@ -30,6 +36,9 @@ Backend agree_on_backend(Rendezvous& rendezvous, Backend wanted) {
     } else if (vote.tensorpipe_obstacle && !objection) {
       objection = member.name + " cannot use TensorPipe: " + *vote.tensorpipe_obstacle;
     }
+  }
+  if (encrypts && sends_plainly) {
+    throw UsageError(describe_encryption_conflict(*encrypts, *sends_plainly));
   }
   if (!objection) {
     return Backend::TensorPipe;
@@ -44,12 +53,12 @@ Backend agree_on_backend(Rendezvous& rendezvous, Backend wanted) {
   return Backend::ProcessGroup;
 }
 
-Connection connect_tensorpipe(Rendezvous& rendezvous, const TransportConfig& config) {
+ConnectedBackend connect_tensorpipe(Rendezvous& rendezvous, const TransportConfig& config) {
   const GroupConfig& group = rendezvous.config();
   WorkerSockets sockets =
       open_worker_sockets(group.name, rendezvous.local_address(), group.addressing.port_range);
   std::vector<Bytes> contacts = rendezvous.all_gather(pack(sockets.contact));
-  Connection connection{nullptr, Backend::TensorPipe, std::move(sockets.status_socket)};
+  ConnectedBackend connection{nullptr, Backend::TensorPipe, std::move(sockets.status_socket)};
   connection.transport =
       make_tensorpipe_transport(group, config, rendezvous.job(), group.rank, std::move(sockets));
   for (Rank peer = 0; peer < group.world_size; ++peer) {
@@ -62,9 +71,10 @@ Connection connect_tensorpipe(Rendezvous& rendezvous, const TransportConfig& con
   return connection;
 }
 
-Connection connect_process_group(Rendezvous& rendezvous, const TransportConfig& config) {
+ConnectedBackend connect_process_group(Rendezvous& rendezvous, const TransportConfig& config) {
   auto [holder, socket] = bind_port_pair(rendezvous.local_address());
-  Connection connection{nullptr, Backend::ProcessGroup, std::move(socket), {}, std::move(holder)};
+  ConnectedBackend connection{
+      nullptr, Backend::ProcessGroup, std::move(socket), {}, std::move(holder)};
   for (Bytes& endpoint : rendezvous.all_gather(pack(local_endpoint(connection.status_socket)))) {
     connection.status_endpoints.push_back(unpack<Endpoint>(std::move(endpoint)));
   }
@@ -74,7 +84,7 @@ Connection connect_process_group(Rendezvous& rendezvous, const TransportConfig& 
 
 }  // namespace
 
-Connection connect(Directory& directory, const TransportConfig& config) {
+ConnectedBackend connect(Directory& directory, const TransportConfig& config) {
   WorkerSockets sockets = directory.take_sockets();
   Descriptor status_socket = std::move(sockets.status_socket);
   return {make_tensorpipe_transport(directory.config(), config, directory.job(),
@@ -82,9 +92,9 @@ Connection connect(Directory& directory, const TransportConfig& config) {
           Backend::TensorPipe, std::move(status_socket)};
 }
 
-Connection connect(Rendezvous& rendezvous, const TransportConfig& config) {
+ConnectedBackend connect(Rendezvous& rendezvous, const TransportConfig& config) {
   return rendezvous.together([&] {
-    return agree_on_backend(rendezvous, config.backend) == Backend::TensorPipe
+    return agree_on_backend(rendezvous, config) == Backend::TensorPipe
                ? connect_tensorpipe(rendezvous, config)
                : connect_process_group(rendezvous, config);
   });

@@ -9,7 +9,7 @@
 
 namespace tensorcall::detail {
 
-struct Connection {
+struct ConnectedBackend {
   std::unique_ptr<Transport> transport;
   Backend backend = Backend::Auto;
   /// Where this worker is asked for its status, and by rank where a fixed group's members are.
@@ -21,9 +21,9 @@ struct Connection {
 };
 
 /// Agrees with the group on a backend, and makes this worker's transport. Every rank must call it.
-Connection connect(Rendezvous& rendezvous, const TransportConfig& config);
+ConnectedBackend connect(Rendezvous& rendezvous, const TransportConfig& config);
 
 /// Connects a dynamic group's member, whose transport knows no peer yet.
-Connection connect(Directory& directory, const TransportConfig& config);
+ConnectedBackend connect(Directory& directory, const TransportConfig& config);
 
 }  // namespace tensorcall::detail

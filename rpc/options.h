@@ -48,10 +48,13 @@ struct Options {
   std::optional<PortRange> port_range = {};
 
   /// TENSORCALL_TOKEN: the secret that workers prove to each other. A job that reaches beyond
-  /// loopback needs one. It never crosses the wire.
+  /// loopback needs one. Without one, only this user's processes get in. It never crosses the wire.
   std::optional<std::string> token = {};
-  /// TENSORCALL_ALLOW_UNAUTHENTICATED, default off. On, such a job runs without a token.
+  /// TENSORCALL_ALLOW_UNAUTHENTICATED, default off. On, a job with no token admits anybody.
   std::optional<bool> allow_unauthenticated = {};
+  /// TENSORCALL_ENCRYPT, default on: whether calls between hosts are encrypted. Off is for a
+  /// network that you trust. All workers must agree.
+  std::optional<bool> encrypt = {};
 
   /// How many handlers run at once. One that waits on a future does not count.
   int num_worker_threads = 16;

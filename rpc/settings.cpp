@@ -102,6 +102,10 @@ Duration resolve_heartbeat_timeout(const Options& options) {
   return timeout;
 }
 
+bool resolve_encryption(const Options& options) {
+  return flag(options.encrypt, "TENSORCALL_ENCRYPT", true);
+}
+
 /// What a fixed and a dynamic group have in common.
 void resolve_meeting(const Options& options, GroupConfig& group) {
   group.store = StoreLocation::parse(options.init_method);
@@ -110,6 +114,9 @@ void resolve_meeting(const Options& options, GroupConfig& group) {
   group.allow_unauthenticated =
       flag(options.allow_unauthenticated, "TENSORCALL_ALLOW_UNAUTHENTICATED", false);
   group.addressing = resolve_addressing(options);
+  group.most_strangers =
+      std::min<size_t>(options.limits.max_unauthenticated_connections, kMaxRanks);
+  group.encrypt = resolve_encryption(options);
 }
 
 }  // namespace
@@ -180,7 +187,8 @@ TransportConfig resolve_transport(const Options& options) {
           resolve_heartbeat_timeout(options),
           flag(options.device_channels, "TENSORCALL_DEVICE_CHANNELS", true),
           flag(options.cuda_gdr, "TENSORCALL_CUDA_GDR", false),
-          options.devices};
+          options.devices,
+          resolve_encryption(options)};
 }
 
 MonitorConfig prepare_monitoring(const Options& options) {

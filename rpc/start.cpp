@@ -1,6 +1,7 @@
 #include <map>
 #include <mutex>
 
+#include <tensorcall/base/environment.h>
 #include <tensorcall/base/fork.h>
 #include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rpc/device_maps.h>
@@ -71,7 +72,7 @@ AgentConfig prepare_agent(const Options& options, std::shared_ptr<BufferPool> bu
 
 /// `config` comes with the members filled in.
 std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registry,
-                                     Connection connection) {
+                                     ConnectedBackend connection) {
   config.status_endpoints = std::move(connection.status_endpoints);
   config.monitor.backend = connection.backend;
   config.monitor.status_socket = std::move(connection.status_socket);
@@ -92,7 +93,7 @@ Agent checked_agent(const std::shared_ptr<AgentCore>& core, Duration startup_tim
 
 /// Joins the layers of a fixed group's member over a connected transport, and starts serving.
 Agent assemble_agent(const std::vector<Member>& members, Rank rank, const Registry& registry,
-                     AgentConfig config, Connection connection, Duration startup_timeout) {
+                     AgentConfig config, ConnectedBackend connection, Duration startup_timeout) {
   config.rank = rank;
   config.self = {members[rank].name, rank};
   for (const Member& member : members) {
@@ -116,7 +117,7 @@ Agent join_dynamic_group(const std::string& name, const Registry& registry, cons
     config.rank = directory->self().id;
     config.self = {name, directory->self().rank};
     config.monitor.job = directory->job();
-    Connection connection = connect(*directory, transport);
+    ConnectedBackend connection = connect(*directory, transport);
     connection.transport = wrap(std::move(connection.transport));
     config.directory = std::move(directory);
     core = make_core(std::move(config), registry, std::move(connection));
@@ -141,7 +142,7 @@ Agent start_agent(const std::string& name, const Registry& registry, const Optio
   config.monitor.group = group;
   RankReservation reservation(group);
   std::vector<Member> members;
-  Connection connection;
+  ConnectedBackend connection;
   explain_start_up("at " + group.store.to_string(), [&] {
     Rendezvous rendezvous(group);
     members = rendezvous.members();
@@ -186,16 +187,19 @@ Agent init_rpc(const std::string& name, const Registry& registry,
   const detail::TransportConfig transport = detail::resolve_transport(options);
   detail::AgentConfig config = detail::prepare_agent(options, transport.buffers);
   const detail::Rank rank = group->getRank();
+  // Whoever made the group has chosen its members, so with no token it admits them all.
+  const detail::Signer signer(detail::resolve_token(options.token));
   std::vector<detail::Member> members;
   detail::explain_start_up("over the given process group", [&] {
     members = detail::meet_over(*group, name, options.startup_timeout);
   });
   config.monitor.job = members.front().nonce;
   detail::check_no_conflict(members);
-  return detail::assemble_agent(
-      members, rank, registry, std::move(config),
-      {detail::make_process_group_transport(std::move(group), transport), Backend::ProcessGroup},
-      options.startup_timeout);
+  return detail::assemble_agent(members, rank, registry, std::move(config),
+                                {detail::make_process_group_transport(
+                                     std::move(group), transport, members.front().nonce, signer),
+                                 Backend::ProcessGroup},
+                                options.startup_timeout);
 }
 
 AgentView current_agent() {

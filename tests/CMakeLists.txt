@@ -12,7 +12,7 @@ function(add_library_variant variant objects)
   set(target tensorcall_${variant})
   add_library(${target} SHARED ${ARGN})
   target_link_libraries(${target}
-    PRIVATE "${objects}" OpenSSL::Crypto $<TARGET_NAME_IF_EXISTS:tensorcall::torch_cuda> ${CMAKE_DL_LIBS}
+    PRIVATE "${objects}" OpenSSL::Crypto tensorcall_network $<TARGET_NAME_IF_EXISTS:tensorcall::torch_cuda> ${CMAKE_DL_LIBS}
     PUBLIC tensorcall::torch tensorcall::pfr Threads::Threads)
   add_dependencies(${target} tensorcall)
   target_compile_features(${target} PUBLIC cxx_std_20)

@@ -8,12 +8,13 @@ namespace tensorcall::detail {
 
 /// The messages that two transports exchange over a link, which no service sees.
 enum class ControlKind : uint8_t {
-  Hello,
-  Refusal,
-  Challenge,
-  Proof,
-  PipeRequest,
-  PipeOffer,
+  /// It is the first frame on each connection. Its id says how many bytes of the link have come.
+  Resume,
+  /// Its id says the same, so that the peer can free them.
+  Acknowledgment,
+  /// The ring needs a look.
+  Wake,
+  PipeOpen,
   /// It holds the place in its lane of a message that travels outside the link.
   Placeholder,
   RingOffer,
@@ -22,6 +23,7 @@ enum class ControlKind : uint8_t {
   Pong,
   ReadOffer,
   ReadDone,
+  ReadRefused,
   ChannelQuestion,
   ChannelAnswer,
 };

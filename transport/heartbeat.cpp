@@ -6,7 +6,8 @@ namespace tensorcall::detail {
 
 Duration Heartbeat::interval_for(Duration timeout) {
   constexpr Duration kLongest = std::chrono::seconds(1);
-  return timeout == Duration::zero() ? kLongest : std::min(timeout / 10, kLongest);
+  // A quiet peer is pinged after up to three ticks, and that time is lost for outlasting an outage.
+  return timeout == Duration::zero() ? kLongest : std::min(timeout / 20, kLongest);
 }
 
 std::string Heartbeat::describe_silence(Duration timeout) {

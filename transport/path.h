@@ -23,9 +23,9 @@ enum class LinkKind : uint8_t {
 enum class TensorChannel : uint8_t {
   /// A TensorPipe pipe over a socket.
   Basic,
-  /// A TensorPipe pipe that copies straight out of the sender's memory.
+  /// Cross-memory attach: threads of the receiver copy straight out of the sender's memory.
   Cma,
-  /// The same copy, made by the receiver without a pipe.
+  /// The same copy for a message of middling size, made by the thread that receives it.
   DirectRead,
   ProcessGroup,
   /// TensorPipe's channels between GPUs: in one process, on one host, over InfiniBand, and
@@ -60,7 +60,7 @@ struct Traffic {
   uint64_t process_group_messages = 0;
   /// The link messages that went straight into shared memory.
   uint64_t ring_messages = 0;
-  /// Bytes of messages with tensors of middling size, which a peer on this host read in place.
+  /// Bytes of large messages that a peer on this host has copied out of this process.
   uint64_t direct_bytes = 0;
   /// Bytes of devices' tensors that went through a channel between devices, and by way of the host.
   uint64_t device_bytes = 0;

@@ -26,12 +26,15 @@ struct TransportConfig {
   bool cuda_gdr = false;
   /// The devices that peers may send to. An empty list allows all.
   std::vector<c10::Device> devices = {};
+  bool encrypt = true;
 };
 
 /// Moves messages between the workers of a group. Any thread may call any method.
 ///
-/// A message arrives once, unless its peer is reported lost. Only messages that share a lane keep
-/// their order. The host's blobs of one message are read from the sender's memory in their order.
+/// A message arrives once, unless its peer is reported lost. Messages that share a lane keep their
+/// order. Both backends also keep that of messages which fit a frame and have no lane, and a
+/// cancellation that overtakes such a call elsewhere is merely missed. The host's blobs of one
+/// message are read from the sender's memory in their order.
 class Transport {
  public:
   /// One thread at a time, which may be any, calls the receiver. It may send, and must not block.

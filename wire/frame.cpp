@@ -15,6 +15,9 @@ FramePrefix frame_prefix(const Message& message) {
 }
 
 void append_frame(Bytes& stream, const Message& message) {
+  if (stream.empty()) {
+    stream.reserve(kFramePrefixBytes + message.body.size());
+  }
   stream.append(frame_prefix(message).data(), kFramePrefixBytes);
   stream.append(message.body);
 }

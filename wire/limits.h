@@ -7,8 +7,8 @@ namespace tensorcall {
 
 /// Bounds on what peers can make a worker hold. Give every worker the same values.
 struct Limits {
-  // A sender that passes one of these three gets a UsageError, and a receiver refuses the message
-  // before it allocates.
+  // A sender that passes one of these three gets a UsageError, and a receiver fails that one
+  // call before it allocates.
 
   /// Bytes in a message, its tensors included.
   uint64_t max_message_bytes = uint64_t{64} << 30U;

@@ -17,7 +17,7 @@ namespace tensorcall::detail {
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
 /// Workers of two versions refuse each other.
-inline constexpr uint32_t kWireVersion = 4;
+inline constexpr uint32_t kWireVersion = 5;
 
 /// The number by which the library knows a worker. In a fixed group it is the worker's rank. In a
 /// dynamic group a member gets a new number each time it joins, whatever rank its users see.
@@ -88,6 +88,9 @@ struct Header {
 };
 static_assert(sizeof(Header) == 24, "a header is sent as it lies in memory");
 
+/// Why a receiver has not taken a message's bulk.
+enum class Refusal : uint8_t { None, OverLimit, OutOfMemory };
+
 struct Message {
   Header header;
   Bytes body = {};
@@ -96,6 +99,10 @@ struct Message {
   Fence fence = {};
   /// Only the sending transport reads this. It says that the receiver may not know the sender yet.
   bool precedes_introduction = false;
+  /// A message that was refused arrives all the same, so that its call can fail. Its blobs have no
+  /// memory, and of a large body only the start and the attachments are there.
+  Refusal refusal = Refusal::None;
+  uint64_t skipped_body_bytes = 0;
 
   bool has_device_blobs() const { return std::ranges::any_of(blobs, &Blob::is_on_device); }
 
@@ -111,7 +118,7 @@ struct Message {
   }
 
   uint64_t total_bytes() const {
-    uint64_t total = body.size();
+    uint64_t total = body.size() + skipped_body_bytes;
     for (const Blob& blob : blobs) {
       total += blob.size;
     }

@@ -36,12 +36,13 @@ uint64_t Reader::read_size() {
 size_t Reader::read_count(size_t item_bytes) {
   const uint64_t count = read_size();
   if (count > remaining() / item_bytes) {
-    fail("a sequence is longer than the message");
+    fail_unless_refused("a sequence is longer than the message");
   }
   return count;
 }
 
 detail::Blob Reader::read_blob() {
+  check_not_refused();
   if (next_blob_ == message_.blobs.size()) {
     fail("a tensor's data is missing");
   }
@@ -95,10 +96,28 @@ void Reader::count_tensor() {
 }
 
 void Reader::finish() {
+  check_not_refused();
   if (remaining() != 0 || next_blob_ != message_.blobs.size()) {
     fail("it is longer than its values; does a codec read less than it writes?");
   }
   finished_ = true;
+}
+
+void Reader::check_not_refused() const {
+  if (message_.refusal == detail::Refusal::None) [[likely]] {
+    return;
+  }
+  const std::string size = std::to_string(message_.total_bytes() - message_.header.trailer_size);
+  throw ProtocolError(message_.refusal == detail::Refusal::OutOfMemory
+                          ? "cannot receive a message of " + size + " bytes: out of memory"
+                          : "the message has " + size +
+                                " bytes, more than its receiver's limits.max_message_bytes (" +
+                                std::to_string(limits_.max_message_bytes) + ")");
+}
+
+void Reader::fail_unless_refused(const char* reason) const {
+  check_not_refused();
+  fail(reason);
 }
 
 void Reader::fail(const std::string& reason) {

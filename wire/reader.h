@@ -58,7 +58,7 @@ class Reader {
   /// Consumes the next bytes. The view is valid until the reader is moved or destroyed.
   std::string_view view(size_t size) {
     if (size > remaining()) {
-      fail("it is cut short");
+      fail_unless_refused("it is cut short");
     }
     position_ += size;
     return {message_.body.data() + position_ - size, size};
@@ -109,6 +109,11 @@ class Reader {
    private:
     Reader& reader_;
   };
+
+  /// Throws the cause of a refusal, if the transport has refused the message.
+  void check_not_refused() const;
+  /// What is missing from a message that was refused is not its sender's fault.
+  [[noreturn]] void fail_unless_refused(const char* reason) const;
 
   Limits limits_;
   detail::Message message_;

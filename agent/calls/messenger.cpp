@@ -91,6 +91,12 @@ void Messenger::receive(Rank from, Message message) {
     if (runtime_.tracer() != nullptr) [[unlikely]] {
       trace_transfer(TraceKind::TransferReceived, from, message);
     }
+    // The transport checks only what it has to allocate.
+    if (message.header.window != Window::None && message.blobs.empty() &&
+        message.body.size() > limits_.max_message_bytes &&
+        message.body.size() - limits_.max_message_bytes > message.header.trailer_size) {
+      message.refusal = Refusal::OverLimit;
+    }
     Inbound inbound{from, Charge::of(message), message.total_bytes(),
                     Reader(std::move(message), limits_)};
     if (const std::string_view trailer = inbound.in.trailer(); !trailer.empty()) {

@@ -257,7 +257,7 @@ void Server::reply(Request& request, Result result, uint64_t lane) {
     }
   }
   if (auto* failure = std::get_if<Failure>(&result)) {
-    // The caller would have to drop this worker for a message over the limit.
+    // The caller would learn nothing from a message over the limit.
     failure->shorten(messenger_.limits().max_message_bytes);
     message = {make_header(ServiceId::Client, ReplyKind::Failure, request.id()), pack(*failure)};
   } else if (caller != members_.own_rank()) {

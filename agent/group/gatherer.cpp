@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <tensorcall/agent/group/gatherer.h>
+#include <tensorcall/base/text.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -66,7 +67,8 @@ std::vector<Rank> Gatherer::ranks_of(const GatherOptions& options) const {
 }
 
 Bytes Gatherer::join_round(const std::vector<Rank>& ranks, const std::string& tag) {
-  const Bytes series = pack(std::pair(ranks, tag));
+  // Each member's messages name the round, so listing the members there would cost their square.
+  const Bytes series = pack(std::tuple(ranks.size(), stable_hash(pack(ranks)), tag));
   const std::scoped_lock lock(mutex_);
   if (refusing_) {
     throw UsageError(runtime_.name() + " cannot join a barrier after shutdown()");
@@ -95,10 +97,12 @@ void Gatherer::post(const Bytes& round, const Result& content, std::span<const R
   const auto waiting = std::move(mailbox.waiting);
   mailbox.content = content;
   for (const Rank reader : readers) {
-    if (!members_.is_lost(reader) &&
-        std::ranges::find(waiting, reader, &Request::from) == waiting.end()) {
+    if (!members_.is_lost(reader)) {
       mailbox.readers.insert(reader);
     }
+  }
+  for (const RequestPtr& request : waiting) {
+    mailbox.readers.erase(request->from());
   }
   if (mailbox.readers.empty()) {
     mailboxes_.erase(round);

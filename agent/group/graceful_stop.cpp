@@ -80,25 +80,31 @@ GracefulStop::Epochs GracefulStop::run_wave() {
 }
 
 GracefulStop::Epochs GracefulStop::ask_all(Kind question, const Bytes& body) {
-  for (const Rank rank : members_.visible()) {
-    if (rank != members_.own_rank()) {
-      send(rank, question, body);
-    }
+  std::vector<Rank> awaited = members_.visible();
+  std::erase(awaited, members_.own_rank());
+  for (const Rank rank : awaited) {
+    send(rank, question, body);
   }
+  const auto is_settled = [this](Rank rank) {
+    return answers_.contains(rank) || members_.is_lost(rank);
+  };
   Lock lock(mutex_);
-  while (true) {
-    std::vector<std::string> silent;
-    for (const Rank rank : members_.visible()) {
-      if (rank != members_.own_rank() && !answers_.contains(rank) && !members_.is_lost(rank)) {
-        silent.push_back(members_.name(rank));
+  // Each answer wakes this, so it must not go through all members every time.
+  for (const Rank rank : awaited) {
+    while (!is_settled(rank)) {
+      if (runtime_.stopped() || Clock::now() >= deadline_) {
+        std::vector<std::string> silent;
+        for (const Rank other : awaited) {
+          if (!is_settled(other)) {
+            silent.push_back(members_.name(other));
+          }
+        }
+        check_time(join(silent) + " to finish and ask to stop");
       }
+      sleep_on(changed_, lock, deadline_);
     }
-    if (silent.empty()) {
-      return std::exchange(answers_, {});
-    }
-    check_time(join(silent) + " to finish and ask to stop");
-    sleep_on(changed_, lock, deadline_);
   }
+  return std::exchange(answers_, {});
 }
 
 /// Returns when there is a verdict or the leader is lost.

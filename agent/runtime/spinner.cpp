@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <tensorcall/agent/runtime/spinner.h>
+#include <tensorcall/base/cpu_quota.h>
 #include <tensorcall/base/time.h>
 
 namespace tensorcall::detail {
@@ -21,9 +22,20 @@ constexpr Duration kMostCostOfYield{25};
 constexpr int kMostSkipsWhenSlow = 32;
 constexpr int kMostSkipsWhenCrowded = 1024;
 
+/// A spinning thread yields, so on a core that others want it costs them little. But it uses up a
+/// cgroup's quota on any idle core, and the whole group is then stopped for the rest of the period.
+bool has_time_to_spin() {
+  constexpr int kCoresForBothEnds = 2;
+  const std::optional<double> quota = cpu_quota();
+  return !quota || *quota >= std::min(usable_cores(), kCoresForBothEnds);
+}
+
 }  // namespace
 
 bool Spinner::spin_until(c10::function_ref<bool()> ready, Deadline deadline) {
+  if (static const bool may_spin = has_time_to_spin(); !may_spin) {
+    return false;
+  }
   if (skips_left_.load(std::memory_order_relaxed) > 0) {
     skips_left_.fetch_sub(1, std::memory_order_relaxed);
     return false;

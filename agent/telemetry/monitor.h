@@ -29,7 +29,7 @@ struct MonitorConfig {
   /// Neither is there if the user brought a process group.
   std::optional<GroupConfig> group = {};
   Descriptor status_socket = {};
-  /// See `Connection`.
+  /// See `ConnectedBackend`.
   Descriptor status_port_holder = {};
 };
 

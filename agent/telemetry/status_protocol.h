@@ -13,11 +13,13 @@
 // How a worker is asked for its status. The asker names a snapshot by a fresh nonce, and fetches it
 // a page at a time, one datagram each way. No answer is longer than its question.
 //
-// Over UDP both are signed with the token. Over a local socket the system vouches for the user.
+// Over UDP both are signed with the token, and the snapshot is encrypted: the first question opens
+// a TLS session, and the pages are the server's side of it. Over a local socket the system vouches
+// for the user.
 
 namespace tensorcall::detail {
 
-inline constexpr uint32_t kStatusVersion = 1;
+inline constexpr uint32_t kStatusVersion = 2;
 /// It fits any path's packets. A question is padded to this.
 inline constexpr size_t kStatusDatagramBytes = 1200;
 inline constexpr size_t kStatusPageBytes = 1024;
@@ -27,6 +29,8 @@ inline constexpr size_t kLongestStatusNonce = 32;
 struct StatusQuestion {
   std::string nonce;
   uint64_t offset = 0;
+  /// This is empty over a local socket.
+  Bytes client_hello = {};
 };
 
 enum class StatusVerdict : uint8_t { Page, Forgotten, OtherToken, OtherVersion };
@@ -84,8 +88,11 @@ struct StatusReport {
 /// The workers of a group that meets at a file list themselves there, under this key.
 inline constexpr const char* kStatusKey = "tensorcall/1/status";
 struct StatusListing {
-  std::string job;
-  Endpoint endpoint;
+  /// Any one that answers names the others, so only the latest to have started are kept.
+  static constexpr size_t kMostEndpoints = 64;
+
+  std::string job = {};
+  std::vector<Endpoint> endpoints = {};  // The latest first.
 };
 
 }  // namespace tensorcall::detail

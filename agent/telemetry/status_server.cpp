@@ -5,6 +5,7 @@
 
 #include <tensorcall/agent/telemetry/local_workers.h>
 #include <tensorcall/agent/telemetry/status_server.h>
+#include <tensorcall/transport/connection/tls.h>
 #include <tensorcall/transport/rendezvous/group_store.h>
 
 namespace tensorcall::detail {
@@ -24,7 +25,7 @@ StatusServer::StatusServer(const Membership& members, std::string job,
       job_(std::move(job)),
       place_(group ? group->store.to_string() : ""),
       describe_(std::move(describe)),
-      signer_(group ? group->token : "") {
+      signer_(group ? group->signer() : Signer("")) {
   sockets_.push_back(bind_local_socket(local_status_name(job_, place_, members.own_rank())));
   if (own_socket) {
     own_endpoint_ = local_endpoint(own_socket);
@@ -51,7 +52,12 @@ void StatusServer::attend_meeting_place(const GroupConfig& group,
   GroupStore place(std::move(impatient));
   if (group.store.is_file()) {
     place.connect();
-    place.append(kStatusKey, pack(StatusListing{job_, own_endpoint_}));
+    place.update<StatusListing>(kStatusKey, [this](StatusListing& listing) {
+      const size_t kept =
+          std::exchange(listing.job, job_) == job_ ? StatusListing::kMostEndpoints - 1 : 0;
+      listing.endpoints.resize(std::min(listing.endpoints.size(), kept));
+      listing.endpoints.insert(listing.endpoints.begin(), own_endpoint_);
+    });
     return;
   }
   if (store_reservation) {
@@ -130,7 +136,7 @@ void StatusServer::answer(const Descriptor& socket, const Datagram& datagram) {
     if (question.nonce.size() > kLongestStatusNonce) {
       Reader::fail("its answer would be longer than it is");
     }
-    const Bytes* report = find_snapshot(question);
+    const Bytes* report = find_snapshot(question, datagram.is_local);
     answer = {report == nullptr ? StatusVerdict::Forgotten : StatusVerdict::Page, question.nonce,
               question.offset};
     if (report != nullptr) {
@@ -145,7 +151,7 @@ void StatusServer::answer(const Descriptor& socket, const Datagram& datagram) {
                                 is_refused || datagram.is_local ? nullptr : &signer_));
 }
 
-const Bytes* StatusServer::find_snapshot(const StatusQuestion& question) {
+const Bytes* StatusServer::find_snapshot(const StatusQuestion& question, bool is_local) {
   const auto found = std::ranges::find(snapshots_, question.nonce, &Snapshot::nonce);
   if (found != snapshots_.end()) {
     return &found->report;
@@ -153,10 +159,14 @@ const Bytes* StatusServer::find_snapshot(const StatusQuestion& question) {
   if (question.offset != 0) {
     return nullptr;
   }
+  Bytes report = pack(make_report());
+  if (!is_local) {
+    report = Tls(signer_, Tls::Role::Server).answer_with(question.client_hello, report);
+  }
   if (snapshots_.size() == kMostSnapshots) {
     snapshots_.pop_front();
   }
-  snapshots_.push_back({question.nonce, pack(make_report())});
+  snapshots_.push_back({question.nonce, std::move(report)});
   return &snapshots_.back().report;
 }
 

@@ -43,7 +43,7 @@ class StatusServer {
   void stop_thread();
   void serve();
   void answer(const Descriptor& socket, const Datagram& question);
-  const Bytes* find_snapshot(const StatusQuestion& question);
+  const Bytes* find_snapshot(const StatusQuestion& question, bool is_local);
   StatusReport make_report() const;
 
   const Membership& members_;

@@ -24,7 +24,7 @@ set(rl_cartpole ${common} batch curve elastic gamma graph-per-step join lead log
   max-episodes min-episodes save split-policy)
 set(rnn_model_parallel ${common} data epochs)
 
-set(own_variables ADDRESS ALLOW_UNAUTHENTICATED BACKEND CUDA_GDR DEVICE_CHANNELS
+set(own_variables ADDRESS ALLOW_UNAUTHENTICATED BACKEND CUDA_GDR DEVICE_CHANNELS ENCRYPT
   HEARTBEAT_TIMEOUT INTERFACE LOG_LEVEL PIPE_EVERYTHING PORT_RANGE SAME_HOST_SHORTCUTS STATUS
   TOKEN TOKEN_FILE TRACE)
 set(launchers_variables GROUP_RANK GROUP_WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR

@@ -14,7 +14,7 @@ TEST_CASE("API: options and their defaults", "[api]") {
   REQUIRE((!options.token && !options.allow_unauthenticated && !options.heartbeat_timeout));
   REQUIRE((options.num_worker_threads == 16 && options.max_threads == 1024));
   REQUIRE(options.buffer_pool_bytes == 512 << 20);
-  REQUIRE((!options.on_join && !options.on_loss));
+  REQUIRE((!options.on_join && !options.on_loss && !options.encrypt));
 
   const rpc::Limits limits = options.limits;
   REQUIRE((limits.max_message_bytes == uint64_t{64} << 30 && limits.max_tensors == 1 << 20));
@@ -38,6 +38,7 @@ TEST_CASE("API: options can be set by name", "[api]") {
                        .port_range = std::nullopt,
                        .token = "secret",
                        .allow_unauthenticated = false,
+                       .encrypt = true,
                        .num_worker_threads = 2,
                        .max_threads = 4,
                        .rpc_timeout = 5min,

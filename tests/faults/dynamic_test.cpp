@@ -244,6 +244,24 @@ TEST_CASE("The members of an earlier run in a store file do not hold up the next
   CHECK(names_on(join("first", place.address)) == Names{"first"});
 }
 
+TEST_CASE("A store file grows by as much for a late member as for an early one",
+          "[dynamic_groups]") {
+  const Place place(true);
+  const rpc::Agent host = join("host", place.address);
+  const auto growth_over = [&, next = 0](int lives) mutable {
+    const std::string path = place.address.substr(std::string("file://").size());
+    const auto before = std::filesystem::file_size(path);
+    for (int life = 0; life < lives; ++life) {
+      join("guest" + std::to_string(next++), place.address).shutdown(kPatience);
+    }
+    return std::filesystem::file_size(path) - before;
+  };
+  growth_over(64);  // The list for tensorcall-status grows until then.
+  const auto early = growth_over(20);
+  growth_over(40);
+  CHECK(growth_over(20) < early * 11 / 10);
+}
+
 TEST_CASE("Dynamic and fixed groups do not mix", "[dynamic_groups]") {
   const bool is_file = GENERATE(false, true);
   const Place place(is_file);

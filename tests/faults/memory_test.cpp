@@ -3,6 +3,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <tensorcall/autograd/autograd.h>
+
 #include "support/probes.h"
 #include "support/sanitized.h"
 
@@ -38,23 +40,25 @@ namespace {
 
 constexpr int64_t kSpareBytes = int64_t{1} << 30U;
 
-/// While this lives, the process can map only `kSpareBytes` more.
+/// While this lives, the process can map only so many bytes more.
 class Shortage {
  public:
-  Shortage() {
+  explicit Shortage(pid_t process = ::getpid(), int64_t spare_bytes = kSpareBytes)
+      : process_(process) {
     rlim_t pages = 0;
-    if (kSanitized || !(std::ifstream("/proc/self/statm") >> pages)) {
+    if (kSanitized || !(std::ifstream("/proc/" + std::to_string(process) + "/statm") >> pages)) {
       SKIP("an allocation cannot be made to throw here");
     }
-    REQUIRE(::getrlimit(RLIMIT_AS, &before_) == 0);
-    const rlimit limit{pages * ::sysconf(_SC_PAGESIZE) + kSpareBytes, before_.rlim_max};
-    REQUIRE(::setrlimit(RLIMIT_AS, &limit) == 0);
+    REQUIRE(::prlimit(process, RLIMIT_AS, nullptr, &before_) == 0);
+    const rlimit limit{pages * ::sysconf(_SC_PAGESIZE) + spare_bytes, before_.rlim_max};
+    REQUIRE(::prlimit(process, RLIMIT_AS, &limit, nullptr) == 0);
   }
   Shortage(const Shortage&) = delete;
   Shortage& operator=(const Shortage&) = delete;
-  ~Shortage() { ::setrlimit(RLIMIT_AS, &before_); }
+  ~Shortage() { ::prlimit(process_, RLIMIT_AS, &before_, nullptr); }
 
  private:
+  const pid_t process_;
   rlimit before_{};
 };
 
@@ -83,8 +87,17 @@ rpc::Future<Hoard> hoard_later(Gate gate) {
   return pass_later(gate).then([](const rpc::Future<void>& /*opened*/) { return Hoard(true); });
 }
 
+at::Tensor untouched(int64_t bytes) {
+  return torch::empty({bytes}, torch::kByte);
+}
+
+at::Tensor untouched_leaf(int64_t bytes) {
+  return torch::empty({bytes / 4}, torch::requires_grad());
+}
+
 void serve(Setup& worker) {
   add_probes(worker);
+  worker.registry.add<&untouched, &untouched_leaf>();
   worker.registry.add<&Warehouse::load, &Warehouse::size, &unload, &hoard_later>()
       .add_constructor<Warehouse>();
 }
@@ -112,6 +125,34 @@ TEST_CASE("A call to oneself that there is no memory to copy throws, and leaves 
     CHECK_THROWS_AS(workers[0].rpc_async<&unload>({0, 0s}, cargo), std::bad_alloc);
   }
   CHECK(workers[0].stats().pending_calls == 0);
+  CHECK(eventually([] { return live_objects() == 0; }));
+}
+
+TEST_CASE("A message that its receiver has no memory for fails one call or pass, and no more") {
+  constexpr int64_t kBytes = int64_t{200} << 20U;
+  ProcessCluster cluster(2, serve);
+  const pid_t callee = cluster.process(1).id();
+  const auto object = rpc::remote<Tracked>(1, 7);
+  // This starts the threads that transfers need.
+  rpc::rpc_sync<&unload>(1, Cargo{object, rpc::rpc_sync<&untouched>(1, 5 << 20)});
+
+  SECTION("an argument") {
+    const Cargo cargo{rpc::remote<Tracked>(0, 1), untouched(kBytes)};
+    const Shortage shortage(callee, kBytes / 2);
+    CHECK_FAILS(rpc::rpc_sync<&unload>(1, cargo), rpc::ProtocolError, "worker1", "out of memory");
+  }
+  SECTION("a reply") {
+    const Shortage shortage(::getpid(), kBytes / 2);
+    CHECK_FAILS(rpc::rpc_sync<&untouched>(1, kBytes), rpc::ProtocolError, "worker1",
+                "out of memory");
+  }
+  SECTION("a gradient") {
+    const rpc::autograd::Context context;
+    const at::Tensor loss = rpc::rpc_sync<&untouched_leaf>(1, kBytes).sum();
+    const Shortage shortage(callee, kBytes / 2);
+    CHECK_FAILS(context.backward({loss}), rpc::Error, "worker1", "out of memory");
+  }
+  CHECK(object.rpc_sync<&Tracked::value>() == 7);
   CHECK(eventually([] { return live_objects() == 0; }));
 }
 

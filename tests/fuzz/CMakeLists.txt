@@ -1,10 +1,7 @@
 tensorcall_add_test(fuzz_replay_tests
-  SOURCES codecs.cpp frames.cpp replay_test.cpp safetensors.cpp NO_TORCH)
+  SOURCES codecs.cpp frames.cpp hello.cpp replay_test.cpp safetensors.cpp NO_TORCH)
 target_compile_definitions(fuzz_replay_tests PRIVATE
   "FINDINGS_FOLDER=\"${CMAKE_CURRENT_SOURCE_DIR}/findings\"")
-if(TENSORCALL_WITH_TENSORPIPE)
-  target_sources(fuzz_replay_tests PRIVATE hello.cpp)
-endif()
 
 option(TENSORCALL_BUILD_FUZZER "Build the libFuzzer program, which needs Clang" OFF)
 if(NOT TENSORCALL_BUILD_FUZZER)
@@ -13,8 +10,8 @@ endif()
 
 # It does not link the library, so that only what reads others' bytes is compiled a second time.
 file(GLOB under_test CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/wire/*.cpp")
-foreach(name IN ITEMS transport/bulk/buffer_pool transport/bulk/manifest transport/link/handshake)
-  list(APPEND under_test "${PROJECT_SOURCE_DIR}/${name}.cpp")
+foreach(name IN ITEMS bulk/buffer_pool bulk/manifest connection/handshake connection/tls)
+  list(APPEND under_test "${PROJECT_SOURCE_DIR}/transport/${name}.cpp")
 endforeach()
 file(GLOB base CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/base/*.cpp")
 file(GLOB files CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/train/files/*.cpp")
@@ -31,4 +28,4 @@ target_compile_options(fuzzer PRIVATE ${sanitizers} -O1 -gline-tables-only)
 target_link_options(fuzzer PRIVATE ${sanitizers})
 target_include_directories(fuzzer PRIVATE "${header_root}")
 target_link_libraries(fuzzer PRIVATE
-  tensorcall::torch tensorcall::pfr OpenSSL::Crypto nlohmann_json::nlohmann_json)
+  tensorcall::torch tensorcall::pfr OpenSSL::Crypto tensorcall_network nlohmann_json::nlohmann_json)

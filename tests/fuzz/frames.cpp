@@ -79,13 +79,22 @@ Refusal run_manifest(Input& input) {
     const uint64_t attachments = message.header.trailer_size;
     require(attachments <= message.body.size(), "attachments lie in the body");
     uint64_t bulk = 0;
-    for (const std::span<char> piece : detail::bulk_of(message)) {
-      piece.front() = piece.back() = 1;
-      bulk += piece.size();
+    uint64_t allocated = 0;
+    for (const auto [data, size] : detail::bulk_of(message)) {
+      bulk += size;
+      if (data != nullptr) {
+        data[0] = data[size - 1] = 1;
+        allocated += size;
+      }
     }
-    require(bulk <= kMessageLimit + (manifest.small_body.empty() ? attachments : 0),
+    require(allocated <= kMessageLimit + detail::kIntactFlagBytes +
+                             (manifest.small_body.empty() ? attachments : 0),
             "the limit holds");
     require(bulk + manifest.small_body.size() == message.total_bytes(), "each byte comes one way");
+    if (message.refusal != detail::Refusal::None) {
+      Reader(std::move(message)).finish();
+      require(false, "a refused message fails its reader");
+    }
     require(detail::pack(detail::take_manifest(message)) == detail::pack(manifest),
             "the room is that of the manifest");
   });

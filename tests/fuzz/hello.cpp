@@ -1,9 +1,10 @@
-// Two ends of a control link shake hands across a wire that the input controls.
+// Two ends of a connection shake hands across a wire that the input controls.
 //
-// An input is a byte of flags, and then for each of the three messages an action and its bytes.
+// An input is a byte of flags, and then for each of the four flights an action and its bytes. With
+// `kInsider` one end has the token and sends the rest of the input through TLS, as its greeting.
 
-#include <tensorcall/transport/link/handshake.h>
-#include <tensorcall/wire/frame.h>
+#include <tensorcall/transport/connection/handshake.h>
+#include <tensorcall/wire/pack.h>
 
 #include "target.h"
 
@@ -13,20 +14,18 @@ namespace {
 using detail::Bytes;
 using detail::Credentials;
 using detail::Handshake;
-using detail::Message;
+using detail::Tls;
 
-constexpr const char* kToken = "the-token-of-this-job";
+constexpr const char* kToken = "the-token-of-this-job-needs-no-stretching";
+constexpr const char* kGuess = "a-guess-at-the-token-that-needs-none-either";
 constexpr detail::Rank kDialer = 2;
+constexpr int kWorldSize = 4;
 constexpr uint8_t kOtherToken = 1;
 constexpr uint8_t kOtherJob = 2;
+constexpr uint8_t kInsider = 4;
+constexpr uint8_t kInsiderAccepts = 8;
 
 enum class Action : uint8_t { Flip, Replace, Reflect, Append };
-
-Bytes framed(const Message& message) {
-  Bytes stream;
-  detail::append_frame(stream, message);
-  return stream;
-}
 
 /// What arrives in place of `sent`. `earlier` is the last thing that the receiver itself sent.
 Bytes in_transit(Bytes sent, const Bytes& earlier, Input& input) {
@@ -47,60 +46,67 @@ Bytes in_transit(Bytes sent, const Bytes& earlier, Input& input) {
   return sent;
 }
 
-/// One end, which reads its stream as a link does until the handshake is done.
 struct End {
   Bytes receive(std::string_view stream) {
-    Bytes answers;
-    while (!stream.empty() && !handshake.done()) {
-      const std::span<char> space = parser.space();
-      const size_t size = stream.copy(space.data(), space.size());
-      stream.remove_prefix(size);
-      parser.commit(size);
-      while (!handshake.done()) {
-        auto message = parser.next(Handshake::kMaxBodyBytes);
-        if (!message) {
-          break;
-        }
-        if (const auto answer = handshake.receive(std::move(*message))) {
-          answers += framed(*answer);
-        }
-      }
-    }
-    require(answers.find(kToken) == Bytes::npos, "the token is never sent");
-    return answers;
+    Bytes output;
+    is_done = handshake.advance(stream, output);
+    require(output.find(kToken) == Bytes::npos, "the token is never sent");
+    return output;
   }
 
   Handshake handshake;
-  detail::FrameParser parser = {};
+  bool is_done = false;
 };
+
+void greet_as_insider(End& victim, Tls::Role role, std::string_view greeting) {
+  Tls insider(detail::Signer(kToken), role);
+  bool has_greeted = false;
+  for (Bytes flight = victim.receive({}); !has_greeted;) {
+    std::string_view input = flight;
+    Bytes output;
+    has_greeted = insider.shake_hands(input, output);
+    if (has_greeted) {
+      insider.encrypt(greeting, output);
+    }
+    flight = victim.receive(output);
+  }
+}
 
 Refusal run_hello(std::string_view bytes) {
   Input input(bytes);
-  const uint8_t flags = input.byte() & (kOtherToken | kOtherJob);
-  const Credentials accepting{"job", 0, 4, detail::Signer(kToken)};
-  const Credentials dialing{(flags & kOtherJob) != 0 ? "other" : "job", kDialer, 4,
-                            detail::Signer((flags & kOtherToken) != 0 ? "a guess" : kToken)};
-  End acceptor{Handshake(accepting, std::nullopt)};
-  End dialer{Handshake(dialing, 0)};
+  const uint8_t flags = input.byte();
+  const bool has_insider = (flags & kInsider) != 0;
+  const bool is_stranger = !has_insider && (flags & (kOtherToken | kOtherJob)) != 0;
+  const Credentials accepting{"job", 0, kWorldSize, detail::Signer(kToken)};
+  const Credentials dialing{
+      (flags & kOtherJob) != 0 ? "other" : "job", kDialer, kWorldSize,
+      detail::Signer(is_stranger && (flags & kOtherToken) != 0 ? kGuess : kToken)};
+  End acceptor{Handshake(accepting, Handshake::AsAcceptor{})};
+  End dialer{Handshake(dialing, Handshake::AsDialer{})};
 
   Refusal refusal = refusal_of([&] {
-    const Bytes hello = framed(dialer.handshake.hello());
-    const Bytes challenge = acceptor.receive(in_transit(hello, {}, input));
-    const Bytes proof = dialer.receive(in_transit(challenge, hello, input));
-    acceptor.receive(in_transit(proof, challenge, input));
+    if (has_insider) {
+      (flags & kInsiderAccepts) != 0 ? greet_as_insider(dialer, Tls::Role::Server, input.rest())
+                                     : greet_as_insider(acceptor, Tls::Role::Client, input.rest());
+      return;
+    }
+    Bytes earlier;
+    Bytes flight = dialer.receive({});
+    for (End* end : {&acceptor, &dialer, &acceptor, &dialer}) {
+      Bytes answer = end->receive(in_transit(flight, earlier, input));
+      earlier = std::exchange(flight, std::move(answer));
+    }
   });
 
-  if (dialer.handshake.done()) {
-    require(flags == 0, "a dialer trusts only its own job and token");
+  require(!is_stranger || !(dialer.is_done || acceptor.is_done),
+          "each trusts only its own job and token");
+  if (const detail::Rank peer = acceptor.handshake.terms().peer; acceptor.is_done) {
+    require(has_insider ? peer > 0 && peer < kWorldSize : peer == kDialer,
+            "the acceptor learns a true rank");
   }
-  if (acceptor.handshake.done()) {
-    require(dialer.handshake.done(), "only the dialer can make its proof");
-    require(acceptor.handshake.peer() == kDialer, "the acceptor learns the true rank");
-    return refusal;
-  }
-  require(!acceptor.handshake.peer(), "a stranger has no rank");
   if (!refusal) {
-    return "the handshake is unfinished";
+    return dialer.is_done || (has_insider && acceptor.is_done) ? Refusal()
+                                                               : "the handshake is unfinished";
   }
   // The fuzzer learns the token from this very comparison, and then has it quoted back.
   require(refusal->starts_with("it refused") || refusal->find(kToken) == std::string::npos,
@@ -115,14 +121,18 @@ std::string step(Action action, Bytes bytes = {}) {
   return Bytes{static_cast<char>(action), static_cast<char>(bytes.size() / 4)} + bytes;
 }
 
+template <class... Fields>
+std::string greeting(uint8_t flags, const Fields&... fields) {
+  const Bytes body = detail::pack(std::tuple(fields...));
+  return static_cast<char>(flags) + detail::pack(static_cast<uint32_t>(body.size())) + body;
+}
+
 std::vector<std::string> hello_seeds() {
-  const Bytes flags(1, '\0');
   const Bytes untouched = step(Action::Flip, Bytes(112, '\0'));
-  const Credentials credentials{"job", kDialer, 4, detail::Signer(kToken)};
-  // What follows the proof is not read, but is there for the fuzzer to move forward.
-  const Bytes spare = framed(Handshake::refusal("no")) + framed(Handshake(credentials, 0).hello());
-  return {flags + untouched + untouched + untouched,
-          flags + step(Action::Flip) + step(Action::Append, spare) + step(Action::Append, spare)};
+  return {'\0' + untouched + untouched + untouched + untouched,
+          greeting(kInsider, detail::kWireVersion, Bytes("job"), kDialer, detail::Rank{0},
+                   uint32_t{1}, uint64_t{1}, true, Bytes("a host")),
+          greeting(kInsider | kInsiderAccepts, Bytes(), uint64_t{1}, false)};
 }
 
 }  // namespace

@@ -12,11 +12,7 @@ namespace tensorcall::fuzz {
 namespace {
 
 std::vector<Target> all_targets() {
-  return {
-#if TENSORCALL_WITH_TENSORPIPE
-      hello_target(),
-#endif
-      frames_target(), codecs_target(), safetensors_target()};
+  return {hello_target(), frames_target(), codecs_target(), safetensors_target()};
 }
 
 }  // namespace

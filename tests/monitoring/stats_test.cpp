@@ -145,7 +145,7 @@ TEST_CASE("A peer's entry names the link and the channels in use", "[stats][path
   CHECK(path().link == (allows_shortcuts() ? LinkKind::Ring : LinkKind::Socket));
   CHECK(channels().empty());
   workers[0].rpc_sync<&doubled>(1, torch::ones({100'000}));
-  workers[0].rpc_sync<&doubled>(1, torch::ones({100'000}));
+  workers[0].rpc_sync<&doubled>(1, torch::ones({1'000'000}));
   // A sandbox may deny the reads.
   CHECK(channels() == (workers[0].stats().traffic.direct_bytes > 0 ? "cma, direct_read" : "basic"));
 }

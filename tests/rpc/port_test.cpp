@@ -4,11 +4,8 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <tensorcall/base/socket.h>
-#include <tensorcall/transport/control_kind.h>
-#include <tensorcall/transport/link/handshake.h>
 #include <tensorcall/transport/rendezvous/store.h>
 #include <tensorcall/transport/rendezvous/store_location.h>
-#include <tensorcall/wire/frame.h>
 
 #include "support/echo.h"
 #include "support/files.h"
@@ -63,13 +60,7 @@ TEST_CASE("A worker's port drops strangers, and the worker serves on and accepts
     for (const int rank : {0, 1}) {
       const detail::Credentials wrong{job_at(file.init_method()), 1 - rank, 2,
                                       detail::Signer("wrong")};
-      detail::Bytes frames;
-      detail::append_frame(frames, detail::Handshake(wrong, rank).hello());
-      detail::append_frame(
-          frames, detail::control_message(detail::ControlKind::Proof, wrong.signer.sign("dial")));
-      Stranger impostor(endpoint);
-      impostor.send(frames);
-      refusals += impostor.read_to_end();
+      refusals += Stranger(endpoint).try_handshake(wrong, rank);
     }
   }
   CHECK_THAT(refusals, Catch::Matchers::ContainsSubstring("different tokens"));

@@ -1,5 +1,7 @@
 // Which way a message goes, by its size.
 
+#include <fstream>
+
 #include "support/probes.h"
 
 using namespace tensorcall::test;
@@ -28,6 +30,15 @@ bool uses_shortcuts() {
   return !uses_process_group() && !pipes_everything() && allows_shortcuts();
 }
 
+bool reads_in_place() {
+  int scope = 0;
+  std::ifstream("/proc/sys/kernel/yama/ptrace_scope") >> scope;
+  if (scope != 0 && uses_shortcuts()) {
+    SKIP("whether one worker may read another is up to Yama here");
+  }
+  return uses_shortcuts();
+}
+
 TEST_CASE("On one host small calls go through shared memory, unless told not to", "[traffic]") {
   const rpc::Agent& agent = group().agent();
   stats_of(1);  // Those before the link is open are not counted.
@@ -38,8 +49,8 @@ TEST_CASE("On one host small calls go through shared memory, unless told not to"
 
 TEST_CASE("On one host tensors of middling size are read in place, a few at a time", "[traffic]") {
   const rpc::Agent& agent = group().agent();
+  const bool is_expected = reads_in_place();
   const at::Tensor middling = torch::rand({1 << 18});
-  rpc::rpc_sync<&echo>(1, middling);  // The first shows whether the two may.
   const uint64_t before = agent.stats().traffic.direct_bytes;
   std::vector<rpc::Future<at::Tensor>> echoes(16);
   int next = 0;
@@ -47,29 +58,33 @@ TEST_CASE("On one host tensors of middling size are read in place, a few at a ti
   for (int i = 0; i < next; ++i) {
     CHECK(echoes[i].get().equal(middling + i));
   }
-  CHECK((agent.stats().traffic.direct_bytes > before) == uses_shortcuts());
+  CHECK((agent.stats().traffic.direct_bytes > before) == is_expected);
 }
 
-TEST_CASE("Large tensors go through TensorPipe, and small ones only when asked to", "[traffic]") {
+TEST_CASE("Large tensors go beside the link, through TensorPipe unless they are read in place",
+          "[traffic]") {
   needs_tensorpipe_backend();
   const rpc::Agent& agent = group().agent();
   REQUIRE(all_references_end());
-  const auto pipe_bytes_of_echo = [&](const at::Tensor& x) {
-    const uint64_t callee_before = stats_of(1).traffic.pipe_bytes;
-    const uint64_t before = agent.stats().traffic.pipe_bytes;
+  const auto bulk_bytes_of_echo = [&](const at::Tensor& x) {
+    const auto bytes_of = [](const rpc::Stats& stats) {
+      return reads_in_place() ? stats.traffic.direct_bytes : stats.traffic.pipe_bytes;
+    };
+    const uint64_t callee_before = bytes_of(stats_of(1));
+    const uint64_t before = bytes_of(agent.stats());
     rpc::rpc_sync<&echo>(1, x);
-    const uint64_t sent = agent.stats().traffic.pipe_bytes - before;
-    return std::pair(sent, stats_of(1).traffic.pipe_bytes - callee_before);
+    const uint64_t sent = bytes_of(agent.stats()) - before;
+    return std::pair(sent, bytes_of(stats_of(1)) - callee_before);
   };
 
   const at::Tensor large = torch::rand({1 << 20});
-  const auto [large_out, large_back] = pipe_bytes_of_echo(large);
+  const auto [large_out, large_back] = bulk_bytes_of_echo(large);
   CHECK(large_out >= large.nbytes());
   CHECK(large_back >= large.nbytes());
 
   const uint64_t link_messages = agent.stats().traffic.link_messages;
   const at::Tensor small = torch::rand({1000});
-  const auto [small_out, small_back] = pipe_bytes_of_echo(small);
+  const auto [small_out, small_back] = bulk_bytes_of_echo(small);
   if (pipes_everything()) {
     CHECK(small_out >= small.nbytes());
     CHECK(small_back >= small.nbytes());

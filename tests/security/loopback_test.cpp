@@ -36,8 +36,8 @@ extern "C" int listen(int fd, int backlog) noexcept {
 namespace tensorcall::test::security {
 namespace {
 
-/// Runs a job of two workers, which listen at least `fewest` times.
-void check_loopback_only(size_t fewest, const std::function<void(Setup&)>& configure) {
+/// Runs a job of two workers, which listen `count` times.
+void check_loopback_only(size_t count, const std::function<void(Setup&)>& configure) {
   const auto take = [] {
     const std::scoped_lock lock(listened.mutex);
     return std::exchange(listened.addresses, {});
@@ -47,13 +47,14 @@ void check_loopback_only(size_t fewest, const std::function<void(Setup&)>& confi
     LocalCluster workers(2, [&](Setup& worker) {
       serve(worker);
       worker.options.token = "";
+      worker.options.same_host_shortcuts = false;  // A pipe must not listen either.
       configure(worker);
     });
     CHECK(serves(workers[0], "worker1"));
     CHECK(serves(workers[1], "worker0"));
   }
   const std::vector<std::string> addresses = take();
-  CHECK(addresses.size() >= fewest);
+  CHECK(addresses.size() == count);
   CHECK(addresses == std::vector<std::string>(addresses.size(), "127.0.0.1"));
 }
 
@@ -62,8 +63,7 @@ void check_loopback_only(size_t fewest, const std::function<void(Setup&)>& confi
 TEST_CASE("A job on one host needs no token, and only ever listens on loopback",
           "[authentication]") {
   const Backend backend = GENERATE(Backend::Auto, Backend::ProcessGroup);
-  // One for each worker, and one for a pipe.
-  const size_t of_workers = backend == Backend::Auto && TENSORCALL_WITH_TENSORPIPE ? 3 : 2;
+  const size_t of_workers = 2;
   const ScratchFile file;
 
   SECTION("with a store on 127.0.0.1") {
@@ -101,7 +101,7 @@ TEST_CASE("A dynamic group on one host needs no token, and only ever listens on 
           "[authentication]") {
   const ScratchFile file;
   const bool with_file = GENERATE(false, true);
-  check_loopback_only(with_file ? 3 : 4, [&](Setup& worker) {
+  check_loopback_only(with_file ? 2 : 3, [&](Setup& worker) {
     make_dynamic(worker);
     if (with_file) {
       worker.options.init_method = file.init_method();

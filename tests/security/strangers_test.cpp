@@ -7,8 +7,8 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include <tensorcall/transport/link/handshake.h>
 #include <tensorcall/wire/frame.h>
+#include <tensorcall/wire/pack.h>
 
 #include "security/workers.h"
 #include "support/listeners.h"
@@ -32,7 +32,7 @@ std::vector<std::string> rubbish() {
 }
 
 /// Sends a health check and the rubbish, and returns connections that stay and say nothing more.
-/// Only a worker's own listener hangs up. The store and Gloo ignore what they do not understand.
+/// Our own ports hang up. Gloo ignores what it does not understand.
 std::vector<Stranger> pester(const detail::Endpoint& endpoint, bool expect_hangups) {
   CHECK(detail::try_connecting(endpoint));
   for (const std::string& text : rubbish()) {
@@ -75,7 +75,7 @@ TEST_CASE("Strangers at the store's port do not keep a fixed group from starting
     start_worker(0, port.init_method(), false, backend).shutdown(kPatience);
   });
   REQUIRE(eventually([&] { return static_cast<bool>(detail::try_connecting(endpoint_of(port))); }));
-  const auto silent = pester(endpoint_of(port), false);
+  const auto silent = pester(endpoint_of(port), true);
   CHECK(serves(start_worker(1, port.init_method(), false, backend), "worker0"));
   leader.get();
   CHECK_THAT(log.text(), !ContainsSubstring("\x1b"));
@@ -113,12 +113,27 @@ void count_call() {
   ++calls_run;
 }
 
-std::string frames(const std::vector<Message>& messages) {
-  std::string stream;
-  for (const Message& message : messages) {
-    detail::append_frame(stream, message);
+/// Returns what a worker answers to a holder of its token whose hello has this version.
+std::string answer_to_version(const detail::Endpoint& endpoint, uint32_t version) {
+  Stranger stranger(endpoint);
+  detail::Tls tls(detail::Signer("right"), detail::Tls::Role::Client);
+  for (std::string flight;; flight = stranger.read_some()) {
+    std::string_view input = flight;
+    std::string output;
+    const bool is_done = tls.shake_hands(input, output);
+    if (is_done) {
+      tls.encrypt(detail::pack(std::pair(uint32_t{sizeof version}, version)), output);
+    }
+    stranger.send(output);
+    if (is_done) {
+      break;
+    }
   }
-  return stream;
+  const std::string records = stranger.read_to_end();
+  std::string_view input = records;
+  std::string answer(records.size(), '\0');
+  tls.decrypt(input, answer);
+  return answer;
 }
 
 }  // namespace
@@ -135,7 +150,7 @@ TEST_CASE("A dynamic group withstands strangers at all of its ports, and still t
   std::vector<std::vector<Stranger>> silent;
   silent.reserve(endpoints.size());
   for (const detail::Endpoint& endpoint : endpoints) {
-    silent.push_back(pester(endpoint, endpoint.port != port.number()));
+    silent.push_back(pester(endpoint, true));
   }
   CHECK(serves(first, "worker1"));
   const Agent third = start_worker(2, port.init_method(), true);
@@ -170,20 +185,17 @@ TEST_CASE("Another job or version is told why it is refused, and its call is not
   const Message call = dynamic ? Message{{.service = ServiceId::Server}} : recorded.at(0);
 
   const detail::Credentials other_job{"another job", 0, 2, detail::Signer("right")};
-  const Message hello = detail::Handshake(other_job, 1).hello();
-  Message from_the_future = hello;
-  from_the_future.body[0] = 99;
   const auto endpoints = listeners_since(earlier);
   REQUIRE(endpoints.size() == 2);
   for (const detail::Endpoint& endpoint : endpoints) {
-    const auto answer_to = [&](const std::vector<Message>& messages) {
-      Stranger stranger(endpoint);
-      stranger.send(frames(messages));
-      return stranger.read_to_end();
-    };
-    CHECK_THAT(answer_to({hello, call}), ContainsSubstring("different jobs"));
-    CHECK_THAT(answer_to({from_the_future, call}), ContainsSubstring("version 99"));
-    CHECK_THAT(answer_to({call}), ContainsSubstring("did not open with a handshake"));
+    CHECK_THAT(Stranger(endpoint).try_handshake(other_job, 1), ContainsSubstring("different jobs"));
+    CHECK_THAT(answer_to_version(endpoint, 99), ContainsSubstring("version 99"));
+    Stranger hasty(endpoint);
+    std::string frame;
+    detail::append_frame(frame, call);
+    hasty.send(frame);
+    hasty.finish_sending();
+    hasty.read_to_end();
   }
   workers[0].rpc_sync<&count_call>("worker1");
   workers.finish();
@@ -196,10 +208,8 @@ TEST_CASE("Connections that have not said hello are capped, and a peer still get
   constexpr int kStrangers = 100;
   const bool dynamic = GENERATE(false, true);
   const auto earlier = own_listeners();
-  const ScratchFile file;
   LocalCluster workers(2, [&](Setup& worker) {
     serve(worker);
-    worker.options.init_method = file.init_method();
     worker.options.limits.max_unauthenticated_connections = kCap;
     if (dynamic) {
       make_dynamic(worker);
@@ -220,7 +230,7 @@ TEST_CASE("Connections that have not said hello are capped, and a peer still get
     CHECK(crowd.front().is_dropped());
     CHECK_FALSE(crowd.back().is_dropped());
   }
-  CHECK(crowds.size() == 2);
+  CHECK(crowds.size() == (dynamic ? 3 : 2));  // A dynamic group's store is one.
   CHECK(serves(workers[0], "worker1"));
   CHECK(serves(workers[1], "worker0"));
 }

@@ -13,6 +13,8 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include <tensorcall/base/log.h>
+#include <tensorcall/monitor/status.h>
+#include <tensorcall/wire/pack.h>
 
 #include "security/workers.h"
 #include "support/expect.h"
@@ -38,8 +40,8 @@ bool enter_own_network() {
   return ::ioctl(socket.get(), SIOCSIFFLAGS, &request) == 0;
 }
 
-void run_in_own_network(Process::Main main, const std::string& group) {
-  const int code = Process(main, {group}).wait();
+void run_in_own_network(Process::Main main, const Process::Arguments& arguments) {
+  const int code = Process(main, arguments).wait();
   if (code == kNoNamespace) {
     SKIP("a network namespace cannot be made here");
   }
@@ -87,16 +89,33 @@ int watch_the_wire(const Process::Arguments& arguments) {
   if (!enter_own_network()) {
     return kNoNamespace;
   }
+  const bool encrypts = arguments[1] == "encrypted";
   std::optional<std::string> packets;
   for (int attempt = 0; attempt < 10 && !packets; ++attempt) {
     packets = packets_during([&] {
-      LocalCluster workers(2, [&](Setup& worker) { set_up(worker, arguments[0]); });
+      std::string place;
+      LocalCluster workers(2, [&](Setup& worker) {
+        set_up(worker, arguments[0]);
+        worker.options.encrypt = encrypts;
+        place = worker.options.init_method;
+      });
       expect(serves(workers[0], "worker1", kNote), "the call failed");
+      expect(query_status({.init_method = place, .token = kToken}).at(0).workers.size() == 2,
+             "the status is wrong");
     });
   }
   expect(packets.has_value(), "each capture lost packets");
-  expect(packets->find("worker1") != std::string::npos, "the store's records were not seen");
-  expect(packets->find(kNote) != std::string::npos, "the call was not seen");
+  // The large tensor that `serves` sends has these two numbers in a row.
+  const std::string numbers = detail::pack(std::pair<int64_t, int64_t>(12'345, 12'346));
+  const auto shows = [&](const std::string& text) {
+    return packets->find(text) != std::string::npos;
+  };
+  expect(shows("tensorcall status"), "the status was not seen to be asked for");
+  // The members of a dynamic group introduce themselves over their links.
+  expect(!shows("worker1") || (!encrypts && arguments[0] == "dynamic"),
+         "the store's records or the status could be read");
+  expect(shows(kNote) != encrypts, "whether the call could be read is wrong");
+  expect(shows(numbers) != encrypts, "whether the tensor could be read is wrong");
   expect(packets->find(kToken) == std::string::npos, "the token crossed the wire");
   return 0;
 }
@@ -125,14 +144,17 @@ int start_beyond_loopback(const Process::Arguments& arguments) {
 
 }  // namespace
 
-TEST_CASE("A capture of all of a job's packets shows its calls, and not its token",
-          "[authentication]") {
-  run_in_own_network(watch_the_wire, ANY_GROUP);
+TEST_CASE(
+    "A capture of all of a job's packets shows its calls only with encryption off, and never its "
+    "token",
+    "[authentication]") {
+  const std::string group = ANY_GROUP;
+  run_in_own_network(watch_the_wire, {group, GENERATE("encrypted", "plain")});
 }
 
 TEST_CASE("A store beyond loopback needs a token, and the error says how to give one",
           "[authentication]") {
-  run_in_own_network(start_beyond_loopback, ANY_GROUP);
+  run_in_own_network(start_beyond_loopback, {ANY_GROUP});
 }
 
 TEST_CASE("No token is in a store file, a refusal or the log", "[authentication]") {

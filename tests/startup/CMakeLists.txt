@@ -1,6 +1,6 @@
 tensorcall_add_test(startup_tests
   SOURCES fork_test.cpp limits_test.cpp locale_test.cpp rendezvous_test.cpp sandbox_test.cpp
-    settings_test.cpp
+    scale_test.cpp settings_test.cpp
   LIBRARIES tensorcall_test_support OWN_MAIN NO_TORCH)
 if(TARGET tensorcall_mpi AND MPIEXEC_EXECUTABLE)
   add_dependencies(startup_tests tensorcall_mpi)

@@ -47,7 +47,7 @@ int exchange_in_a_sandbox(const Process::Arguments& /*arguments*/) {
     worker.options.backend = Backend::TensorPipe;
     worker.options.same_host_shortcuts = true;
   });
-  // Without the sandbox the first would be read in place, and the second would go in halves.
+  // Without the sandbox the first would be read in place, and the second would be copied in halves.
   for (const int64_t size : {100'000, 1'000'000, 100'000}) {
     const at::Tensor x = at::arange(size);
     expect(workers[0].rpc_sync<&pass_back>(1, x).equal(x), "the tensor changed");

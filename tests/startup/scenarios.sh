@@ -60,10 +60,9 @@ obeys_a_port_range() {
   # Every socket that was accepted, the pipes' among them, is still there or in TIME-WAIT.
   expect 0 "$hosts" 2 sh -c '"$0" && ss -Htan | sed "s/^/socket /"' "$PROBE"
   shows 2 'used tensorpipe at 192\.0\.2\.[12]:30000$'
-  shows some '^socket .*:30001 *'
-  shows "$(grep -c '^socket ' "$scratch/output")" '^socket .*:(3000[0-3]|29500)( |$)'
-  # Four links and one port for all the pipes, which must take turns at it.
-  TENSORCALL_PORT_RANGE=30000-30004 expect 0 "$hosts" 1 "$run" --nproc-per-node 4 "$PROBE"
+  shows some '^socket .*:30000 *'
+  shows "$(grep -c '^socket ' "$scratch/output")" '^socket .*:(30000|29500)( |$)'
+  TENSORCALL_SAME_HOST_SHORTCUTS=0 expect 0 "$hosts" 1 "$run" --nproc-per-node 4 "$PROBE"
   TENSORCALL_PORT_RANGE=30000-30000 expect 1 "$hosts" 1 "$run" --nproc-per-node 2 "$PROBE"
   # The other rank repeats it, unless the launcher has stopped that first.
   shows $((1 + $(grep -c 'could not start: every port' "$scratch/output" || true))) \

@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 
 #include <tensorcall/base/socket.h>
+#include <tensorcall/transport/connection/connection.h>
 
 #include "support/patience.h"
 
@@ -27,16 +28,40 @@ class Stranger {
     }
   }
 
+  void finish_sending() const { ::shutdown(socket_.get(), SHUT_WR); }
+
+  /// The result is empty once the other end has hung up.
+  std::string read_some() {
+    std::array<char, 1024> buffer{};
+    await(POLLIN);
+    const ssize_t size = ::recv(socket_.get(), buffer.data(), buffer.size(), 0);
+    return {buffer.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))};
+  }
+
   /// All that the other end says before it hangs up.
   std::string read_to_end() {
     std::string text;
-    std::array<char, 1024> buffer{};
-    for (ssize_t size = 1; size > 0;) {
-      await(POLLIN);
-      size = ::recv(socket_.get(), buffer.data(), buffer.size(), 0);
-      text.append(buffer.data(), std::max<ssize_t>(size, 0));
+    for (std::string more = read_some(); !more.empty(); more = read_some()) {
+      text += more;
     }
     return text;
+  }
+
+  /// Shakes hands as a worker would. Returns why it was turned away, or nothing if it was not.
+  std::string try_handshake(const detail::Credentials& credentials, detail::Rank peer) && {
+    detail::Connection connection(std::move(socket_));
+    detail::Handshake handshake(credentials, detail::Handshake::AsDialer{peer});
+    try {
+      while (!connection.shake_hands(handshake)) {
+        if (!detail::wait_for_socket(connection.socket(), false,
+                                     detail::Clock::now() + kPatience)) {
+          throw std::runtime_error("a stranger was kept waiting");
+        }
+      }
+      return "";
+    } catch (const ProtocolError& error) {
+      return error.what();
+    }
   }
 
   bool is_dropped() const {

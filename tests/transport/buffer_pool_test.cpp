@@ -4,6 +4,8 @@
 
 #include <tensorcall/transport/bulk/buffer_pool.h>
 
+#include "support/patience.h"
+
 namespace tensorcall::detail {
 
 constexpr size_t kMebibyte = size_t{1} << 20U;
@@ -26,6 +28,19 @@ TEST_CASE("the pool keeps no more than its bound") {
                             pool->allocate(8 * kMebibyte)};
   }
   CHECK(pool->idle_bytes() == 3 * kMebibyte);
+}
+
+TEST_CASE("idle buffers make way for a large one, and go back to the system within seconds") {
+  const auto pool = std::make_shared<BufferPool>(512 * kMebibyte);
+  for (const size_t size : {96, 128, 160}) {
+    pool->allocate(size * kMebibyte);
+  }
+  pool->free_stale();
+  CHECK(pool->idle_bytes() == 160 * kMebibyte);
+  CHECK(test::eventually([&] {
+    pool->free_stale();
+    return pool->idle_bytes() == 0;
+  }));
 }
 
 TEST_CASE("a buffer outlives its pool") {

@@ -1,15 +1,16 @@
 #include <array>
 #include <atomic>
 #include <random>
-#include <sys/socket.h>
 #include <thread>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
+#include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/link.h>
 
 #include "support/patience.h"
+#include "transport/connections.h"
 #include "transport/messages.h"
 
 namespace tensorcall::detail {
@@ -18,23 +19,10 @@ namespace {
 using test::are_equal;
 using test::numbered_message;
 
-/// The buffers are so small that a frame of more than a few KiB takes several writes.
-std::array<Descriptor, 2> small_socket_pair() {
-  std::array<int, 2> ends{};
-  check_call(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()),
-             "socketpair");
-  const int bytes = 4096;
-  for (const int end : ends) {
-    check_call(::setsockopt(end, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes), "setsockopt");
-  }
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
-}
-
 /// One side of a link. Its loop runs only while the test polls it, until `start_thread`.
 struct LinkEnd final : Link::Owner {
-  LinkEnd(Rank rank, std::optional<Rank> peer, const std::string& token)
-      : credentials{"job", rank, 2, Signer(token)}, link(*this, poller, credentials, peer) {
-    poller.count_busy_sockets(1);  // Otherwise `poll` would leave the handshake to the thread.
+  explicit LinkEnd(Rank rank) : link(*this, poller, rank, 1 - rank) {
+    poller.count_busy_sockets(1);  // Otherwise `poll` would leave the opening to the thread.
     poller.begin_polling();
   }
   ~LinkEnd() override { poller.stop(); }
@@ -50,27 +38,30 @@ struct LinkEnd final : Link::Owner {
     received.push_back(std::move(message));
     ++count;
   }
-  void on_link_failed(Link& /*link*/, const std::string& cause) override {
+  void on_link_broken(Rank /*peer*/, uint64_t /*generation*/) override { is_broken = true; }
+  void on_link_failed(Rank /*peer*/, const std::string& cause) override {
     failure = cause;
     link.close();
   }
   void on_ring_failed(Rank /*peer*/) override { failure = "the ring could not be opened"; }
 
-  const Credentials credentials;
   Poller poller;
   Link link;
   bool is_open = false;
+  bool is_broken = false;
   std::vector<Message> received;
   std::atomic<size_t> count = 0;
   std::string failure;
 };
 
 struct LinkPair {
-  explicit LinkPair(LinkKind kind, const std::string& acceptors_token = "token")
-      : acceptor(1, std::nullopt, acceptors_token) {
-    auto [one, other] = small_socket_pair();
-    dialer.link.start(std::move(one), /*wants_ring=*/true);
-    acceptor.link.start(std::move(other), /*wants_ring=*/kind == LinkKind::Ring);
+  explicit LinkPair(LinkKind link_kind) : kind(link_kind) { connect(); }
+
+  /// Whatever is under way on an earlier connection is lost.
+  void connect() {
+    const auto ends = test::connect_pair(/*nearby=*/kind == LinkKind::Ring);
+    dialer.link.attach(ends[0]);
+    acceptor.link.attach(ends[1]);
   }
 
   template <class Condition>
@@ -98,13 +89,14 @@ struct LinkPair {
     return sent;
   }
 
-  LinkEnd dialer{0, 1, "token"};
-  LinkEnd acceptor;
+  const LinkKind kind;
+  LinkEnd dialer{0};
+  LinkEnd acceptor{1};
 };
 
 }  // namespace
 
-TEST_CASE("a link keeps the order of messages sent before, while and after it opens", "[link]") {
+TEST_CASE("a link keeps the order of messages as it opens, and across new connections", "[link]") {
   const LinkKind kind = GENERATE(LinkKind::Socket, LinkKind::Ring);
   const uint64_t seed = GENERATE(1, 2, 3, 4, 5);
   CAPTURE(to_string(kind), seed);
@@ -117,6 +109,9 @@ TEST_CASE("a link keeps the order of messages sent before, while and after it op
     const size_t size = random() % (random() % 20 == 0 ? kMaxFrameBodyBytes : 100);
     ends[side]->link.send(sent[side].emplace_back(numbered_message(id, size)));
     ends[random() % 2]->poller.poll();
+    if (seed > 2 && random() % 8 == 0) {
+      pair.connect();
+    }
   }
   REQUIRE(pair.poll_until([&] { return pair.dialer.count + pair.acceptor.count == 200; }));
   CHECK(are_equal(pair.acceptor.received, sent[0]));
@@ -142,7 +137,7 @@ TEST_CASE("a full link queues what is sent, and sleeping loops wake each other t
   CHECK(are_equal(pair.acceptor.received, sent));
 }
 
-TEST_CASE("a link that closes in mid-frame delivers the whole frames, and then fails",
+TEST_CASE("a link that closes in mid-frame delivers the whole frames, and then breaks",
           "[link][peer_loss]") {
   const LinkKind kind = GENERATE(LinkKind::Socket, LinkKind::Ring);
   CAPTURE(to_string(kind));
@@ -152,8 +147,8 @@ TEST_CASE("a link that closes in mid-frame delivers the whole frames, and then f
   pair.dialer.link.send(whole);
   pair.send_largest_frames(1);
   pair.dialer.link.close();
-  REQUIRE(pair.poll_until([&] { return !pair.acceptor.failure.empty(); }));
-  CHECK(pair.acceptor.failure == "it closed the connection");
+  REQUIRE(pair.poll_until([&] { return pair.acceptor.is_broken; }));
+  pair.acceptor.link.drain();
   CHECK(are_equal(pair.acceptor.received, {whole}));
   CHECK(pair.dialer.failure.empty());
 }
@@ -186,53 +181,15 @@ TEST_CASE("the frames of threads that share a link stay whole, and in each threa
   CHECK(std::ranges::equal(received, sent, are_equal));
 }
 
-TEST_CASE("a link with the wrong token fails, and delivers nothing that waited for it",
-          "[link][authentication]") {
-  LinkPair pair(LinkKind::Socket, "another token");
-  pair.dialer.link.send(numbered_message(1, 10));
-  pair.acceptor.link.send(numbered_message(2, 10));
-  REQUIRE(pair.poll_until([&] { return !pair.acceptor.failure.empty(); }));
-  CHECK(pair.dialer.failure == "the two workers have different tokens");
-  CHECK(pair.acceptor.failure == "it closed the connection");
-  CHECK(pair.dialer.count + pair.acceptor.count == 0);
-}
-
-TEST_CASE("a link's writer watches a full socket, and resumes at the byte where it stopped",
-          "[link]") {
-  const std::array<Descriptor, 2> sockets = small_socket_pair();
-  bool watches = false;
-  LinkWriter writer(sockets[0], [&](bool wanted) { watches = wanted; });
-  Bytes expected;
-  Bytes stream;
-  const auto read_some = [&] {
-    std::array<char, 1000> room{};
-    const ssize_t size = ::recv(sockets[1].get(), room.data(), room.size(), 0);
-    stream.append(room.data(), std::max<ssize_t>(size, 0));
-    return size > 0;
-  };
-  for (uint64_t id = 1; id <= 3; ++id) {
-    writer.send(numbered_message(id, 50'000));
-    append_frame(expected, numbered_message(id, 50'000));
-  }
-  REQUIRE_FALSE(read_some());
-  writer.open(nullptr);
-  CHECK(watches);
-
-  SECTION("until all is written") {
-    while (read_some()) {
-      writer.on_room();
-    }
-    CHECK((stream == expected));
-    CHECK_FALSE(watches);
-  }
-  SECTION("unless it has been closed") {
-    writer.close();
-    while (read_some()) {
-      writer.on_room();
-    }
-    CHECK(expected.starts_with(stream));
-    CHECK(stream.size() < 50'000);
-  }
+TEST_CASE("a link fails if its peer resumes from where nothing was sent", "[link][bad_messages]") {
+  LinkPair pair(LinkKind::Socket);
+  pair.open();
+  const auto ends = test::connect_pair(/*nearby=*/false);
+  Bytes frame;
+  append_frame(frame, {make_header(ServiceId::Transport, ControlKind::Resume, 1'000'000)});
+  ends[1]->write(frame);
+  pair.dialer.link.attach(ends[0]);
+  CHECK(pair.dialer.failure == "bad message: it resumes from where nothing was sent");
 }
 
 }  // namespace tensorcall::detail

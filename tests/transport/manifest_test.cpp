@@ -23,7 +23,8 @@ TEST_CASE("a manifest that lies about where its blobs go is refused", "[bad_mess
   CHECK_THROWS_AS(room_for({0}, {staged}), ProtocolError);
   CHECK_THROWS_AS(room_for({4, 4}, {staged}), ProtocolError);
   CHECK_THROWS_AS(room_for({4, 4, 4}, {staged, staged, staged}), ProtocolError);
-  CHECK_THROWS_AS(room_for({2 << 20}, {staged}), ProtocolError);
+  CHECK(room_for({2 << 20}, {staged}).refusal == Refusal::OverLimit);
+  CHECK_THROWS_AS(room_for({UINT64_MAX}, {staged}), ProtocolError);
   CHECK_THROWS_AS(room_for({4}, {BlobPlace{0xffff, false}}), ProtocolError);
   // Only a pipe with channels for the device may write into its memory.
   CHECK_THROWS_AS(room_for({4}, {BlobPlace{gpu, true}}), ProtocolError);

@@ -3,6 +3,7 @@
 #include <future>
 
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 
 #include <tensorcall/transport/bulk/buffer_pool.h>
 #include <tensorcall/transport/process_group/process_group_transport.h>
@@ -50,7 +51,7 @@ struct GlooPair {
 TEST_CASE("a process group delivers messages of all sizes in order, and then their sender's stop",
           "[process_group]") {
   const auto buffers = std::make_shared<BufferPool>(0);
-  GlooPair pair({.buffers = buffers});
+  GlooPair pair({.same_host_shortcuts = GENERATE(true, false), .buffers = buffers});
   // The many small ones need several batches, and a body over 64 KiB travels apart from its batch.
   std::vector<Message> sent;
   for (uint64_t id = 0; id < 300; ++id) {

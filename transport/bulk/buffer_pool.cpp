@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <malloc.h>
 #include <new>
 #include <sys/mman.h>
 #include <vector>
@@ -15,6 +16,12 @@ namespace tensorcall::detail {
 namespace {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20U;
+constexpr std::align_val_t kBufferAlignment{64};
+constexpr std::chrono::seconds kLongestIdleTime{3};
+// A new buffer of this size takes the place of idle ones, so that growing calls do not pile them
+// up.
+constexpr size_t kLeastBytesToReplace = size_t{32} << 20U;
+constexpr size_t kLeastBytesToTrim = size_t{16} << 20U;
 
 /// Rounds up by at most an eighth, so that tensors of similar sizes reuse each other's buffers.
 size_t capacity_for(size_t size) {
@@ -22,8 +29,24 @@ size_t capacity_for(size_t size) {
   return (size + step - 1) / step * step;
 }
 
-std::align_val_t alignment_for(size_t capacity) {
-  return std::align_val_t{capacity >= kHugePageBytes ? kHugePageBytes : 64};
+/// Large buffers bypass malloc, which may keep what is freed.
+void* allocate_buffer(size_t capacity) {
+  if (capacity < kHugePageBytes) {
+    return ::operator new(capacity, kBufferAlignment);
+  }
+  void* const mapped = ::mmap(nullptr, capacity + kHugePageBytes, PROT_READ | PROT_WRITE,
+                              MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) {
+    throw std::bad_alloc();
+  }
+  const size_t before = -reinterpret_cast<uintptr_t>(mapped) % kHugePageBytes;
+  char* const data = static_cast<char*>(mapped) + before;
+  if (before != 0) {
+    ::munmap(mapped, before);
+  }
+  ::munmap(data + capacity, kHugePageBytes - before);
+  ::madvise(data, capacity, MADV_HUGEPAGE);  // Only a hint, so a refusal is fine.
+  return data;
 }
 
 }  // namespace
@@ -33,10 +56,15 @@ struct BufferPool::Buffer {
   size_t capacity;
   std::weak_ptr<BufferPool> pool;
   uint64_t depth = fork_depth();
+  Clock::time_point idle_since = {};
 };
 
 void BufferPool::Free::operator()(Buffer* buffer) const {
-  ::operator delete(buffer->data, alignment_for(buffer->capacity));
+  if (buffer->capacity < kHugePageBytes) {
+    ::operator delete(buffer->data, kBufferAlignment);
+  } else if (buffer->data != nullptr) {
+    ::munmap(buffer->data, buffer->capacity);
+  }
   delete buffer;
 }
 
@@ -44,17 +72,57 @@ Blob BufferPool::allocate(size_t size) {
   const size_t capacity = capacity_for(size);
   BufferPtr buffer = take_idle(capacity);
   if (!buffer) {
-    buffer.reset(new Buffer{nullptr, capacity, weak_from_this()});
-    buffer->data = ::operator new(capacity, alignment_for(capacity));
-    if (capacity >= kHugePageBytes) {
-      ::madvise(buffer->data, capacity, MADV_HUGEPAGE);  // Only a hint, so a refusal is fine.
+    if (size_t freed = 0; capacity >= kLeastBytesToReplace) {
+      free_oldest([&](const Buffer& idle) {
+        return std::exchange(freed, freed + idle.capacity) < capacity;
+      });
     }
+    buffer.reset(new Buffer{nullptr, capacity, weak_from_this()});
+    allocate_with([&] { buffer->data = allocate_buffer(capacity); });
   }
   void* data = buffer->data;
   c10::DataPtr pointer(data, buffer.release(), &give_back, c10::kCPU);
   return {c10::Storage(c10::Storage::use_byte_size_t(), size, std::move(pointer),
                        c10::GetCPUAllocator(), /*resizable=*/true),
           0, size};
+}
+
+void BufferPool::allocate_with(c10::function_ref<void()> step) {
+  try {
+    step();
+  } catch (const std::bad_alloc&) {
+    free_idle();
+    step();
+  }
+}
+
+void BufferPool::free_idle() {
+  free_oldest([](const Buffer&) { return true; });
+}
+
+void BufferPool::free_stale() {
+  const Clock::time_point stale = Clock::now() - kLongestIdleTime;
+  bool had_stale = false;
+  free_oldest([&](const Buffer& idle) {
+    had_stale |= idle.idle_since <= stale;
+    return idle.idle_since <= stale;
+  });
+  // Trimming walks the whole heap, so it waits for the end of a burst.
+  if (had_stale && idle_bytes() == 0 && untrimmed_bytes_.exchange(0) >= kLeastBytesToTrim) {
+#ifdef __GLIBC__
+    ::malloc_trim(0);
+#endif
+  }
+}
+
+void BufferPool::free_oldest(c10::function_ref<bool(const Buffer&)> is_due) {
+  std::vector<BufferPtr> due;  // They are freed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  for (; !idle_.empty() && is_due(*idle_.front()); idle_.pop_front()) {
+    idle_bytes_ -= idle_.front()->capacity;
+    untrimmed_bytes_ += idle_.front()->capacity;
+    due.push_back(std::move(idle_.front()));
+  }
 }
 
 void BufferPool::snapshot(Message& message) {
@@ -95,14 +163,13 @@ void BufferPool::give_back(void* context) {
   if (!pool || buffer->capacity > pool->max_idle_bytes_) {
     return;
   }
-  std::vector<BufferPtr> evicted;  // Freed after the lock is released.
-  const std::scoped_lock lock(pool->mutex_);
+  buffer->idle_since = Clock::now();
+  std::unique_lock lock(pool->mutex_);
   pool->idle_bytes_ += buffer->capacity;
   pool->idle_.push_back(std::move(buffer));
-  while (pool->idle_bytes_ > pool->max_idle_bytes_) {
-    pool->idle_bytes_ -= pool->idle_.front()->capacity;
-    evicted.push_back(std::move(pool->idle_.front()));
-    pool->idle_.pop_front();
+  if (pool->idle_bytes_ > pool->max_idle_bytes_) {
+    lock.unlock();
+    pool->free_oldest([&](const Buffer&) { return pool->idle_bytes_ > pool->max_idle_bytes_; });
   }
 }
 

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <deque>
 #include <memory>
 #include <mutex>
 
+#include <c10/util/FunctionRef.h>
+
+#include <tensorcall/base/time.h>
 #include <tensorcall/wire/message.h>
 
 namespace tensorcall::detail {
@@ -19,7 +23,13 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   /// Keeps at most `max_idle_bytes` that no tensor uses.
   explicit BufferPool(size_t max_idle_bytes) : max_idle_bytes_(max_idle_bytes) {}
 
+  /// Throws std::bad_alloc only once it has given up its idle buffers.
   Blob allocate(size_t size);
+  /// Runs a step that allocates elsewhere, and if there is no memory, again without idle buffers.
+  void allocate_with(c10::function_ref<void()> step);
+  void free_idle();
+  /// Gives the buffers that have been idle for some seconds back to the system.
+  void free_stale();
 
   /// Replaces each blob whose memory anything else could still change by a copy.
   void snapshot(Message& message);
@@ -34,12 +44,16 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   using BufferPtr = std::unique_ptr<Buffer, Free>;
 
   BufferPtr take_idle(size_t capacity);
+  /// Frees idle buffers, the oldest first, for as long as `is_due` says so.
+  void free_oldest(c10::function_ref<bool(const Buffer&)> is_due);
   static void give_back(void* context);
 
   const size_t max_idle_bytes_;
   mutable std::mutex mutex_;
   std::deque<BufferPtr> idle_;  // Oldest first.
   size_t idle_bytes_ = 0;
+  /// The bytes that have gone back to malloc since it was last asked to give up its own.
+  std::atomic<size_t> untrimmed_bytes_ = 0;
 };
 
 }  // namespace tensorcall::detail

@@ -1,68 +1,102 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 #include <tensorcall/transport/peer_table.h>
 #include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {
 
-/// Lets a peer find out whether it can read this process's memory, and finds there what it expects.
-struct MemoryProbe {
-  int32_t process = 0;
-  uint64_t address = 0;
-  std::string expected;
-
-  bool succeeds() const;
-};
-
-/// Call this after wiping the marker that a probe points to. A peer that sees any later change to
-/// this process's memory then sees the wipe too.
-void publish_wipe();
-
-/// Refuses tensors that were copied out of a sender that has wiped its marker meanwhile.
-[[noreturn]] void throw_sender_gone();
-
-/// Moves tensors of middling size between two processes that can read each other's memory.
+/// Moves large messages between two processes on one host, with one copy.
 ///
-/// TensorPipe makes the same one copy, but wakes four threads for it, which takes longer than
-/// copying a megabyte. So the link carries an offer, which says where the tensors lie. The thread
-/// that receives it copies them, and says so. Few bytes may be on offer at a time, since small
-/// calls wait behind that copying.
+///     sender                                  receiver
+///     ReadOffer(where the tensors lie)  ->    copies them out of the sender
+///                                       <-    ReadDone, or ReadRefused if the system forbids that
+///
+/// A sender that gives its peer up may free what the peer is still copying. So it first wipes a
+/// marker, which the peer reads after the tensors, and a copy whose marker is gone is thrown away.
+///
+/// Waking a thread takes longer than copying a megabyte, so the thread that receives an offer
+/// copies the first few itself. Small calls wait behind that, so all else is left to two threads of
+/// this class, which share a large message because one core cannot fill the memory bus.
+///
+/// TensorPipe's channel for the same copy is not used, since it lets all processes of the user
+/// trace this one, where Yama would forbid that.
 ///
 /// Any thread may `offer`. All else happens on the poller's loop.
 class DirectReads {
  public:
-  explicit DirectReads(const TransportConfig& config) : config_(config) {}
+  struct Outcome {
+    /// This is empty if the sender's memory could not be read.
+    std::optional<Message> message;
+    TensorChannel channel;
+  };
+  using Done = std::function<void(Outcome)>;
 
-  /// Enables offers to a peer that has shown that it can read this process's memory.
+  /// `post` runs a task on the poller's loop.
+  DirectReads(const TransportConfig& config, std::function<void(std::function<void()>)> post)
+      : config_(config), post_(std::move(post)) {}
+  DirectReads(const DirectReads&) = delete;
+  DirectReads& operator=(const DirectReads&) = delete;
+  ~DirectReads() { close(); }
+
+  /// Starts making offers to a peer on this host.
   void allow(Rank rank);
-  bool is_allowed(Rank rank) { return peers_[rank].marker != 0; }
-  /// Takes the message and returns the offer to send in its place, or else leaves it alone.
-  std::optional<Message> offer(Rank to, Message& message);
-  /// Copies the message that an offer describes. Throws if its sender is gone or has withdrawn it.
-  Message read(Bytes offer) const;
-  void on_done(Rank from, uint64_t serial);
+  /// Stops that, and returns whether it had been allowed. The offers that are out stay valid.
+  bool forbid(Rank rank);
+  /// Takes the message and returns the offer to send in its place, or else leaves it alone. The
+  /// offer has the message's lane, and `serial` for its id.
+  std::optional<Message> offer(Rank to, uint64_t serial, Message& message);
+  /// Ends an offer that the peer has answered, and returns its message and the way it was to go.
+  Outcome take_back(Rank from, uint64_t serial);
+
+  /// Copies the message that an offer describes. `done` is called on the loop, perhaps at once.
+  void read(Rank from, Bytes offer, Done done);
+
   /// Withdraws the offers to a peer, for good.
   void drop(Rank rank);
   void close();
 
  private:
+  struct Copy;
   struct Peer {
     /// The peer reads this after the tensors. Zero says that they may have been freed meanwhile.
     std::atomic<uint64_t> marker = 0;
+    /// Whether this worker has found the peer's marker where the peer says it is.
+    std::atomic<bool> has_been_read = false;
 
     std::mutex mutex;  // Guards the rest, and changes to the marker.
-    uint64_t serial = 0;
-    uint64_t bytes = 0;
-    std::map<uint64_t, Message> offered;
+    bool is_allowed = false;
+    /// The bytes on offer that the peer's receiving thread is to copy.
+    uint64_t direct_bytes = 0;
+    std::map<uint64_t, Outcome> offered;
   };
 
+  /// Returns whether there is a thread to run a job.
+  bool start_threads();
+  void copy_in_background(const std::shared_ptr<Copy>& copy);
+  void queue(std::function<void()> job, bool is_urgent);
+  void run_jobs();
+
   const TransportConfig& config_;
+  const std::function<void(std::function<void()>)> post_;
   PeerTable<Peer> peers_;
+  std::vector<std::thread> threads_;
+
+  std::mutex jobs_mutex_;  // Guards the rest.
+  std::condition_variable jobs_changed_;
+  std::deque<std::function<void()>> jobs_;
+  bool is_closed_ = false;
 };
+
+/// Whether Yama keeps a process from reading others of its user, as Ubuntu has it by default.
+bool host_restricts_tracing();
 
 }  // namespace tensorcall::detail

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include <tensorcall/transport/bulk/buffer_pool.h>
@@ -36,13 +35,22 @@ Manifest take_manifest(Message& message);
 std::vector<c10::Device> devices_of(const Manifest& manifest);
 
 /// Allocates the message for its bulk to be read into, on the current streams of `devices`. Throws
-/// a ProtocolError if it is over `max_bytes` or needs another device. A blob for which its device
-/// has no memory left gets an empty storage, and reading it fails that one call.
+/// a ProtocolError if the manifest is unsound or needs another device.
+///
+/// A message that is over `max_bytes`, or for which there is no memory, is marked as refused and
+/// gets room for little of its bulk. A blob for which its device has no memory left gets an empty
+/// storage. Reading either fails that one call.
 Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes,
                   c10::ArrayRef<c10::Device> devices = {});
 
+struct BulkPiece {
+  /// This is null where a refused message has no room, and the bytes are to be thrown away.
+  char* data;
+  size_t size;
+};
+
 /// Returns a large body and the host's blobs in pieces. By default their lengths fit the 32 bits
 /// that some backends have.
-std::vector<std::span<char>> bulk_of(Message& message, size_t piece_bytes = size_t{1} << 30U);
+std::vector<BulkPiece> bulk_of(Message& message, size_t piece_bytes = size_t{1} << 30U);
 
 }  // namespace tensorcall::detail

@@ -1,29 +1,49 @@
-#include <cerrno>
-#include <sys/socket.h>
-#include <system_error>
-
 #include <tensorcall/base/error.h>
 #include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/link.h>
 
 namespace tensorcall::detail {
+namespace {
 
-Link::Link(Owner& owner, Poller& poller, const Credentials& credentials, std::optional<Rank> peer)
+// An acknowledgment is due after the first of these. It waits for a message to go with, until the
+// second has gathered.
+constexpr uint64_t kBytesPerAcknowledgment = uint64_t{16} << 10U;
+constexpr uint64_t kBytesPerUrgentAcknowledgment = uint64_t{1} << 20U;
+
+}  // namespace
+
+Link::Link(Owner& owner, Poller& poller, Rank self, Rank peer)
     : owner_(owner),
       poller_(poller),
-      is_dialer_(peer.has_value()),
-      handshake_(credentials, peer),
-      writer_(socket_, [this](bool wanted) { poller_.watch_writes(socket_, *this, wanted); }) {}
+      peer_(peer),
+      offers_ring_(self < peer),
+      socket_writer_([this](const Descriptor& socket, bool wanted) {
+        poller_.watch_writes(socket, *this, wanted);
+      }) {}
 
-void Link::start(Descriptor socket, bool wants_ring) {
-  wants_ring_ = wants_ring;
-  socket_ = std::move(socket);
-  poller_.watch(socket_, *this);
-  if (is_dialer_) {
-    // Writing before the connection is made could swallow the reason that it failed.
-    writer_.wait_for_socket();
-    writer_.send_before_open(handshake_.hello());
+void Link::attach(std::shared_ptr<Connection> connection) {
+  detach();
+  connection_ = std::move(connection);
+  poller_.watch(connection_->socket(), *this);
+  socket_writer_.attach(*connection_, received_);
+  reported_ = received_;
+  if (state_ == State::New) {
+    state_ = State::Choosing;
+    if (offers_ring_) {
+      offer_ring();
+    }
   }
+  on_ready(true, false);  // The handshake may have read ahead.
+}
+
+void Link::detach() {
+  socket_writer_.detach();
+  if (connection_) {
+    poller_.forget(connection_->socket());
+    std::exchange(connection_, nullptr)->shut_down();
+  }
+  is_resumed_ = false;
+  socket_parser_ = {};  // The peer sends a frame that was cut off again.
 }
 
 void Link::close() {
@@ -31,25 +51,24 @@ void Link::close() {
     poller_.count_busy_sockets(-1);
   }
   watch_ring(false);
-  writer_.close();
-  if (socket_) {
-    poller_.forget(socket_);
-    // A sender may still be using the descriptor, so only the destructor gives up its number.
-    ::shutdown(socket_.get(), SHUT_RDWR);
-  }
+  detach();
 }
 
 void Link::on_ready(bool readable, bool writable) {
   try {
-    if (readable && state_ != State::Closed) {
-      receive_from_socket();
+    // No event announces the bytes that a connection has taken from its socket.
+    for (bool is_due = readable; is_due && connection_;) {
+      is_due = receive_from_socket() && connection_ && connection_->has_input();
     }
+  } catch (const ConnectionBroken&) {
+    const uint64_t generation = connection_->terms().generation;
+    detach();
+    owner_.on_link_broken(peer_, generation);
   } catch (const std::exception& error) {
-    drain();
-    owner_.on_link_failed(*this, error.what());
+    owner_.on_link_failed(peer_, error.what());
   }
-  if (writable || state_ == State::OnRing) {
-    writer_.on_room();
+  if (writable) {
+    socket_writer_.on_room();
   }
 }
 
@@ -59,7 +78,7 @@ int Link::poll_ring() try {
   receive_from_ring();
   return delivered_;
 } catch (const std::exception& error) {
-  owner_.on_link_failed(*this, error.what());
+  owner_.on_link_failed(peer_, error.what());
   return 0;
 }
 
@@ -82,103 +101,102 @@ void Link::watch_ring(bool wanted) {
 }
 
 void Link::drain() {
-  try {
-    while (state_ == State::OnRing ? receive_from_ring()
-                                   : state_ == State::OnSocket && receive_from_socket()) {
+  for (const auto receive : {&Link::receive_from_socket, &Link::receive_from_ring}) {
+    try {
+      while ((this->*receive)()) {
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its end was expected.
     }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its end was expected.
   }
 }
 
 bool Link::receive_from_socket() {
-  const std::span<char> space = parser_.space();
-  const ssize_t size = ::recv(socket_.get(), space.data(), space.size(), 0);
-  if (size < 0 && (errno == EAGAIN || errno == EINTR)) {
-    return false;
+  const size_t size = connection_ ? connection_->read(socket_parser_.space()) : 0;
+  socket_parser_.commit(size);
+  while (auto message = socket_parser_.next()) {
+    on_socket_frame(std::move(*message));
   }
-  if (size <= 0) {
-    throw PeerLostError(size == 0 ? "it closed the connection"
-                                  : std::generic_category().message(errno));
+  acknowledge();
+  return size != 0;
+}
+
+void Link::on_socket_frame(Message message) {
+  if (!std::exchange(is_resumed_, true)) {
+    if (!is_control(message, ControlKind::Resume)) {
+      Reader::fail("it comes before the link has resumed");
+    }
+    socket_writer_.resume(message.header.id);
+    return;
   }
-  if (state_ == State::OnRing) {
-    watch_ring(true);  // The bytes only say that the ring needs a look.
+  received_ += kFramePrefixBytes + message.body.size();
+  if (is_control(message, ControlKind::Acknowledgment)) {
+    socket_writer_.acknowledge(message.header.id);
+  } else if (state_ == State::Choosing) {
+    choose_carrier(std::move(message));
+  } else if (state_ == State::OnSocket) {
+    owner_.on_link_message(peer_, std::move(message));
   } else {
-    parser_.commit(static_cast<size_t>(size));
-    deliver_frames();
+    watch_ring(true);  // The frame only says that the ring needs a look.
+    writer_.on_room();
   }
-  return true;
+}
+
+void Link::acknowledge() {
+  if (received_ - reported_ < kBytesPerAcknowledgment) {
+    return;
+  }
+  const Message message{make_header(ServiceId::Transport, ControlKind::Acknowledgment, received_)};
+  const bool is_urgent = state_ == State::OnRing || received_ / kBytesPerUrgentAcknowledgment !=
+                                                        reported_ / kBytesPerUrgentAcknowledgment;
+  reported_ = received_;
+  is_urgent ? socket_writer_.send(message) : socket_writer_.send_later(message);
 }
 
 bool Link::receive_from_ring() {
-  if (!ring_->has_data()) {
+  if (state_ != State::OnRing || !ring_->has_data()) {
     return false;
   }
   ring_was_used_ = true;
-  parser_.commit(ring_->read_some(parser_.space()));
+  ring_parser_.commit(ring_->read_some(ring_parser_.space()));
   if (ring_->writer_needs_waking()) {
     writer_.wake_peer();
   }
-  deliver_frames();
+  while (state_ == State::OnRing) {
+    auto message = ring_parser_.next();
+    if (!message) {
+      break;
+    }
+    ++delivered_;
+    owner_.on_link_message(peer_, std::move(*message));
+  }
   return true;
 }
 
-void Link::deliver_frames() {
-  while (state_ != State::Closed) {
-    auto message = parser_.next(handshake_.done() ? kMaxFrameBodyBytes : Handshake::kMaxBodyBytes);
-    if (!message) {
-      return;
-    }
-    if (const auto from = peer(); state_ == State::Handshake || !from) {
-      continue_handshake(std::move(*message));
-    } else if (state_ == State::Choosing) {
-      choose_carrier(std::move(*message));
-    } else {
-      delivered_ += state_ == State::OnRing ? 1 : 0;
-      owner_.on_link_message(*from, std::move(*message));
-    }
-  }
-}
-
-void Link::continue_handshake(Message message) {
-  try {
-    if (const auto answer = handshake_.receive(std::move(message))) {
-      writer_.send_before_open(*answer);
-    }
-  } catch (const ProtocolError& error) {
-    if (!is_dialer_) {
-      writer_.send_before_open(Handshake::refusal(error.what()));
-    }
-    throw;
-  }
-  if (!handshake_.done()) {
-    return;
-  }
-  state_ = State::Choosing;
-  if (is_dialer_) {
-    ring_ = wants_ring_ ? Ring::create() : nullptr;
-    writer_.send_before_open(control_message(
-        ControlKind::RingOffer, ring_ ? std::optional(ring_->address()) : std::nullopt));
-    if (!ring_) {
-      open();
-    }
+void Link::offer_ring() {
+  ring_ = connection_->terms().is_nearby ? Ring::create() : nullptr;
+  socket_writer_.send(control_message(ControlKind::RingOffer,
+                                      ring_ ? std::optional(ring_->address()) : std::nullopt));
+  if (!ring_) {
+    open();
   }
 }
 
 void Link::choose_carrier(Message message) {
-  if (!is_control(message, is_dialer_ ? ControlKind::RingAnswer : ControlKind::RingOffer)) {
+  if (!is_control(message, offers_ring_ ? ControlKind::RingAnswer : ControlKind::RingOffer)) {
     Reader::fail("it comes before the link is open");
   }
-  if (is_dialer_) {
+  if (offers_ring_) {
     ring_->withdraw_address();
     if (!unpack<bool>(std::move(message.body))) {
       ring_.reset();
     }
   } else if (const auto address = unpack<std::optional<Ring::Address>>(std::move(message.body))) {
-    ring_ = wants_ring_ ? Ring::open(*address) : nullptr;
-    if (const auto from = peer(); wants_ring_ && !ring_ && from) {
-      owner_.on_ring_failed(*from);
+    const bool is_nearby = connection_->terms().is_nearby;
+    ring_ = is_nearby ? Ring::open(*address) : nullptr;
+    if (is_nearby && !ring_) {
+      owner_.on_ring_failed(peer_);
     }
-    writer_.send_before_open(control_message(ControlKind::RingAnswer, ring_ != nullptr));
+    socket_writer_.send(control_message(ControlKind::RingAnswer, ring_ != nullptr));
   }
   open();
 }
@@ -186,7 +204,6 @@ void Link::choose_carrier(Message message) {
 void Link::open() {
   if (ring_) {
     state_ = State::OnRing;
-    parser_ = {};  // Any further bytes on the socket were only wakeups.
     watch_ring(true);
   } else {
     state_ = State::OnSocket;

@@ -1,10 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
 
-#include <tensorcall/transport/link/handshake.h>
 #include <tensorcall/transport/link/link_writer.h>
 #include <tensorcall/transport/link/poller.h>
 #include <tensorcall/transport/path.h>
@@ -12,10 +10,11 @@
 
 namespace tensorcall::detail {
 
-/// A control link: one authenticated, framed connection.
+/// A control link: a stream of frames to and from one peer, which outlives the connections that
+/// carry it. On each new one both sides say how much they have, and the other goes on from there.
 ///
-/// After the handshake the dialer may offer a ring. If the acceptor can map it, frames go through
-/// that, and the socket only wakes the other side and shows its death.
+/// The lower rank may first offer a ring. If the other can map it, messages go through that, and
+/// the socket only wakes the other side and shows its death.
 ///
 /// Any thread may `send`. All else happens on the poller's loop.
 class Link final : private Poller::Watcher, private Poller::RingWatcher {
@@ -25,15 +24,17 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
     virtual ~Owner() = default;
     virtual void on_link_open(Link& link) = 0;
     virtual void on_link_message(Rank from, Message message) = 0;
-    virtual void on_link_failed(Link& link, const std::string& cause) = 0;
+    /// The connection of this generation has broken, and the link waits for another.
+    virtual void on_link_broken(Rank peer, uint64_t generation) = 0;
+    /// The peer has broken the protocol, so the link cannot go on.
+    virtual void on_link_failed(Rank peer, const std::string& cause) = 0;
     virtual void on_ring_failed(Rank peer) = 0;
   };
 
-  /// This side dials if a peer is given, and otherwise accepts.
-  Link(Owner& owner, Poller& poller, const Credentials& credentials, std::optional<Rank> peer);
+  Link(Owner& owner, Poller& poller, Rank self, Rank peer);
 
-  /// Begins the handshake on a socket that is connected or connecting.
-  void start(Descriptor socket, bool wants_ring);
+  /// Goes on over this connection, in place of any other.
+  void attach(std::shared_ptr<Connection> connection);
   /// Messages wait until the link is open. Returns whether the message took the ring.
   bool send(const Message& message) { return writer_.send(message); }
   /// Delivers what has already arrived, as a last act before the link is closed.
@@ -41,12 +42,12 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   void on_tick();
   void close();
 
-  std::optional<Rank> peer() const { return handshake_.peer(); }
+  Rank peer() const { return peer_; }
   /// The result holds only once the link is open.
   LinkKind kind() const { return ring_ ? LinkKind::Ring : LinkKind::Socket; }
 
  private:
-  enum class State : uint8_t { Handshake, Choosing, OnSocket, OnRing, Closed };
+  enum class State : uint8_t { New, Choosing, OnSocket, OnRing, Closed };
 
   void on_ready(bool readable, bool writable) override;
   int poll_ring() override;
@@ -55,25 +56,35 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   /// Both return whether any bytes had arrived.
   bool receive_from_socket();
   bool receive_from_ring();
-  void deliver_frames();
-  void continue_handshake(Message message);
+  void on_socket_frame(Message message);
+  void acknowledge();
+  void offer_ring();
   void choose_carrier(Message message);
   void open();
+  void detach();
   void watch_ring(bool wanted);
 
   Owner& owner_;
   Poller& poller_;
-  const bool is_dialer_;
-  bool wants_ring_ = false;
-  State state_ = State::Handshake;
-  Descriptor socket_;
+  const Rank peer_;
+  const bool offers_ring_;
+  State state_ = State::New;
+
+  std::shared_ptr<Connection> connection_;
+  bool is_resumed_ = false;
+  FrameParser socket_parser_;
+  /// The bytes of the whole frames that sockets have brought, and how many the peer has heard of.
+  uint64_t received_ = 0;
+  uint64_t reported_ = 0;
+
   std::unique_ptr<Ring> ring_;
+  FrameParser ring_parser_;
   bool ring_is_watched_ = false;
   bool ring_was_used_ = false;
   int delivered_ = 0;  // It counts the messages since the ring was last polled.
-  Handshake handshake_;
-  FrameParser parser_;
-  LinkWriter writer_;
+
+  SocketWriter socket_writer_;
+  LinkWriter writer_{socket_writer_};
 };
 
 }  // namespace tensorcall::detail

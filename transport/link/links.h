@@ -1,9 +1,10 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
 
+#include <tensorcall/transport/connection/port.h>
 #include <tensorcall/transport/heartbeat.h>
 #include <tensorcall/transport/link/link.h>
 #include <tensorcall/transport/peer_table.h>
@@ -12,26 +13,31 @@
 
 namespace tensorcall::detail {
 
-/// A worker's control links, made on first use, and the listener that takes its peers' own.
+/// A worker's control links, one for each peer that either side has had something to send to.
 ///
-/// Two workers that dial each other at once get two links. Each reads both and keeps sending on the
-/// one that it had first, which needs no tie-break and keeps its messages in order.
-///
-/// Any thread may `send`, and ask for a `kind`. All else happens on the poller's loop.
-class Links final : private Link::Owner, private Poller::Watcher {
+/// Any thread may `send`, `open`, and ask for a `kind`. All else happens on the poller's loop.
+class Links final : private Link::Owner {
  public:
-  /// `receiver` hears of every failed link, so possibly twice of one peer.
-  Links(Poller& poller, Transport::Receiver& receiver, const TransportConfig& config,
-        std::string own_name, Credentials credentials, Descriptor listener);
+  /// What a link's connection says that it is for.
+  static constexpr uint32_t kPurpose = 0;
 
-  /// `nearby` says whether the peer seems to be on this host, so that a ring is worth a try.
-  void add_peer(Rank peer, Contact contact, bool nearby);
+  /// `receiver` must `drop` a peer that it hears is lost.
+  Links(Poller& poller, Port& port, Transport::Receiver& receiver, const TransportConfig& config,
+        std::string own_name, Rank own_rank);
+
+  void add_peer(Rank peer, Contact contact) { routes_[peer].contact = std::move(contact); }
   /// Returns whether the message went through a ring.
   bool send(Rank to, const Message& message);
+  /// Makes the link if there is none, so that the peer's heartbeat is watched.
+  void open(Rank to) { link_to(to, /*dials=*/true); }
   LinkKind kind(Rank peer) const;
-  /// Delivers what has already arrived from a peer. Its last messages may be on any link.
+
+  void on_connection(std::shared_ptr<Connection> connection);
+  /// See `Port::Config`. The connection may have been for any purpose.
+  void on_dial_failed(Rank peer, const std::string& cause, bool is_final);
+  /// Delivers what has already arrived from a peer.
   void drain(Rank peer);
-  /// Closes the links to a peer, for good.
+  /// Closes the link to a peer, for good.
   void drop(Rank peer);
   /// The owner calls this at the interval of the heartbeats.
   void on_tick();
@@ -41,46 +47,38 @@ class Links final : private Link::Owner, private Poller::Watcher {
  private:
   struct Route {
     Contact contact;
-    bool nearby = false;
     Heartbeat heartbeat;
     std::atomic<LinkKind> kind = LinkKind::None;
+    /// Why the last attempt to connect has failed, unless one has worked since.
+    std::string trouble;
 
-    std::mutex mutex;  // Guards the rest. The loop, which alone sets `dropped`, reads it freely.
+    std::mutex mutex;  // Guards the rest.
     std::shared_ptr<Link> link;
     bool dropped = false;
   };
-  struct Entry {
-    std::shared_ptr<Link> link;
-    /// When a connection that has not said who it is gets dropped.
-    Deadline expiry = kNoDeadline;
-  };
 
-  std::shared_ptr<Link> make_link(std::optional<Rank> peer);
-  void dial(Rank peer, const std::shared_ptr<Link>& link);
-  void limit_unauthenticated();
-  void check_heartbeat(Rank peer, Route& route);
-  void report_loss(Rank peer, const std::string& cause);
-  void remove(Link& link);
-  template <class Predicate>
-  void remove_if(Predicate predicate);
+  /// Makes the link if there is none. Returns null for a peer that has been dropped.
+  std::shared_ptr<Link> link_to(Rank peer, bool dials);
+  std::shared_ptr<Link> existing_link(Rank peer);
+  std::string name_of_peer(Rank peer);
+  void check_heartbeat(Rank peer);
 
-  void on_ready(bool readable, bool writable) override;
   void on_link_open(Link& link) override;
   void on_link_message(Rank from, Message message) override;
-  void on_link_failed(Link& link, const std::string& cause) override;
+  void on_link_broken(Rank peer, uint64_t generation) override;
+  void on_link_failed(Rank peer, const std::string& cause) override;
   void on_ring_failed(Rank peer) override;
 
   Poller& poller_;
+  Port& port_;
   Transport::Receiver& receiver_;
   const TransportConfig& config_;
   const std::string own_name_;
-  const Credentials credentials_;
-  Descriptor listener_;
-  bool listener_paused_ = false;
+  const Rank own_rank_;
   bool reported_ring_failure_ = false;
-  size_t live_peers_ = 0;
   PeerTable<Route> routes_;
-  std::unordered_map<Link*, Entry> entries_;
+  /// Whoever depends on a peer in any way has a link to it, so only these are watched.
+  std::map<Rank, std::shared_ptr<Link>> watched_;
 };
 
 }  // namespace tensorcall::detail

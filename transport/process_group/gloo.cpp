@@ -8,6 +8,7 @@
 #include <tensorcall/base/fork.h>
 #include <tensorcall/transport/process_group/detachable_store.h>
 #include <tensorcall/transport/process_group/gloo.h>
+#include <tensorcall/transport/process_group/signed_store.h>
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
@@ -67,7 +68,7 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo(Rendezvous& rendezvous, Duration 
     }
   }
   const auto store = c10::make_intrusive<DetachableStore>(rendezvous.job() + "/gloo");
-  store->attach(rendezvous.store());
+  store->attach(c10::make_intrusive<SignedStore>("signed", rendezvous.store(), config.signer()));
   const auto detach = c10::make_scope_exit([&] { store->detach(); });
   c10::intrusive_ptr<c10d::Backend> group =
       c10::make_intrusive<c10d::ProcessGroupGloo>(store, config.rank, config.world_size, options);

@@ -10,15 +10,12 @@
 namespace tensorcall::detail {
 namespace {
 
-constexpr int kDataTag = 0;
 constexpr int kWatchTag = 1;
 
 // An envelope is a batch's length and as much of the batch as fits. Any rest follows by itself.
 constexpr size_t kEnvelopeBytes = size_t{256} << 10U;
 constexpr size_t kFullBatchBytes = kEnvelopeBytes / 2;
 constexpr uint64_t kMaxBatchBytes = uint64_t{64} << 20U;
-// Heartbeats queue behind a large message, so each of its pieces counts as one.
-constexpr size_t kPieceBytes = size_t{8} << 20U;
 
 enum class HeartbeatKind : uint8_t { Ping, Pong };
 
@@ -42,8 +39,9 @@ std::string current_failure() {
 }  // namespace
 
 PeerChannel::PeerChannel(SharedBackend& shared, Rank peer, const TransportConfig& config,
-                         Transport::Receiver& receiver)
+                         const Credentials& credentials, Transport::Receiver& receiver)
     : exchange_(shared, peer),
+      secure_(exchange_, credentials),
       config_(config),
       receiver_(receiver),
       envelope_(std::make_unique_for_overwrite<char[]>(kEnvelopeBytes)) {}
@@ -109,7 +107,11 @@ void PeerChannel::keep_sending() {
     for (bool is_last = false; !is_last;) {
       const auto batch = std::make_shared<std::vector<Message>>();
       std::unique_lock lock(mutex_);
-      queued_.wait(lock, [this] { return closing_ || !queue_.empty(); });
+      queued_.wait(lock,
+                   [this] { return is_open_ ? closing_ || !queue_.empty() : receiver_done_; });
+      if (!is_open_) {
+        break;
+      }
       for (uint64_t bytes = 0; !queue_.empty() && bytes < kFullBatchBytes; queue_.pop_front()) {
         bytes += sizeof(Manifest) + queue_.front().total_bytes();
         batch->push_back(std::move(queue_.front()));
@@ -136,13 +138,14 @@ void PeerChannel::send_batch(const std::shared_ptr<std::vector<Message>>& batch,
   const Bytes packed = pack(listing);
   const auto framed = std::make_shared<Bytes>(pack(uint64_t{packed.size()}) + packed);
   const std::span<char> whole(*framed);
-  exchange_.send(whole.first(std::min(whole.size(), kEnvelopeBytes)), kDataTag, framed);
+  secure_.send(whole.first(std::min(whole.size(), kEnvelopeBytes)), framed);
   if (whole.size() > kEnvelopeBytes) {
-    exchange_.send(whole.subspan(kEnvelopeBytes), kDataTag, framed);
+    secure_.send(whole.subspan(kEnvelopeBytes), framed);
   }
   for (Message& message : *batch) {
-    for (const std::span<char> piece : bulk_of(message, kPieceBytes)) {
-      exchange_.send(piece, kDataTag, batch);
+    // Heartbeats queue behind a large message, so each of its pieces counts as one.
+    for (const BulkPiece piece : bulk_of(message, secure_.piece_bytes())) {
+      secure_.send({piece.data, piece.size}, batch);
       heartbeat_.note_heard();  // The peer has posted a receive for this piece, so it lives.
     }
   }
@@ -151,6 +154,12 @@ void PeerChannel::send_batch(const std::shared_ptr<std::vector<Message>>& batch,
 void PeerChannel::keep_receiving() {
   std::string cause = "it has stopped";
   try {
+    secure_.shake_hands();
+    {
+      const std::scoped_lock lock(mutex_);
+      is_open_ = true;
+    }
+    queued_.notify_one();
     while (receive_batch()) {
     }
   } catch (...) {
@@ -172,7 +181,7 @@ void PeerChannel::keep_receiving() {
 }
 
 bool PeerChannel::receive_batch() {
-  exchange_.receive({envelope_.get(), kEnvelopeBytes}, kDataTag);
+  secure_.receive({envelope_.get(), kEnvelopeBytes}, nullptr);
   uint64_t size = 0;
   std::memcpy(&size, envelope_.get(), sizeof size);
   if (size > kMaxBatchBytes) {
@@ -183,14 +192,20 @@ bool PeerChannel::receive_batch() {
                                               std::min(size, kEnvelopeBytes - sizeof size));
   if (const size_t received = packed->size(); received < size) {
     packed->resize(size);
-    exchange_.receive(std::span(*packed).subspan(received), kDataTag, packed);
+    secure_.receive(std::span(*packed).subspan(received), packed);
   }
   auto batch = unpack<Batch>(std::move(*packed));
   for (Manifest& manifest : batch.manifests) {
     const auto message = std::make_shared<Message>(
         make_room(std::move(manifest), *config_.buffers, config_.limits.max_message_bytes));
-    for (const std::span<char> piece : bulk_of(*message, kPieceBytes)) {
-      exchange_.receive(piece, kDataTag, message);
+    std::shared_ptr<Bytes> waste;
+    for (const BulkPiece piece : bulk_of(*message, secure_.piece_bytes())) {
+      if (piece.data != nullptr) {
+        secure_.receive({piece.data, piece.size}, message);
+      } else {
+        waste = waste ? waste : std::make_shared<Bytes>(secure_.piece_bytes(), '\0');
+        secure_.receive({waste->data(), piece.size}, waste);
+      }
       heartbeat_.note_heard();
     }
     deliver(std::move(*message));

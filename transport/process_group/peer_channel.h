@@ -7,7 +7,7 @@
 #include <thread>
 
 #include <tensorcall/transport/heartbeat.h>
-#include <tensorcall/transport/process_group/exchange.h>
+#include <tensorcall/transport/process_group/secure_exchange.h>
 #include <tensorcall/transport/transport.h>
 
 namespace tensorcall::detail {
@@ -19,12 +19,16 @@ namespace tensorcall::detail {
 /// peer wakes only a receive that names it and has not begun. Hence three threads: one sends, one
 /// receives, and one watches for the peer to die in mid-transfer or to give up on us.
 ///
+/// The two first shake hands as over a socket, and unless they share a host each piece is
+/// encrypted.
+///
 /// Any thread may call any method. `mutex_` guards the queue and the flags.
 class PeerChannel {
  public:
   /// `receiver` hears of the channel's end as a loss: once, after the last message.
+  /// `credentials` must outlive the channel.
   PeerChannel(SharedBackend& shared, Rank peer, const TransportConfig& config,
-              Transport::Receiver& receiver);
+              const Credentials& credentials, Transport::Receiver& receiver);
   PeerChannel(const PeerChannel&) = delete;
   PeerChannel& operator=(const PeerChannel&) = delete;
   /// Drops what has not been sent, and joins the threads.
@@ -51,6 +55,7 @@ class PeerChannel {
   void give_up(const std::string& cause);
 
   Exchange exchange_;
+  SecureExchange secure_;
   const TransportConfig config_;
   Transport::Receiver& receiver_;
   // An interrupted receive stays posted, so what it points at is kept.
@@ -62,6 +67,7 @@ class PeerChannel {
   std::condition_variable queued_;
   std::condition_variable ended_;
   std::deque<Message> queue_;
+  bool is_open_ = false;
   bool closing_ = false;
   bool sender_done_ = false;
   bool receiver_done_ = false;

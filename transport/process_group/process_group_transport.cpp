@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/thread_name.h>
 
+#include <tensorcall/transport/bulk/buffer_pool.h>
 #include <tensorcall/transport/process_group/gloo.h>
 #include <tensorcall/transport/process_group/peer_channel.h>
 #include <tensorcall/transport/process_group/process_group_transport.h>
@@ -17,8 +18,13 @@ constexpr std::chrono::milliseconds kGoodbyeTime{500};
 /// A channel for each peer. `delivery_` makes their threads take turns at the receiver.
 class ProcessGroupTransport final : public Transport, private Transport::Receiver {
  public:
-  ProcessGroupTransport(c10::intrusive_ptr<c10d::Backend> backend, TransportConfig config)
-      : config_(std::move(config)), channels_(backend->getSize()) {
+  ProcessGroupTransport(c10::intrusive_ptr<c10d::Backend> backend, TransportConfig config,
+                        const std::string& job, const Signer& signer)
+      : config_(std::move(config)),
+        credentials_{
+            job,    backend->getRank(), backend->getSize(),
+            signer, config_.encrypt,    config_.same_host_shortcuts ? network_identity() : ""},
+        channels_(backend->getSize()) {
     shared_.backend = std::move(backend);
   }
 
@@ -28,7 +34,7 @@ class ProcessGroupTransport final : public Transport, private Transport::Receive
     receiver_ = &receiver;
     for (Rank peer = 0; peer < std::ssize(channels_); ++peer) {
       if (peer != shared_.backend->getRank()) {
-        channels_[peer] = std::make_unique<PeerChannel>(shared_, peer, config_,
+        channels_[peer] = std::make_unique<PeerChannel>(shared_, peer, config_, credentials_,
                                                         static_cast<Transport::Receiver&>(*this));
       }
     }
@@ -76,6 +82,7 @@ class ProcessGroupTransport final : public Transport, private Transport::Receive
     const Duration interval = Heartbeat::interval_for(config_.heartbeat_timeout);
     while (closed.wait_for(interval) == std::future_status::timeout) {
       for_each_channel([](PeerChannel& channel) { channel.check_heartbeat(); });
+      config_.buffers->free_stale();
     }
   }
 
@@ -101,6 +108,7 @@ class ProcessGroupTransport final : public Transport, private Transport::Receive
   }
 
   const TransportConfig config_;
+  const Credentials credentials_;
   SharedBackend shared_;
   std::mutex delivery_;
   Transport::Receiver* receiver_ = nullptr;
@@ -132,13 +140,16 @@ std::vector<std::string> gather_texts(c10d::Backend& group, const std::string& t
 }  // namespace
 
 std::unique_ptr<Transport> make_process_group_transport(c10::intrusive_ptr<c10d::Backend> backend,
-                                                        const TransportConfig& config) {
-  return std::make_unique<ProcessGroupTransport>(std::move(backend), config);
+                                                        const TransportConfig& config,
+                                                        const std::string& job,
+                                                        const Signer& signer) {
+  return std::make_unique<ProcessGroupTransport>(std::move(backend), config, job, signer);
 }
 
 std::unique_ptr<Transport> make_gloo_transport(Rendezvous& rendezvous,
                                                const TransportConfig& config) {
-  return make_process_group_transport(connect_gloo(rendezvous, Duration::zero()), config);
+  return make_process_group_transport(connect_gloo(rendezvous, Duration::zero()), config,
+                                      rendezvous.job(), rendezvous.config().signer());
 }
 
 std::vector<Member> meet_over(c10d::Backend& group, const std::string& name, Duration timeout) {

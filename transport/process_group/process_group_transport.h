@@ -13,7 +13,9 @@ namespace tensorcall::detail {
 
 /// The ProcessGroup backend, over a c10d backend that nothing else sends or receives on.
 std::unique_ptr<Transport> make_process_group_transport(c10::intrusive_ptr<c10d::Backend> backend,
-                                                        const TransportConfig& config);
+                                                        const TransportConfig& config,
+                                                        const std::string& job,
+                                                        const Signer& signer);
 
 /// Makes that transport over a Gloo group of its own. Every rank of the rendezvous must call this.
 std::unique_ptr<Transport> make_gloo_transport(Rendezvous& rendezvous,

@@ -5,6 +5,7 @@
 #include <tensorcall/base/error.h>
 #include <tensorcall/transport/rendezvous/addressing.h>
 #include <tensorcall/wire/codec.h>
+#include <tensorcall/wire/message.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -75,18 +76,35 @@ std::string outward_address() {
   throw UsageError("the group spans several hosts, and this one has no connected interface");
 }
 
-PortLease::PortLease(const std::string& address, const std::optional<PortRange>& range)
-    : endpoint{address, 0} {
+uint64_t descriptors_wanted_for(size_t peers, size_t most_strangers) {
+  // A peer takes a link and a pipe, and for a moment the successor of each. A small group fits
+  // beside the program's own, and a limit above 1024 can harm a program that uses `select`.
+  constexpr size_t kPerPeer = 4;
+  constexpr size_t kMostPeersInUsualLimit = 32;
+  return peers <= kMostPeersInUsualLimit
+             ? 1024
+             : 1024 + kPerPeer * peers + std::min<size_t>(most_strangers, kMaxRanks);
+}
+
+WorkerSockets open_worker_sockets(const std::string& name, const std::string& address,
+                                  const std::optional<PortRange>& range) {
+  const auto sockets_of = [&](Descriptor listener, Descriptor status) {
+    Contact contact{name, local_endpoint(listener), network_identity()};
+    return WorkerSockets{std::move(listener), std::move(contact), std::move(status)};
+  };
   if (!range) {
-    return;
+    return retry_while_port_is_taken([&] {
+      Descriptor listener = listen_on({address, 0});
+      Descriptor status = bind_datagram_socket(local_endpoint(listener));
+      return sockets_of(std::move(listener), std::move(status));
+    });
   }
   for (int port = range->first; port <= range->last; ++port) {
-    endpoint.port = static_cast<uint16_t>(port);
     try {
-      // Whoever is to listen cannot be handed a TCP socket, so the UDP port stands in as a lock.
-      lock = bind_datagram_socket(endpoint);
-      listen_on(endpoint);
-      return;
+      // Two workers that race to listen at one port could both fail, so the UDP port is a lock.
+      Descriptor status = bind_datagram_socket({address, static_cast<uint16_t>(port)});
+      Descriptor listener = listen_on(local_endpoint(status));
+      return sockets_of(std::move(listener), std::move(status));
     } catch (const std::system_error& error) {
       if (error.code() != std::errc::address_in_use) {
         throw;
@@ -95,17 +113,6 @@ PortLease::PortLease(const std::string& address, const std::optional<PortRange>&
   }
   throw OverloadedError("every port from " + std::to_string(range->first) + " to " +
                         std::to_string(range->last) + " is taken on " + address);
-}
-
-WorkerSockets open_worker_sockets(const std::string& name, const std::string& address,
-                                  const std::optional<PortRange>& range) {
-  return retry_while_port_is_taken([&] {
-    PortLease lease(address, range);
-    Descriptor listener = listen_on(lease.endpoint);
-    Contact contact{name, local_endpoint(listener), network_identity()};
-    Descriptor status = lease.lock ? std::move(lease.lock) : bind_datagram_socket(contact.endpoint);
-    return WorkerSockets{std::move(listener), std::move(contact), std::move(status)};
-  });
 }
 
 std::pair<Descriptor, Descriptor> bind_port_pair(const std::string& address) {

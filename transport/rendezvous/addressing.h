@@ -22,14 +22,9 @@ struct Addressing {
 /// Returns an address of this host that others can reach, for when there is no route to go by.
 std::string outward_address();
 
-/// A port that is free, and that no other worker on this host picks while this lives.
-struct PortLease {
-  /// With no range the port is 0, for the system to pick. A full range is an OverloadedError.
-  PortLease(const std::string& address, const std::optional<PortRange>& range);
-
-  Endpoint endpoint;
-  Descriptor lock;
-};
+/// Returns the limit on descriptors under which a worker can talk to this many peers at once, and
+/// still leaves the program the 1024 that it may count on.
+uint64_t descriptors_wanted_for(size_t peers, size_t most_strangers);
 
 /// How to reach a worker of the TensorPipe backend.
 struct Contact {
@@ -47,6 +42,7 @@ struct WorkerSockets {
   Descriptor status_socket;
 };
 
+/// With no range the system picks the port. A range that is full is an OverloadedError.
 WorkerSockets open_worker_sockets(const std::string& name, const std::string& address,
                                   const std::optional<PortRange>& range);
 /// Binds a TCP port without listening, and the UDP port of its number, for a worker with no links.

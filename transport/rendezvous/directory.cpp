@@ -1,33 +1,46 @@
 #include <algorithm>
-#include <system_error>
 
 #include <c10/util/Exception.h>
 
 #include <tensorcall/base/error.h>
+#include <tensorcall/transport/connection/handshake.h>
 #include <tensorcall/transport/rendezvous/directory.h>
 
 namespace tensorcall::detail {
 namespace {
 
-constexpr const char* kListingsKey = "tensorcall/1/dynamic/members";
+constexpr const char* kRosterKey = "tensorcall/1/dynamic/roster";
 // A store that went down may have given out ids that its successor has not heard of yet.
 constexpr Rank kIdsSkippedByNewStore = 16;
 
-bool can_bind(const Endpoint& endpoint) {
-  try {
-    bind_to(endpoint);
-    return true;
-  } catch (const std::system_error&) {
-    return false;
-  }
+struct DynamicJob {
+  std::string id;
+  bool encrypt;
+};
+
+/// The rank that a name last had lies apart from the roster, which would otherwise grow for ever.
+std::string rank_key_of(const std::string& name) {
+  return "tensorcall/1/dynamic/rank/" + name;
 }
 
 }  // namespace
 
+struct Directory::Roster {
+  Rank next_id = 0;
+  int unused_rank = 0;
+  std::map<Rank, Listing> members = {};
+
+  void add(const Listing& listing) {
+    next_id = std::max(next_id, listing.id + 1);
+    unused_rank = std::max(unused_rank, listing.rank + 1);
+    members.try_emplace(listing.id, listing);
+  }
+};
+
 Directory::Directory(GroupConfig config)
     : store_(std::move(config)),
       is_on_stores_host_(!store_.config().store.is_persistent() &&
-                         can_bind({store_.server().address, 0})) {
+                         is_own_address(store_.server().address)) {
   if (const auto trouble = store_.retry([this] { return try_to_sign_up(); })) {
     store_.time_out(*trouble + "; a group of fixed size takes no newcomer");
   }
@@ -44,35 +57,57 @@ bool Directory::try_to_sign_up() {
     open_store();
     return false;  // The next attempt looks for a fixed group's reservation in the store too.
   }
-  const std::vector<Bytes> jobs = store_.read(GroupStore::kDynamicJobKey);
+  const auto jobs = store_.read_as<DynamicJob>(GroupStore::kDynamicJobKey);
   if (jobs.empty()) {
     if (location.is_persistent() && store_.saw_other_token()) {
       throw UsageError("the group at " + location.to_string() + " has another token" +
                        (location.is_file() ? "; if it has ended, remove the file" : ""));
     }
     if (location.is_persistent() || serves_) {
-      store_.append(GroupStore::kDynamicJobKey, random_nonce());
+      store_.append(GroupStore::kDynamicJobKey, pack(DynamicJob{random_nonce(), config().encrypt}));
     }
     return false;
   }
-  job_ = jobs.front();
+  if (jobs.front().encrypt != config().encrypt) {
+    const std::string group = "the group at " + location.to_string();
+    throw UsageError((config().encrypt ? describe_encryption_conflict(config().name, group)
+                                       : describe_encryption_conflict(group, config().name)) +
+                     (location.is_file() ? "; if it has ended, remove the file" : ""));
+  }
+  job_ = jobs.front().id;
   if (!sockets_.listener) {
     sockets_ =
         open_worker_sockets(config().name, choose_local_address(), config().addressing.port_range);
   }
-  read_listings();
-  check_reach();
-  self_ = {listings_.empty() ? 0 : listings_.rbegin()->first + 1, choose_rank(), sockets_.contact,
-           random_nonce()};
-  if (self_.id >= kMaxRanks) {
-    throw OverloadedError("the group at " + location.to_string() + " has had " +
+  const auto earlier = store_.read_as<int>(rank_key_of(config().name));
+  store_.update<Roster>(kRosterKey, [&](Roster& roster) {
+    sign_up(roster, earlier.empty() ? std::nullopt : std::optional(earlier.front()));
+  });
+  store_.set(rank_key_of(config().name), pack(self_.rank));
+  return true;
+}
+
+void Directory::sign_up(Roster& roster, std::optional<int> earlier_rank) {
+  if (roster.next_id >= kMaxRanks) {
+    throw OverloadedError("the group at " + config().store.to_string() + " has had " +
                           std::to_string(kMaxRanks) + " members, which is all that it can");
   }
-  store_.append(kListingsKey, pack(self_));
-  read_listings();
-  store_.reset_backoff();
-  const auto claimed = listings_.find(self_.id);
-  return claimed != listings_.end() && claimed->second.nonce == self_.nonce;
+  listings_ = roster.members;
+  check_reach();
+  for (const auto& [id, other] : listings_) {
+    // A worker of this name may have signed up a moment ago, and not yet have recorded its rank.
+    earlier_rank = other.contact.name == config().name ? other.rank : earlier_rank;
+  }
+  const bool is_contested = std::ranges::any_of(listings_, [&](const auto& entry) {
+    return entry.second.rank == earlier_rank && entry.second.contact.name != config().name;
+  });
+  const int free_rank =
+      is_contested ? roster.unused_rank : earlier_rank.value_or(roster.unused_rank);
+  self_ = {roster.next_id, config().rank != GroupConfig::kAnyRank ? config().rank : free_rank,
+           sockets_.contact, random_nonce()};
+  roster.add(self_);
+  listings_.emplace(self_.id, self_);
+  unused_rank_ = roster.unused_rank;
 }
 
 void Directory::open_store() {
@@ -95,30 +130,6 @@ bool Directory::try_to_serve() {
   return serves_;
 }
 
-void Directory::read_listings() {
-  listings_.clear();
-  for (const Listing& listing : store_.read_as<Listing>(kListingsKey)) {
-    listings_.try_emplace(listing.id, listing).first->second.gone |= listing.gone;
-  }
-}
-
-int Directory::choose_rank() const {
-  if (config().rank != GroupConfig::kAnyRank) {
-    return config().rank;
-  }
-  int unused = 0;
-  std::optional<int> earlier;
-  for (const auto& [id, listing] : listings_) {
-    unused = std::max(unused, listing.rank + 1);
-    earlier = listing.contact.name == config().name ? listing.rank : earlier;
-  }
-  const bool is_contested = std::ranges::any_of(listings_, [&](const auto& entry) {
-    const Listing& other = entry.second;
-    return !other.gone && other.rank == earlier && other.contact.name != config().name;
-  });
-  return is_contested ? unused : earlier.value_or(unused);
-}
-
 std::string Directory::choose_local_address() const {
   const std::string& server = store_.server().address;
   std::string address;
@@ -139,7 +150,7 @@ void Directory::check_reach() const {
   const Contact& mine = sockets_.contact;
   for (const auto& [id, listing] : listings_) {
     const Contact& other = listing.contact;
-    if (!listing.gone && other.network != mine.network &&
+    if (other.network != mine.network &&
         (is_loopback(mine.endpoint.address) || is_loopback(other.endpoint.address))) {
       throw UsageError(other.name + ", listed at " + config().store.to_string() +
                        ", is on another host, and one of the two listens on loopback: set "
@@ -151,7 +162,7 @@ void Directory::check_reach() const {
 std::vector<Listing> Directory::earlier_members() const {
   std::vector<Listing> members;
   for (const auto& [id, listing] : listings_) {
-    if (id < self_.id && !listing.gone) {
+    if (id < self_.id) {
       members.push_back(listing);
     }
   }
@@ -160,9 +171,13 @@ std::vector<Listing> Directory::earlier_members() const {
 
 void Directory::finish_joining(const std::vector<Rank>& gone) {
   try {
-    for (const Rank id : gone) {
-      listings_.at(id).gone = true;
-      store_.append(kListingsKey, pack(listings_.at(id)));
+    if (!gone.empty()) {
+      store_.update<Roster>(kRosterKey, [&](Roster& roster) {
+        for (const Rank id : gone) {
+          listings_.erase(id);
+          roster.members.erase(id);
+        }
+      });
     }
   } catch (const c10::DistError&) {  // NOLINT(bugprone-empty-catch): it only saves others time.
   }
@@ -174,7 +189,7 @@ void Directory::finish_joining(const std::vector<Rank>& gone) {
 void Directory::add(const Listing& listing) {
   listings_.try_emplace(listing.id, listing);
   if (serves_) {
-    store_.append(kListingsKey, pack(listing));
+    store_.update<Roster>(kRosterKey, [&](Roster& roster) { roster.add(listing); });
   }
 }
 
@@ -182,14 +197,17 @@ bool Directory::take_over_if_vacant() {
   if (!may_take_over() || !try_to_serve()) {
     return may_take_over();
   }
+  Roster roster{.unused_rank = unused_rank_};
   Rank position = 0;  // So that two successors in a row do not skip to the same id.
   for (const auto& [id, listing] : listings_) {
-    store_.append(kListingsKey, pack(listing));
-    position += id <= self_.id && !listing.gone ? 1 : 0;
+    roster.add(listing);
+    store_.set(rank_key_of(listing.contact.name), pack(listing.rank));
+    position += id <= self_.id ? 1 : 0;
   }
-  const Rank skipped = listings_.rbegin()->first + position * kIdsSkippedByNewStore;
-  store_.append(kListingsKey, pack(Listing{.id = skipped, .rank = -1, .gone = true}));
-  store_.append(GroupStore::kDynamicJobKey, job_);  // Last, because newcomers wait for it.
+  roster.next_id += position * kIdsSkippedByNewStore;
+  store_.set(kRosterKey, pack(roster));
+  // This is last, because newcomers wait for it.
+  store_.append(GroupStore::kDynamicJobKey, pack(DynamicJob{job_, config().encrypt}));
   return false;
 }
 

@@ -16,13 +16,11 @@ struct Listing {
   Contact contact = {};
   /// The nonce tells apart two workers that ask for one id.
   std::string nonce = {};
-  /// This is set once the member is known to have left or died.
-  bool gone = false;
 };
 
-/// Where a dynamic group's members are found: a list in the store, to which a newcomer appends
-/// itself with the next id. The first record for an id has it. Only newcomers read the list, so
-/// members do not depend on the store, and those of an earlier run are simply dead ones.
+/// Where a dynamic group's members are found: a roster in the store, to which a newcomer adds
+/// itself with the next id, and from which it takes those that it finds gone. Only newcomers read
+/// it, so members do not depend on the store, and those of an earlier run are simply dead ones.
 ///
 /// One thread at a time may use it.
 class Directory {
@@ -38,7 +36,7 @@ class Directory {
   std::vector<Listing> earlier_members() const;
   WorkerSockets take_sockets() { return std::move(sockets_); }
 
-  /// Lists these members as gone, and closes the store unless this worker serves it.
+  /// Takes these members off the roster, and closes the store unless this worker serves it.
   void finish_joining(const std::vector<Rank>& gone);
 
   /// Records a member that has introduced itself. A store served here lists it too, in case it
@@ -50,12 +48,13 @@ class Directory {
   void close();
 
  private:
+  struct Roster;
+
   bool may_take_over() const { return !serves_ && is_on_stores_host_; }
   bool try_to_sign_up();
   void open_store();
   bool try_to_serve();
-  void read_listings();
-  int choose_rank() const;
+  void sign_up(Roster& roster, std::optional<int> earlier_rank);
   std::string choose_local_address() const;
   void check_reach() const;
 
@@ -65,7 +64,9 @@ class Directory {
   std::string job_;
   WorkerSockets sockets_;
   Listing self_;
+  /// The members that this one has known, and the lowest rank above those of all before it.
   std::map<Rank, Listing> listings_;
+  int unused_rank_ = 0;
 };
 
 }  // namespace tensorcall::detail

@@ -2,9 +2,11 @@
 
 #include <string>
 
+#include <tensorcall/base/auth.h>
 #include <tensorcall/base/time.h>
 #include <tensorcall/transport/rendezvous/addressing.h>
 #include <tensorcall/transport/rendezvous/store_location.h>
+#include <tensorcall/wire/limits.h>
 
 namespace tensorcall::detail {
 
@@ -32,6 +34,15 @@ struct GroupConfig {
   bool dynamic = false;
   /// See `GroupStore::reserve`. A group for collectives alone reserves nothing.
   bool reserves_store = false;
+  /// See `Limits::max_unauthenticated_connections`.
+  size_t most_strangers = Limits().max_unauthenticated_connections;
+  /// A dynamic group's store records this, so that it can refuse a newcomer which disagrees.
+  bool encrypt = true;
+
+  /// With no token only this user can sign, unless the job has opted out of authentication.
+  Signer signer() const {
+    return Signer(token.empty() && !allow_unauthenticated ? user_token() : token);
+  }
 };
 
 }  // namespace tensorcall::detail

@@ -7,6 +7,8 @@
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/log.h>
 #include <tensorcall/transport/rendezvous/group_store.h>
+#include <tensorcall/transport/rendezvous/store_client.h>
+#include <tensorcall/transport/rendezvous/store_server.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -34,7 +36,6 @@ std::string address_of_store_host(const std::string& host) {
 
 GroupStore::GroupStore(GroupConfig config)
     : config_(std::move(config)),
-      signer_(config_.token),
       deadline_(deadline_after(config_.timeout)),
       chosen_address_(config_.addressing.chosen_address()) {
   if (chosen_address_) {
@@ -42,10 +43,12 @@ GroupStore::GroupStore(GroupConfig config)
   }
   if (!config_.store.is_file()) {
     server_ = {wait_for_store_address(), config_.store.port};
-    if (!config_.store.hosted_by_launcher) {
+    // A launcher names its store by the host's outward address even if the job has only that host.
+    if (!config_.store.hosted_by_launcher || !is_own_address(server_.address)) {
       require_token_for(server_.address);
     }
   }
+  signer_ = config_.signer();
 }
 
 GroupStore::~GroupStore() = default;
@@ -90,19 +93,51 @@ void GroupStore::require_token_for(const std::string& address) const {
 }
 
 void GroupStore::serve() {
-  ServedStore served = serve_store(server_, serves_every_interface());
-  store_ = std::move(served.store);
-  server_rule_ = std::move(served.rule);
+  const char* wildcard = server_.is_ipv6() ? "::" : "0.0.0.0";
+  Descriptor listener;
+  try {
+    listener = listen_on({serves_every_interface() ? wildcard : server_.address, server_.port});
+  } catch (const std::system_error& error) {
+    throw UsageError("rank 0 cannot listen on " + server_.to_string() + ": " + error.what());
+  }
+  served_ = std::make_unique<StoreServer>(std::move(listener), *signer_,
+                                          config_.most_strangers + config_.world_size);
+  // Strangers can push a handshake out, but hardly several in a row.
+  constexpr int kMostTries = 10;
+  for (int tries = 1; !store_; ++tries) {
+    try {
+      store_ = reach_own_store(server_, *signer_, kNoDeadline);
+    } catch (const c10::DistError&) {
+      if (tries == kMostTries) {
+        close();
+        throw;
+      }
+    }
+  }
 }
 
-void GroupStore::connect() {
-  store_ = config_.store.is_file() ? open_file_store(config_.store.path)
-                                   : reach_store(server_, deadline_);
+void GroupStore::connect() try {
+  if (config_.store.is_file()) {
+    store_ = open_file_store(config_.store.path);
+  } else if (config_.store.hosted_by_launcher) {
+    store_ = reach_launchers_store(server_, deadline_);
+  } else {
+    store_ = reach_own_store(server_, *signer_, deadline_);
+  }
+} catch (const WrongToken&) {
+  throw UsageError("rank 0 at " + config_.store.to_string() + " has another token" +
+                   describe_other_token());
 }
 
 void GroupStore::close() {
   store_.reset();
-  server_rule_.reset();
+  served_.reset();
+}
+
+std::string GroupStore::describe_other_token() const {
+  return may_leave_loopback()
+             ? ""
+             : "; with no TENSORCALL_TOKEN, a job admits only one user's processes on one host";
 }
 
 Descriptor GroupStore::reserve() {
@@ -128,7 +163,7 @@ bool GroupStore::is_reserved() const {
 }
 
 std::vector<uint8_t> GroupStore::sign(const std::string& key, const Bytes& record) const {
-  const Bytes bytes = pack(SignedRecord{record, signer_.sign(pack(std::pair(key, record)))});
+  const Bytes bytes = pack(SignedRecord{record, signer_->sign(pack(std::pair(key, record)))});
   return {bytes.begin(), bytes.end()};
 }
 
@@ -141,16 +176,25 @@ void GroupStore::set(const std::string& key, const Bytes& record) {
 }
 
 std::vector<Bytes> GroupStore::read(const std::string& key) {
-  if (!store_->check({key})) {
-    return {};
-  }
+  return verified_records(key, store_->check({key}) ? store_->get_to_str(key) : "");
+}
+
+bool GroupStore::try_to_update(const std::string& key, c10::function_ref<Bytes(Bytes)> change) {
+  const std::vector<uint8_t> old = store_->check({key}) ? store_->get(key) : std::vector<uint8_t>();
+  const std::vector<Bytes> records = verified_records(key, {old.begin(), old.end()});
+  const std::vector<uint8_t> changed = sign(key, change(records.empty() ? "" : records.front()));
+  return store_->compareSet(key, old, changed) == changed;
+}
+
+std::vector<Bytes> GroupStore::verified_records(const std::string& key, Bytes value) {
   std::vector<Bytes> records;
-  for (Reader in(Message{{}, store_->get_to_str(key)}); in.remaining() != 0;) {
+  for (Reader in(Message{{}, std::move(value)}); in.remaining() != 0;) {
     auto [record, signature] = in.read<SignedRecord>();
-    if (signer_.verify(pack(std::pair(key, record)), signature)) {
+    if (signer_->verify(pack(std::pair(key, record)), signature)) {
       records.push_back(std::move(record));
-    } else {
-      saw_other_token_ = true;
+    } else if (!std::exchange(saw_other_token_, true)) {
+      // They may be those of an earlier run, which rank 0 is about to replace.
+      warn_at_ = Clock::now() + std::chrono::seconds(10);
     }
   }
   return records;
@@ -168,8 +212,11 @@ std::optional<std::string> GroupStore::retry(c10::function_ref<bool()> attempt) 
       trouble = std::string("the store failed: ") + error.what_without_backtrace();
       close();
     }
-    if (saw_other_token_ && !config_.store.is_persistent()) {
-      throw UsageError("rank 0 at " + config_.store.to_string() + " has another token");
+    if (Clock::now() >= warn_at_) {
+      warn_at_ = kNoDeadline;
+      log_warning(config_.name, "still waits at " + config_.store.to_string() +
+                                    ", which has entries made with another token" +
+                                    describe_other_token());
     }
   } while (back_off());
   return trouble;
@@ -177,15 +224,30 @@ std::optional<std::string> GroupStore::retry(c10::function_ref<bool()> attempt) 
 
 bool GroupStore::back_off() {
   using namespace std::chrono_literals;
-  pause_ = std::clamp<Duration>(pause_ * 3 / 2, 500us, 25ms);
+  // However large the group, its members look no more than 5,000 times a second between them.
+  pause_ = std::clamp<Duration>(pause_ * 3 / 2, 500us,
+                                std::max<Duration>(25ms, config_.world_size * 200us));
   std::this_thread::sleep_for(pause_);
   return Clock::now() < deadline_;
 }
 
+bool GroupStore::await(const std::string& key) {
+  auto* const own = dynamic_cast<StoreClient*>(store_.get());
+  return own != nullptr ? own->await(key, deadline_).has_value() : back_off();
+}
+
+void GroupStore::await_hangup(Deadline deadline) {
+  if (auto* const own = dynamic_cast<StoreClient*>(store_.get())) {
+    own->await_hangup(deadline);
+  }
+}
+
 void GroupStore::time_out(const std::string& reason) const {
-  throw TimeoutError("start-up at " + config_.store.to_string() + " timed out after " +
-                     to_text(config_.timeout) + ": " + reason +
-                     (saw_other_token_ ? "; the store has entries made with another token" : ""));
+  throw TimeoutError(
+      "start-up at " + config_.store.to_string() + " timed out after " + to_text(config_.timeout) +
+      ": " + reason +
+      (saw_other_token_ ? "; the store has entries made with another token" + describe_other_token()
+                        : ""));
 }
 
 }  // namespace tensorcall::detail

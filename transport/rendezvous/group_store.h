@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
+
+class StoreServer;
 
 /// Resolves the name of a store's host, or throws a UsageError.
 std::string address_of_store_host(const std::string& host);
@@ -65,6 +68,17 @@ class GroupStore {
     }
     return values;
   }
+  /// Lets `change` work on the key's one record, or on a `T{}` if there is none, and stores the
+  /// result. If another worker has changed the record meanwhile, it starts again.
+  template <class T, class Change>
+  void update(const std::string& key, Change change) {
+    while (!try_to_update(key, [&](Bytes record) {
+      T value = record.empty() ? T{} : unpack<T>(std::move(record));
+      change(value);
+      return pack(value);
+    })) {
+    }
+  }
   bool saw_other_token() const { return saw_other_token_; }
 
   /// Repeats `attempt` until it returns true, and closes the store whenever that fails. Once the
@@ -72,6 +86,10 @@ class GroupStore {
   std::optional<std::string> retry(c10::function_ref<bool()> attempt);
   /// Sleeps between two looks at the store, longer each time. Returns false once the time is up.
   bool back_off();
+  /// Does the same, but where the store can say so, sleeps exactly until the key has a record.
+  bool await(const std::string& key);
+  /// Returns when a store that a worker serves has closed, or at the deadline.
+  void await_hangup(Deadline deadline);
   /// Makes the pauses short again.
   void reset_backoff() { pause_ = {}; }
   Deadline deadline() const { return deadline_; }
@@ -82,16 +100,22 @@ class GroupStore {
   std::string wait_for_store_address() const;
   bool may_leave_loopback() const;
   std::vector<uint8_t> sign(const std::string& key, const Bytes& record) const;
+  std::vector<Bytes> verified_records(const std::string& key, Bytes value);
+  bool try_to_update(const std::string& key, c10::function_ref<Bytes(Bytes)> change);
+  std::string describe_other_token() const;
 
   const GroupConfig config_;
-  const Signer signer_;
   Deadline deadline_;
   const std::optional<std::string> chosen_address_;
   Duration pause_ = {};
   Endpoint server_;
-  ForkRule server_rule_;
+  /// It is made once the addresses have been checked, whose errors say more.
+  std::optional<Signer> signer_;
+  std::unique_ptr<StoreServer> served_;
   StorePtr store_;
   bool saw_other_token_ = false;
+  /// When to warn that the store has only another token's records.
+  Deadline warn_at_ = kNoDeadline;
 };
 
 }  // namespace tensorcall::detail

@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <tensorcall/base/error.h>
+#include <tensorcall/base/log.h>
 #include <tensorcall/transport/rendezvous/rendezvous.h>
 
 namespace tensorcall::detail {
@@ -54,13 +56,37 @@ std::string find_conflict(const std::vector<Member>& members) {
 
 template <class Records>
 std::string missing_ranks(const Records& records, int world_size) {
+  std::set<Rank> present;
+  for (const auto& record : records) {
+    present.insert(record.rank);
+  }
   std::vector<std::string> missing;
   for (Rank rank = 0; rank < world_size; ++rank) {
-    if (std::ranges::none_of(records, [&](const auto& record) { return record.rank == rank; })) {
+    if (!present.contains(rank)) {
       missing.push_back(std::to_string(rank));
     }
   }
   return "of " + std::to_string(world_size) + " ranks, these are missing: " + join(missing);
+}
+
+/// Rank 0 has a connection to every other rank, at the meeting and when the group stops.
+void make_room_for_descriptors(const GroupConfig& group) {
+  constexpr uint64_t kForTheWorkerItself = 32;
+  const auto peers = static_cast<uint64_t>(group.world_size - 1);
+  const uint64_t limit =
+      raise_descriptor_limit(descriptors_wanted_for(peers, group.most_strangers));
+  const auto describe = [&](uint64_t needed) {
+    return "a worker that talks to " + std::to_string(peers) + " peers can need " +
+           std::to_string(needed) + " file descriptors, and the hard limit allows " +
+           std::to_string(limit) + ": raise ulimit -Hn";
+  };
+  const uint64_t needed = 2 * peers + kForTheWorkerItself;
+  if (group.rank == 0 && limit < peers + kForTheWorkerItself) {
+    throw UsageError(describe(needed));
+  }
+  if (limit < needed) {
+    log_warning(group.name, describe(needed));
+  }
 }
 
 }  // namespace
@@ -72,6 +98,7 @@ void check_no_conflict(const std::vector<Member>& members) {
 }
 
 Rendezvous::Rendezvous(GroupConfig group) : store_(std::move(group)) {
+  make_room_for_descriptors(config());
   const Member self{config().name,      config().rank,           config().world_size,
                     network_identity(), store_.server().address, random_nonce()};
   try {
@@ -147,6 +174,10 @@ bool Rendezvous::follow_current_job(const Member& self) {
     job_ = jobs.front();
     store_.append(job_ + "/members", pack(self));
     store_.reset_backoff();
+    if (!config().store.is_persistent()) {
+      store_.await(job_ + "/roster");  // A store that is served for this group has no next job.
+      return follow_current_job(self);
+    }
   } else if (jobs.empty() && !config().store.is_persistent() &&
              !store_.read(GroupStore::kDynamicJobKey).empty()) {
     throw UsageError("the group at " + config().store.to_string() +
@@ -187,21 +218,42 @@ std::string Rendezvous::next_round() {
 void Rendezvous::report_failure() noexcept {
   try {
     const std::string cause = Failure::thrown(std::current_exception()).message;
-    store_.append(next_round(), pack(Contribution{config().rank, cause, true}));
+    const Contribution failure{config().rank, cause, true};
+    if (config().rank == 0) {
+      store_.set(next_round() + "/all", pack(std::vector{failure}));
+    } else {
+      store_.append(next_round(), pack(failure));
+    }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the store may be the cause.
   }
 }
 
-std::vector<Bytes> Rendezvous::all_gather(const Bytes& mine) {
-  const std::string key = next_round();
-  store_.append(key, pack(Contribution{config().rank, mine}));
-  store_.reset_backoff();
+Bytes Rendezvous::collect(const std::string& round) {
   std::vector<Contribution> contributions;
-  while (std::ssize(contributions = store_.read_as<Contribution>(key)) < config().world_size) {
+  while (std::ssize(contributions = store_.read_as<Contribution>(round)) < config().world_size &&
+         std::ranges::none_of(contributions, &Contribution::has_failed)) {
     if (!store_.back_off()) {
       store_.time_out(missing_ranks(contributions, config().world_size));
     }
   }
+  return pack(contributions);
+}
+
+std::vector<Bytes> Rendezvous::all_gather(const Bytes& mine) {
+  const std::string round = next_round();
+  const std::string result = round + "/all";
+  store_.append(round, pack(Contribution{config().rank, mine}));
+  store_.reset_backoff();
+  if (config().rank == 0) {
+    store_.set(result, collect(round));
+  }
+  std::vector<Bytes> results;
+  while ((results = store_.read(result)).empty()) {
+    if (!store_.await(result)) {
+      store_.time_out(missing_ranks(store_.read_as<Contribution>(round), config().world_size));
+    }
+  }
+  auto contributions = unpack<std::vector<Contribution>>(std::move(results.front()));
   std::vector<Bytes> values(config().world_size);
   for (Contribution& contribution : contributions) {
     if (contribution.has_failed) {
@@ -219,14 +271,10 @@ void Rendezvous::leave() noexcept {
   }
   try {
     const std::string key = job_ + "/left";
-    // An append is not acknowledged, so the server's closing cannot fail it.
     if (config().rank != 0) {
-      // Staying until the server has gone keeps the next rendezvous on this port from meeting it.
-      const Descriptor connection = try_connecting(store_.server());
       store()->append(key, {0});
-      if (connection) {
-        wait_for_hangup(connection, kLongestLeave);
-      }
+      // Staying until the server has gone keeps the next rendezvous on this port from meeting it.
+      store_.await_hangup(Clock::now() + kLongestLeave);
       return;
     }
     store_.set_deadline(Clock::now() + kLongestLeave);

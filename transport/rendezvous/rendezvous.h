@@ -47,7 +47,8 @@ class Rendezvous {
   /// See `GroupStore::reserve`.
   Descriptor take_reservation() { return std::move(reservation_); }
 
-  /// Returns every rank's value, by rank. All ranks must make the same calls.
+  /// Returns every rank's value, by rank. All ranks must make the same calls. Rank 0 collects the
+  /// values into one record, so each of the others writes once and reads once.
   std::vector<Bytes> all_gather(const Bytes& mine);
   /// Runs a step of start-up. What it throws also ends the others' next `all_gather`.
   template <class Step>
@@ -62,6 +63,8 @@ class Rendezvous {
   void join_as_leader(const Member& self);
   void join_as_follower(const Member& self);
   bool follow_current_job(const Member& self);
+  /// Returns the round's contributions once all are there, or one that has failed.
+  Bytes collect(const std::string& round);
   void report_failure() noexcept;
   std::string next_round();
   void leave() noexcept;

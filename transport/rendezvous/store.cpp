@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <fstream>
 #include <system_error>
 #include <thread>
@@ -6,36 +7,29 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <tensorcall/base/error.h>
+#include <tensorcall/base/fork.h>
 #include <tensorcall/base/socket.h>
 #include <tensorcall/transport/rendezvous/store.h>
+#include <tensorcall/transport/rendezvous/store_client.h>
 
 namespace tensorcall::detail {
 namespace {
 
 using namespace std::chrono_literals;
 
-// This limits one operation. The rendezvous polls, so no operation waits for another worker.
+// This limits an operation that waits for no other worker.
 constexpr auto kStoreOperationTimeout = 30s;
 
-c10d::TCPStoreOptions tcp_options(uint16_t port) {
-  c10d::TCPStoreOptions options;
-  options.port = port;
-  options.waitWorkers = false;
-  options.timeout = kStoreOperationTimeout;
-  return options;
-}
-
-/// The program may have a client of its own at a launcher's store, which children must keep. So
-/// ours is known by when it appeared.
-StorePtr open_tcp_store(const Endpoint& server, const c10d::TCPStoreOptions& options) {
-  const std::vector<TcpSocket> earlier = tcp_sockets();
-  StorePtr store = c10::make_intrusive<c10d::TCPStore>(server.address, options);
-  for (const TcpSocket& socket : tcp_sockets_since(earlier)) {
-    if (socket.peer == server) {
-      withhold(socket);
+Descriptor wait_for_listener(const Endpoint& endpoint, Deadline deadline) {
+  for (Duration pause = 5ms;; pause = std::min<Duration>(pause * 9 / 8, 100ms)) {
+    if (Descriptor socket = try_connecting(endpoint)) {
+      return socket;
     }
+    if (Clock::now() >= deadline) {
+      throw TimeoutError("start-up timed out: rank 0 is not listening on " + endpoint.to_string());
+    }
+    std::this_thread::sleep_for(pause);
   }
-  return store;
 }
 
 }  // namespace
@@ -52,31 +46,33 @@ StorePtr open_file_store(const std::string& path) {
   return store;
 }
 
-ServedStore serve_store(const Endpoint& endpoint, bool on_every_interface) {
-  c10d::TCPStoreOptions options = tcp_options(endpoint.port);
-  options.isServer = true;
-  const char* wildcard = endpoint.is_ipv6() ? "::" : "0.0.0.0";
-  const Endpoint local{on_every_interface ? wildcard : endpoint.address, endpoint.port};
-  try {
-    // Left to itself, TCPStore would always listen on every interface.
-    options.masterListenFd = listen_on(local).release();
-  } catch (const std::system_error& error) {
-    throw UsageError("rank 0 cannot listen on " + endpoint.to_string() + ": " + error.what());
+StorePtr reach_launchers_store(const Endpoint& endpoint, Deadline deadline) {
+  // TCPStore's own retries back off by seconds, and log each attempt.
+  wait_for_listener(endpoint, deadline);
+  c10d::TCPStoreOptions options;
+  options.port = endpoint.port;
+  options.waitWorkers = false;
+  options.timeout = kStoreOperationTimeout;
+  // The program may have a client of its own there, which children must keep. So ours is known by
+  // when it appeared.
+  const std::vector<TcpSocket> earlier = tcp_sockets();
+  StorePtr store = c10::make_intrusive<c10d::TCPStore>(endpoint.address, options);
+  for (const TcpSocket& socket : tcp_sockets_since(earlier)) {
+    if (socket.peer == endpoint) {
+      withhold(socket);
+    }
   }
-  ForkRule rule = withhold_sockets_at(local);
-  const SigpipeBlock block;
-  return {std::move(rule), open_tcp_store(endpoint, options)};
+  return store;
 }
 
-StorePtr reach_store(const Endpoint& endpoint, Deadline deadline) {
-  // TCPStore's own retries back off by seconds, and log each attempt.
-  while (!try_connecting(endpoint)) {
-    if (Clock::now() >= deadline) {
-      throw TimeoutError("start-up timed out: rank 0 is not listening on " + endpoint.to_string());
-    }
-    std::this_thread::sleep_for(10ms);
-  }
-  return open_tcp_store(endpoint, tcp_options(endpoint.port));
+StorePtr reach_own_store(const Endpoint& endpoint, const Signer& signer, Deadline deadline) {
+  Descriptor socket = wait_for_listener(endpoint, deadline);
+  // Even a worker whose time is up gives the handshake a moment.
+  const Deadline now = Clock::now();
+  const Deadline patience = std::clamp(deadline, now + 1s, now + kStoreOperationTimeout);
+  StorePtr store = c10::make_intrusive<StoreClient>(std::move(socket), endpoint, signer, patience);
+  store->setTimeout(kStoreOperationTimeout);
+  return store;
 }
 
 }  // namespace tensorcall::detail

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <optional>
+#include <system_error>
 
 #include <tensorpipe/tensorpipe.h>
 
@@ -35,25 +36,24 @@ bool DevicePipes::carries(Rank to, const Message& message) {
   return peer.pipes != nullptr && peer.pipes->is_open(to);
 }
 
-void DevicePipes::send(Rank to, PipeMessage outgoing) {
-  for (const Blob& blob : outgoing.message->blobs) {
+void DevicePipes::send(Rank to, uint64_t placeholder, Message message) {
+  for (const Blob& blob : message.blobs) {
     device_bytes_ += blob.is_on_device() ? blob.size : 0;
   }
   std::unique_lock lock(peers_[to].mutex);
   Pipes& pipes = *peers_[to].pipes;
   lock.unlock();
-  pipes.send(to, std::move(outgoing));
+  pipes.send(to, placeholder, std::move(message));
 }
 
 const tensorpipe::channel::Context* DevicePipes::sample_of(size_t kind) {
   const auto [sample, is_new] = samples_.try_emplace(kind);
   try {
     if (is_new) {
-      const SigpipeBlock block;
       sample->second = channels_->kinds[kind].create();
     }
   } catch (const std::exception& error) {
-    log_warning(shared_.self.name,
+    log_warning(shared_.own_name,
                 "cannot start " + to_string(channels_->kinds[kind].channel) + ": " + error.what());
   }
   return sample->second && sample->second->isViable() ? sample->second.get() : nullptr;
@@ -111,12 +111,26 @@ std::vector<DevicePipes::DeviceIndices> DevicePipes::joined_by(size_t kind, Rank
   }
   return joined;
 } catch (const std::exception& error) {
-  log_warning(shared_.self.name, to_string(channels_->kinds[kind].channel) +
-                                     " cannot reach a peer's device: " + error.what());
+  log_warning(shared_.own_name, to_string(channels_->kinds[kind].channel) +
+                                    " cannot reach a peer's device: " + error.what());
   return {};
 }
 
+bool DevicePipes::has_loop() try {
+  if (!loop_) {
+    loop_ = std::make_shared<EventLoop>("tensorcall-dev");
+  }
+  return true;
+} catch (const std::system_error&) {
+  return false;
+}
+
 void DevicePipes::ask(Rank rank, c10::Device source, c10::Device target) {
+  if (!has_loop()) {
+    const std::scoped_lock lock(peers_[rank].mutex);
+    peers_[rank].asked = false;
+    return;
+  }
   Question question{channels_for(peers_[rank]), target.index(), {}};
   for (size_t kind = 0; kind < question.channels.by_kind.size(); ++kind) {
     const DeviceChannels::Kind& entry = channels_->kinds[kind];
@@ -125,8 +139,8 @@ void DevicePipes::ask(Rank rank, c10::Device source, c10::Device target) {
         question.trial_handles[kind] = entry.make_trial_handle(source);
       }
     } catch (const std::exception&) {
-      log_warning(shared_.self.name, "cannot start " + to_string(entry.channel) + ": " +
-                                         Failure::thrown(std::current_exception()).message);
+      log_warning(shared_.own_name, "cannot start " + to_string(entry.channel) + ": " +
+                                        Failure::thrown(std::current_exception()).message);
       question.channels.by_kind[kind].clear();
     }
   }
@@ -156,9 +170,9 @@ bool DevicePipes::opens_trial_handle(size_t kind, const Peer& peer, const Questi
   }
   return true;
 } catch (const std::exception&) {
-  log_warning(shared_.self.name, to_string(channels_->kinds[kind].channel) +
-                                     " cannot open the memory of " + peer.config.name + ": " +
-                                     Failure::thrown(std::current_exception()).message);
+  log_warning(shared_.own_name, to_string(channels_->kinds[kind].channel) +
+                                    " cannot open the memory of " + peer.config.name + ": " +
+                                    Failure::thrown(std::current_exception()).message);
   return false;
 }
 
@@ -166,7 +180,8 @@ void DevicePipes::on_question(Rank from, Bytes body) {
   const auto question = unpack<Question>(std::move(body));
   std::optional<ChannelList> mine = channels_for(peers_[from]);
   if (!mine->by_kind.empty() &&
-      !is_ready({channels_->type, static_cast<c10::DeviceIndex>(question.target)})) {
+      !(is_ready({channels_->type, static_cast<c10::DeviceIndex>(question.target)}) &&
+        has_loop())) {
     mine.reset();
   }
   for (size_t kind = 0; mine && kind < mine->by_kind.size(); ++kind) {
@@ -198,41 +213,32 @@ void DevicePipes::on_answer(Rank from, Bytes body) {
     }
   }
   if (chosen.none()) {
-    log_warning(shared_.self.name, "has no channel to the devices of " + peer.config.name +
-                                       ", so their tensors go through the host");
+    log_warning(shared_.own_name, "has no channel to the devices of " + peer.config.name +
+                                      ", so their tensors go through the host");
     return;
   }
-  Pipes& pipes = pipes_for(from, first_set_ + chosen.to_ulong());
+  Pipes& pipes = pipes_for(base_purpose_ + static_cast<uint32_t>(chosen.to_ulong()));
   pipes.open(from);
   const std::scoped_lock lock(peer.mutex);
   peer.joined = std::move(joined);
   peer.pipes = &pipes;
 }
 
-Pipes& DevicePipes::pipes_for(Rank rank, uint64_t set) {
-  const KindSet kinds(set - first_set_);
-  bool is_offered = kinds.any() && kinds.to_ulong() == set - first_set_;
+Pipes& DevicePipes::pipes_for(uint32_t purpose) {
+  const KindSet kinds(purpose - base_purpose_);
+  bool is_offered = loop_ && kinds.any() && kinds.to_ulong() == purpose - base_purpose_;
   for (size_t kind = 0; kind < kinds.size(); ++kind) {
     is_offered &= !kinds[kind] || (samples_.contains(kind) && sample_of(kind) != nullptr);
   }
   if (!is_offered) {
     Reader::fail("it names channels that were never offered");
   }
-  std::unique_ptr<Pipes>& pipes = sets_[set];
-  if (!pipes) {
-    pipes =
-        std::make_unique<Pipes>(set, shared_, DeviceChannelChoice{channels_, kinds, has_failed_});
+  if (!sets_.contains(purpose)) {
+    sets_.emplace(purpose,
+                  std::make_unique<Pipes>(purpose, shared_, loop_,
+                                          DeviceChannelChoice{channels_, kinds, has_failed_}));
   }
-  Pipes::PeerConfig config = peers_[rank].config;
-  config.nearby = false;  // What is on the CPU beside a device's tensors goes over the socket.
-  pipes->add_peer(rank, std::move(config));
-  return *pipes;
-}
-
-void DevicePipes::on_tick() {
-  for (const auto& [set, pipes] : sets_) {
-    pipes->on_tick();
-  }
+  return *sets_.at(purpose);
 }
 
 void DevicePipes::drop(Rank rank) {
@@ -249,6 +255,9 @@ void DevicePipes::close() {
     if (sample) {
       sample->join();
     }
+  }
+  if (loop_) {
+    loop_->stop();
   }
 }
 

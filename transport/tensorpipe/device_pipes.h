@@ -28,32 +28,37 @@ namespace tensorcall::detail {
 /// `discard_buffer`, answers with nothing. It is asked again with the next tensor.
 ///
 /// What is left names a set of pipes with just these channels. Until its pipe is open, and for
-/// devices that no channel joins, `carries` says no, and the tensors go through the host. So the
-/// loop never writes a backlog, which it must not: the first write of a channel can wait for the
+/// devices that no channel joins, `carries` says no, and the tensors go through the host. So no
+/// loop ever writes a backlog, which it must not: the first write of a channel can wait for the
 /// device.
 ///
 /// Any thread may call `carries`, `send` and `device_bytes`. All else happens on the poller's loop.
 class DevicePipes {
  public:
-  /// The numbers of its sets start at `first_set`.
-  DevicePipes(uint64_t first_set, const Pipes::Shared& shared)
-      : first_set_(first_set),
+  struct PeerConfig {
+    std::string name;
+    /// Whether the peer seems to be on this host, so that the channels for that are worth a try.
+    bool nearby = false;
+  };
+
+  /// The purposes of its sets lie above `base_purpose`.
+  DevicePipes(uint32_t base_purpose, const Pipes::Shared& shared)
+      : base_purpose_(base_purpose),
         shared_(shared),
         channels_(shared.config.device_channels ? device_channels() : nullptr) {}
 
-  void add_peer(Rank rank, Pipes::PeerConfig config) { peers_[rank].config = std::move(config); }
+  void add_peer(Rank rank, PeerConfig config) { peers_[rank].config = std::move(config); }
   /// Whether each blob that is on a device has a channel to its target.
   bool carries(Rank to, const Message& message);
   /// `carries` must have returned true for the message.
-  void send(Rank to, PipeMessage outgoing);
+  void send(Rank to, uint64_t placeholder, Message message);
   /// Returns the bytes that have been sent from devices.
   uint64_t device_bytes() const { return device_bytes_; }
 
   void on_question(Rank from, Bytes body);
   void on_answer(Rank from, Bytes body);
-  /// Returns the set of pipes that a peer's request or offer names.
-  Pipes& pipes_for(Rank rank, uint64_t set);
-  void on_tick();
+  /// Returns the set of pipes that a connection's purpose names.
+  Pipes& pipes_for(uint32_t purpose);
   void drop(Rank rank);
   /// Call this only after the loop has stopped.
   void close();
@@ -79,7 +84,7 @@ class DevicePipes {
   };
 
   struct Peer {
-    Pipes::PeerConfig config;
+    PeerConfig config;
 
     std::mutex mutex;  // Guards the rest.
     bool asked = false;
@@ -88,6 +93,8 @@ class DevicePipes {
     Pipes* pipes = nullptr;
   };
 
+  /// Starts the loop on first use. Returns false while there is no descriptor or thread for it.
+  bool has_loop();
   void ask(Rank rank, c10::Device source, c10::Device target);
   /// Whether this worker can take tensors on that device through a channel.
   bool is_ready(c10::Device target) const;
@@ -98,14 +105,16 @@ class DevicePipes {
   std::vector<DeviceIndices> joined_by(size_t kind, Rank peer, const ChannelList& mine,
                                        const ChannelList& theirs);
 
-  const uint64_t first_set_;
+  const uint32_t base_purpose_;
   const Pipes::Shared& shared_;
   const DeviceChannels* const channels_;
   /// A channel of each kind that was tried, only to be asked about devices.
   std::map<size_t, std::shared_ptr<tensorpipe::channel::Context>> samples_;
   /// A kind that serves one peer in each process goes to the first peer to show its descriptors.
   std::map<std::pair<size_t, Descriptors>, Rank> first_to_show_;
-  std::map<uint64_t, std::unique_ptr<Pipes>> sets_;
+  /// A channel's callbacks can wait for its device, so they do not share the port's loop.
+  std::shared_ptr<EventLoop> loop_;
+  std::map<uint32_t, std::unique_ptr<Pipes>> sets_;
   PeerTable<Peer> peers_;
   std::atomic<uint64_t> device_bytes_ = 0;
   /// Once a channel has thrown, this worker neither sends through any nor agrees to another.

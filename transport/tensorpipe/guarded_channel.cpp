@@ -13,15 +13,6 @@ namespace {
 using TpChannel = tensorpipe::channel::Channel;
 using TpConnection = tensorpipe::transport::Connection;
 
-class ChannelThrew final : public tensorpipe::BaseError {
- public:
-  explicit ChannelThrew(std::string text) : text_(std::move(text)) {}
-  std::string what() const override { return text_; }
-
- private:
-  std::string text_;
-};
-
 /// What a context shares with its channels. They have one queue, so one exception stops them all.
 ///
 /// Any thread may call any method. `mutex_` guards the fields, and is never held across a call.
@@ -82,8 +73,7 @@ class ChannelGuard : public std::enable_shared_from_this<ChannelGuard> {
   }
 
   void fail(const std::string& cause) {
-    const tensorpipe::Error failure(std::make_shared<ChannelThrew>(name_ + " failed: " + cause),
-                                    "guarded_channel.cpp", __LINE__);
+    const tensorpipe::Error failure = make_pipe_error(name_ + " failed: " + cause);
     *has_failed_ = true;
     std::unique_lock lock(mutex_);
     error_ = failure;

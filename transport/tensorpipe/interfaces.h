@@ -10,11 +10,39 @@
 
 #include <tensorpipe/channel/context.h>
 #include <tensorpipe/common/error.h>
+#include <tensorpipe/transport/context.h>
 
 // NOLINTBEGIN(readability-identifier-naming)
 namespace tensorpipe {
 
-class AbstractNopHolder;
+/// These two are the bytes to read or to fill, in two parts of which the second may be empty.
+struct NopReader {
+  const void* data;
+  size_t size;
+  const void* more_data = nullptr;
+  size_t more_size = 0;
+};
+struct NopWriter {
+  void* data;
+  size_t size;
+  void* more_data = nullptr;
+  size_t more_size = 0;
+};
+
+/// Its move constructor is not trivial, and so it is returned in memory and not in a register.
+struct NopStatus {
+  NopStatus(NopStatus&& other) noexcept : error(other.error) {}
+  int error;
+};
+
+/// A record of TensorPipe's own protocol.
+class AbstractNopHolder {
+ public:
+  virtual size_t getSize() const = 0;
+  virtual NopStatus write(NopWriter& writer) const = 0;
+  virtual NopStatus read(NopReader& reader) = 0;
+  virtual ~AbstractNopHolder() = default;
+};
 
 class transport::Connection {
  public:
@@ -53,3 +81,16 @@ class channel::Channel {
 
 }  // namespace tensorpipe
 // NOLINTEND(readability-identifier-naming)
+
+namespace tensorcall::detail {
+
+inline tensorpipe::Error make_pipe_error(std::string cause) {
+  struct Text final : tensorpipe::BaseError {
+    explicit Text(std::string cause) : text(std::move(cause)) {}
+    std::string what() const override { return text; }
+    std::string text;
+  };
+  return {std::make_shared<Text>(std::move(cause)), "tensorcall", 0};
+}
+
+}  // namespace tensorcall::detail

@@ -10,6 +10,15 @@
 
 namespace tensorcall::detail {
 
+namespace {
+
+struct PipeMetadata {
+  uint64_t placeholder;
+  Manifest manifest;
+};
+
+}  // namespace
+
 struct Pipe::Piece {
   tensorpipe::Buffer buffer;
   size_t size;
@@ -25,11 +34,12 @@ Pipe::Pipe(std::shared_ptr<tensorpipe::Pipe> pipe, std::shared_ptr<BufferPool> b
       devices_(devices),
       callbacks_(std::move(callbacks)) {}
 
-std::vector<Pipe::Piece> Pipe::pieces_of(Message& message, PipeMessage::Part part) const {
+std::vector<Pipe::Piece> Pipe::pieces_of(Message& message) const {
   std::vector<Piece> pieces;
-  for (const std::span<char> piece : PipeMessage::pieces_of(message, part)) {
+  // Our connections take a null pointer for bytes that are to be thrown away.
+  for (const BulkPiece piece : bulk_of(message)) {
     pieces.push_back(
-        {tensorpipe::CpuBuffer{piece.data()}, piece.size(), {tensorpipe::kCpuDeviceType, 0}});
+        {tensorpipe::CpuBuffer{piece.data}, piece.size, {tensorpipe::kCpuDeviceType, 0}});
   }
   for (const Blob& blob : message.blobs) {
     if (!blob.is_on_device()) {
@@ -47,46 +57,46 @@ std::vector<Pipe::Piece> Pipe::pieces_of(Message& message, PipeMessage::Part par
   return pieces;
 }
 
-void Pipe::write(const PipeMessage& outgoing) {
-  Message& message = *outgoing.message;
-  const Fence fence = devices_ != nullptr ? message.fence : Fence();
+void Pipe::write(uint64_t placeholder, Message message) {
+  const auto held = std::make_shared<Message>(std::move(message));
+  const Fence fence = devices_ != nullptr ? held->fence : Fence();
   const c10::MultiStreamGuard aside(side_streams(fence.devices()));
   fence.wait();  // It has passed, but the allocator must learn which streams read the blobs.
   tensorpipe::Message native;
-  native.metadata = pack(outgoing.metadata);
-  for (const Piece& piece : pieces_of(message, outgoing.metadata.part)) {
+  native.metadata = pack(PipeMetadata{placeholder, take_manifest(*held)});
+  for (const Piece& piece : pieces_of(*held)) {
     // Naming the target device saves a round trip.
     native.tensors.push_back({piece.buffer, piece.size, piece.target, {}});
   }
   // TensorPipe borrows the memory until it calls back, and a device's until the copy that it has
   // queued by then is done. A failed write fails the pipe, which the read that is always armed
   // reports.
-  pipe_->write(std::move(native), [self = shared_from_this(),
-                                   held = outgoing.message](const tensorpipe::Error& error) {
-    if (error) {
-      self->failed_writes_.push_back(held);
-    }
-  });
+  pipe_->write(std::move(native),
+               [self = shared_from_this(), held](const tensorpipe::Error& error) {
+                 if (error) {
+                   self->failed_writes_.push_back(held);
+                 }
+               });
 }
 
 void Pipe::start_reading() {
   pipe_->readDescriptor([self = shared_from_this()](const tensorpipe::Error& error,
                                                     const tensorpipe::Descriptor& descriptor) {
     if (error) {
-      self->callbacks_.on_failure(self, error.what());
+      self->callbacks_.on_failure(error.what());
       return;
     }
     try {
       self->read(descriptor);
     } catch (const std::exception& refusal) {
-      self->callbacks_.on_failure(self, refusal.what());
+      self->callbacks_.on_failure(refusal.what());
     }
   });
 }
 
 void Pipe::prepare(const std::vector<c10::Device>& devices) {
   for (const c10::Device device : devices) {
-    if (first_message_ || devices_ == nullptr || device.type() != devices_->type) {
+    if (devices_ == nullptr || device.type() != devices_->type) {
       Reader::fail("this pipe has no channel to " + device.str());
     }
     if (std::ranges::find(streams_, device, &c10::Stream::device) == streams_.end()) {
@@ -97,22 +107,13 @@ void Pipe::prepare(const std::vector<c10::Device>& devices) {
 }
 
 void Pipe::read(const tensorpipe::Descriptor& descriptor) {
-  auto metadata = unpack<PipeMessage::Metadata>(descriptor.metadata);
+  auto metadata = unpack<PipeMetadata>(descriptor.metadata);
   const std::vector<c10::Device> devices = devices_of(metadata.manifest);
   prepare(devices);
   const c10::MultiStreamGuard aside(streams_);
-  const bool is_first = std::exchange(first_message_, false);
-  const auto room = [&] {
-    return make_room(std::move(metadata.manifest), *buffers_,
-                     is_first ? 0 : limits_.max_message_bytes, devices);
-  };
-  const bool is_whole =
-      is_first || devices_ != nullptr || metadata.part == PipeMessage::Part::Whole;
-  const std::shared_ptr<IncomingMessage> incoming =
-      is_whole ? std::shared_ptr<IncomingMessage>(new IncomingMessage{room()})
-               : callbacks_.reassemble(metadata.serial, room);
-
-  const std::vector<Piece> pieces = pieces_of(incoming->message, metadata.part);
+  const auto incoming = std::make_shared<Message>(
+      make_room(std::move(metadata.manifest), *buffers_, limits_.max_message_bytes, devices));
+  const std::vector<Piece> pieces = pieces_of(*incoming);
   const auto fits = [](const Piece& piece, const tensorpipe::Descriptor::Tensor& sent) {
     return sent.length == piece.size && sent.targetDevice == piece.target &&
            sent.sourceDevice.type == piece.target.type;
@@ -127,13 +128,13 @@ void Pipe::read(const tensorpipe::Descriptor& descriptor) {
   pipe_->read(std::move(allocation),
               [self = shared_from_this(), placeholder = metadata.placeholder, incoming,
                streams = streams_](const tensorpipe::Error& error) {
-                if (!error && --incoming->missing_parts == 0) {
+                if (!error) {
                   {
                     // The copies to a device are only queued by now.
                     const c10::MultiStreamGuard copying(streams);
-                    incoming->message.fence = Fence({}, incoming->message.device_storages());
+                    incoming->fence = Fence({}, incoming->device_storages());
                   }
-                  self->callbacks_.on_message(self, placeholder, std::move(incoming->message));
+                  self->callbacks_.on_message(placeholder, std::move(*incoming));
                 }
               });
   start_reading();

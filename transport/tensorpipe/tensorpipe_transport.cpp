@@ -1,6 +1,7 @@
-#include <array>
+#include <algorithm>
 #include <atomic>
 
+#include <tensorcall/base/log.h>
 #include <tensorcall/transport/bulk/direct_reads.h>
 #include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/links.h>
@@ -12,10 +13,18 @@
 namespace tensorcall::detail {
 namespace {
 
-// Below this, waking a second set of threads costs what it saves.
-constexpr uint64_t kLeastBytesToHalve = uint64_t{4} << 20U;
+/// The purposes above this one are those of the devices' pipes.
+constexpr uint32_t kPipePurpose = Links::kPurpose + 1;
 
-/// Chooses between link and pipe for each message, and merges what arrives on the two.
+/// Leaves most of the heartbeat timeout for making a connection again.
+Duration patience_for(Duration heartbeat_timeout) {
+  constexpr Duration kLongest = std::chrono::milliseconds(2500);
+  return heartbeat_timeout == Duration::zero()
+             ? kLongest
+             : std::clamp<Duration>(heartbeat_timeout / 4, std::chrono::seconds(1), kLongest);
+}
+
+/// Chooses the way of each message, and merges what arrives by the several ways.
 /// Apart from the counters and `channels_`, its state belongs to the poller's loop.
 class TensorPipeTransport final : public Transport,
                                   private Transport::Receiver,
@@ -24,14 +33,16 @@ class TensorPipeTransport final : public Transport,
   TensorPipeTransport(const GroupConfig& group, TransportConfig config, const std::string& job,
                       Rank self, WorkerSockets sockets)
       : config_(std::move(config)),
-        shared_{*this,   poller_,         reassembler_,
-                config_, sockets.contact, group.addressing.port_range},
-        links_(poller_, *this, config_, group.name,
-               {job, self, group.dynamic ? kMaxRanks : group.world_size, Signer(group.token)},
-               std::move(sockets.listener)),
-        pipes_{{{0, shared_}, {1, shared_}}},
-        device_pipes_(pipes_.size(), shared_),
-        direct_reads_(config_) {}
+        network_(config_.same_host_shortcuts ? sockets.contact.network : ""),
+        port_(*loop_,
+              {job, self, group.dynamic ? kMaxRanks : group.world_size, group.signer(),
+               config_.encrypt, network_},
+              std::move(sockets.listener), port_config()),
+        shared_{*this, poller_, port_, config_, group.name, self},
+        links_(poller_, port_, *this, config_, group.name, self),
+        pipes_(kPipePurpose, shared_, loop_),
+        device_pipes_(kPipePurpose, shared_),
+        direct_reads_(config_, std::bind_front(&Poller::post, &poller_)) {}
 
   ~TensorPipeTransport() override { close(); }
 
@@ -39,21 +50,21 @@ class TensorPipeTransport final : public Transport,
     receiver_ = &receiver;
     poller_.start(Heartbeat::interval_for(config_.heartbeat_timeout), [this] {
       links_.on_tick();
-      for (Pipes& set : pipes_) {
-        set.on_tick();
-      }
-      device_pipes_.on_tick();
+      config_.buffers->free_stale();
     });
   }
 
   void add_peer(Rank peer, const Contact& contact) override {
-    const bool nearby = config_.same_host_shortcuts && contact.network == shared_.self.network;
-    links_.add_peer(peer, contact, nearby);
-    const Pipes::PeerConfig for_pipes{contact.name, contact.endpoint.address, nearby};
-    for (Pipes& set : pipes_) {
-      set.add_peer(peer, for_pipes);
+    const bool nearby = config_.same_host_shortcuts && contact.network == network_;
+    inboxes_[peer].name = contact.name;
+    raise_descriptor_limit(
+        descriptors_wanted_for(++live_peers_, config_.limits.max_unauthenticated_connections));
+    port_.add_peer(peer, contact.endpoint);
+    links_.add_peer(peer, contact);
+    device_pipes_.add_peer(peer, {contact.name, nearby});
+    if (nearby) {
+      direct_reads_.allow(peer);
     }
-    device_pipes_.add_peer(peer, for_pipes);
   }
 
   void drop_peer(Rank peer, const std::string& cause) override { on_peer_lost(peer, cause); }
@@ -70,17 +81,14 @@ class TensorPipeTransport final : public Transport,
           .fetch_add(1, std::memory_order_relaxed);
       return;
     }
-    const uint64_t bytes = message.total_bytes();
+    const uint64_t serial = serials_.fetch_add(1, std::memory_order_relaxed) + 1;
     const bool is_on_device = message.has_device_blobs();
-    if (const auto offer =
-            prefers_link && !is_on_device ? direct_reads_.offer(to, message) : std::nullopt) {
-      direct_bytes_.fetch_add(bytes, std::memory_order_relaxed);
-      channels_[to].add(TensorChannel::DirectRead);
+    if (const auto offer = prefers_link && !is_on_device ? direct_reads_.offer(to, serial, message)
+                                                         : std::nullopt) {
       links_.send(to, *offer);
       return;
     }
-    const uint64_t serial = pipe_messages_.fetch_add(1, std::memory_order_relaxed) + 1;
-    pipe_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+    links_.open(to);
     // A placeholder among the small messages keeps this message's place in its lane.
     const uint64_t placeholder =
         (prefers_link || is_on_device) && message.header.lane != 0 ? serial : 0;
@@ -90,18 +98,10 @@ class TensorPipeTransport final : public Transport,
       if (prefers_link) {
         links_.send(to, {header});
       } else {
-        pipes_[0].send(to, PipeMessage::whole(0, {header}));
+        pipes_.send(to, 0, {header});
       }
     }
-    PipeMessage outgoing = PipeMessage::whole(placeholder, std::move(message));
-    if (is_on_device) {
-      device_pipes_.send(to, std::move(outgoing));
-    } else if (prefers_link && bytes >= kLeastBytesToHalve && direct_reads_.is_allowed(to)) {
-      pipes_[0].send(to, outgoing.half(serial, PipeMessage::Part::FirstHalf));
-      pipes_[1].send(to, outgoing.half(serial, PipeMessage::Part::SecondHalf));
-    } else {
-      pipes_[0].send(to, std::move(outgoing));
-    }
+    send_through_pipe(to, placeholder, std::move(message));
   }
 
   void begin_polling() override { poller_.begin_polling(); }
@@ -110,13 +110,14 @@ class TensorPipeTransport final : public Transport,
 
   void close() override {
     poller_.stop();
+    // The port is first, so that a peer which sees its link end is refused when it dials again.
+    port_.close();
     links_.close();
-    for (Pipes& set : pipes_) {
-      set.close();
-    }
-    device_pipes_.close();
-    reassembler_.clear();
     direct_reads_.close();
+    pipes_.close();
+    device_pipes_.close();
+    poller_.discard_tasks();
+    loop_->stop();
     poller_.discard_tasks();
   }
 
@@ -138,19 +139,60 @@ class TensorPipeTransport final : public Transport,
 
  private:
   struct Inbox {
+    /// This is empty until the peer has been added.
+    std::string name;
     std::optional<Resequencer> resequencer;
     bool lost = false;
   };
+
+  Port::Config port_config() {
+    return {config_.limits.max_unauthenticated_connections, patience_for(config_.heartbeat_timeout),
+            [this](const std::shared_ptr<Connection>& connection) {
+              poller_.post([this, connection] { on_connection(connection); });
+            },
+            [this](Rank peer, const std::string& cause, bool is_final) {
+              poller_.post([=, this] { links_.on_dial_failed(peer, cause, is_final); });
+            }};
+  }
+
+  /// Runs a step on the poller's loop, unless the peer is lost. If the step throws, it is.
+  template <class Step>
+  void for_live_peer(Rank peer, Step step) {
+    try {
+      if (!inboxes_[peer].lost) {
+        step();
+      }
+    } catch (const std::exception& error) {
+      on_peer_lost(peer, error.what());
+    }
+  }
+
+  void on_connection(const std::shared_ptr<Connection>& connection) {
+    for_live_peer(connection->terms().peer, [&] {
+      if (const uint32_t purpose = connection->terms().purpose; purpose == Links::kPurpose) {
+        links_.on_connection(connection);
+      } else {
+        (purpose == kPipePurpose ? pipes_ : device_pipes_.pipes_for(purpose))
+            .on_connection(connection);
+      }
+    });
+  }
+
+  void send_through_pipe(Rank to, uint64_t placeholder, Message message) {
+    pipe_messages_.fetch_add(1, std::memory_order_relaxed);
+    pipe_bytes_.fetch_add(message.total_bytes(), std::memory_order_relaxed);
+    if (message.has_device_blobs()) {
+      device_pipes_.send(to, placeholder, std::move(message));
+    } else {
+      pipes_.send(to, placeholder, std::move(message));
+    }
+  }
 
   Resequencer& inbox_of(Rank from) {
     auto& resequencer = inboxes_[from].resequencer;
     return resequencer ? *resequencer : resequencer.emplace([this, from](Message message) {
       receiver_->on_message(from, std::move(message));
     });
-  }
-
-  Pipes& pipes_for(Rank peer, uint64_t set) {
-    return set < pipes_.size() ? pipes_[set] : device_pipes_.pipes_for(peer, set);
   }
 
   void on_message(Rank from, Message message) override {
@@ -162,39 +204,67 @@ class TensorPipeTransport final : public Transport,
     switch (static_cast<ControlKind>(header.kind)) {
       case ControlKind::Placeholder:
         return inbox_of(from).on_placeholder(header.lane, header.id);
-      case ControlKind::PipeRequest:
-        return pipes_for(from, header.id).on_request(from, std::move(message.body));
-      case ControlKind::PipeOffer:
-        return pipes_for(from, header.id).on_offer(from, std::move(message.body));
       case ControlKind::ChannelQuestion:
         return device_pipes_.on_question(from, std::move(message.body));
       case ControlKind::ChannelAnswer:
         return device_pipes_.on_answer(from, std::move(message.body));
       case ControlKind::ReadOffer:
-        return on_read_offer(from, header.id, std::move(message.body));
+        return on_read_offer(from, std::move(message));
       case ControlKind::ReadDone:
-        return direct_reads_.on_done(from, header.id);
+        return on_read_done(from, header.id);
+      case ControlKind::ReadRefused:
+        return on_read_refused(from, header.id, unpack<bool>(std::move(message.body)));
       default:
         Reader::fail("it is of an unknown kind");
     }
   }
 
-  void on_read_offer(Rank from, uint64_t serial, Bytes offer) {
-    Message message = direct_reads_.read(std::move(offer));
-    channels_[from].add(TensorChannel::DirectRead);
-    links_.send(from, {make_header(ServiceId::Transport, ControlKind::ReadDone, serial)});
-    inbox_of(from).on_link_message(std::move(message));
+  /// An offer is also its message's placeholder, whichever way that comes in the end.
+  void on_read_offer(Rank from, Message offer) {
+    const uint64_t serial = offer.header.id;
+    const uint64_t placeholder = offer.header.lane != 0 ? serial : 0;
+    if (placeholder != 0) {
+      inbox_of(from).on_placeholder(offer.header.lane, placeholder);
+    }
+    direct_reads_.read(from, std::move(offer.body), [=, this](DirectReads::Outcome outcome) {
+      for_live_peer(from, [&] {
+        if (!outcome.message) {
+          const bool is_intended = !config_.same_host_shortcuts || host_restricts_tracing();
+          links_.send(from, control_message(ControlKind::ReadRefused, is_intended, serial));
+          return;
+        }
+        on_channel_used(from, outcome.channel);
+        links_.send(from, {make_header(ServiceId::Transport, ControlKind::ReadDone, serial)});
+        on_bulk_message(from, placeholder, std::move(*outcome.message));
+      });
+    });
+  }
+
+  void on_read_done(Rank from, uint64_t serial) {
+    const DirectReads::Outcome sent = direct_reads_.take_back(from, serial);
+    direct_bytes_.fetch_add(sent.message->total_bytes(), std::memory_order_relaxed);
+    on_channel_used(from, sent.channel);
+  }
+
+  void on_read_refused(Rank from, uint64_t serial, bool is_intended) {
+    if (direct_reads_.forbid(from)) {
+      (is_intended ? log_info : log_warning)(
+          shared_.own_name, inboxes_[from].name + " cannot read the memory of " + shared_.own_name +
+                                ", so large tensors go over a socket");
+    }
+    Message message = *direct_reads_.take_back(from, serial).message;
+    const uint64_t placeholder = message.header.lane != 0 ? serial : 0;
+    send_through_pipe(from, placeholder, std::move(message));
   }
 
   void on_peer_lost(Rank peer, const std::string& cause) override {
     if (Inbox& inbox = inboxes_[peer]; !std::exchange(inbox.lost, true)) {
+      live_peers_ -= inbox.name.empty() ? 0 : 1;
       inbox.resequencer.reset();
+      port_.drop(peer);
       links_.drop(peer);
-      for (Pipes& set : pipes_) {
-        set.drop(peer);
-      }
+      pipes_.drop(peer);
       device_pipes_.drop(peer);
-      reassembler_.drop(peer);
       direct_reads_.drop(peer);
       receiver_->on_peer_lost(peer, cause);
     }
@@ -202,7 +272,10 @@ class TensorPipeTransport final : public Transport,
 
   void send_on_link(Rank to, const Message& message) override { links_.send(to, message); }
 
-  void on_pipe_message(Rank from, uint64_t placeholder, Message message) override {
+  void on_bulk_message(Rank from, uint64_t placeholder, Message message) override {
+    if (inboxes_[from].lost) {
+      return;  // A set of pipes that is made after a peer's loss has not dropped it.
+    }
     if (placeholder == 0) {
       on_message(from, std::move(message));
     } else {
@@ -210,12 +283,7 @@ class TensorPipeTransport final : public Transport,
     }
   }
 
-  void on_pipe_open(Rank peer, TensorChannel channel) override {
-    channels_[peer].add(channel);
-    if (channel == TensorChannel::Cma) {
-      direct_reads_.allow(peer);
-    }
-  }
+  void on_channel_used(Rank peer, TensorChannel channel) override { channels_[peer].add(channel); }
 
   void on_pipe_failed(Rank peer, const std::string& cause) override {
     links_.drain(peer);
@@ -223,16 +291,21 @@ class TensorPipeTransport final : public Transport,
   }
 
   const TransportConfig config_;
+  /// This is empty if the worker takes no shortcuts.
+  const std::string network_;
   Poller poller_;
-  Reassembler reassembler_;
+  const std::shared_ptr<EventLoop> loop_ = std::make_shared<EventLoop>("tensorcall-net");
+  Port port_;
   const Pipes::Shared shared_;
   Links links_;
-  std::array<Pipes, 2> pipes_;
+  Pipes pipes_;
   DevicePipes device_pipes_;
   DirectReads direct_reads_;
   Transport::Receiver* receiver_ = nullptr;
+  size_t live_peers_ = 0;
   PeerTable<Inbox> inboxes_;
   PeerTable<ChannelSet> channels_;
+  std::atomic<uint64_t> serials_ = 0;
   std::atomic<uint64_t> socket_messages_ = 0;
   std::atomic<uint64_t> ring_messages_ = 0;
   std::atomic<uint64_t> pipe_messages_ = 0;
@@ -243,7 +316,7 @@ class TensorPipeTransport final : public Transport,
 }  // namespace
 
 std::optional<std::string> tensorpipe_obstacle() {
-  return std::nullopt;  // Its socket transport and channel need nothing that we do not.
+  return std::nullopt;  // It runs over our connections, and needs nothing that they do not.
 }
 
 std::unique_ptr<Transport> make_tensorpipe_transport(const GroupConfig& group,

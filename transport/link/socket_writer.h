@@ -1,0 +1,64 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <mutex>
+
+#include <tensorcall/base/time.h>
+#include <tensorcall/transport/connection/connection.h>
+
+namespace tensorcall::detail {
+
+/// Writes a link's frames to one connection after another, and keeps them until the peer has
+/// acknowledged them. A *position* counts the bytes of all frames since the link began.
+///
+/// A sender writes its own frame if nobody else is writing, and otherwise leaves it to go out with
+/// the others. Any thread may send, and the link's loop does all else. `mutex_` guards the state.
+class SocketWriter {
+ public:
+  /// This says whether `on_room` should be called once the socket is writable.
+  using WatchWrites = std::function<void(const Descriptor& socket, bool wanted)>;
+
+  explicit SocketWriter(WatchWrites watch_writes) : watch_writes_(std::move(watch_writes)) {}
+
+  // None of these three blocks: what cannot be written now is queued.
+  void send(const Message& message);
+  void send_frames(std::string_view frames);
+  /// The message goes with the next one that is sent.
+  void send_later(const Message& message);
+
+  /// Tells the peer over a new connection how much this side has received, and then waits for
+  /// `resume`. The connection must live until `detach`.
+  void attach(Connection& connection, uint64_t received);
+  /// Goes on from the position that the peer has received up to.
+  void resume(uint64_t position);
+  /// The connection is not used once this returns.
+  void detach();
+  /// Frees the frames before this position.
+  void acknowledge(uint64_t position);
+  void on_room();
+
+ private:
+  enum class Output : uint8_t { Idle, Writing, Full, Detached };
+  using Lock = std::unique_lock<std::mutex>;
+
+  void flush(Lock& lock);
+
+  const WatchWrites watch_writes_;
+
+  std::mutex mutex_;
+  Connection* connection_ = nullptr;
+  Output output_ = Output::Detached;
+  Bytes queued_;
+  /// The batches that have left the queue, from position `first_position_` on. The first `next_`
+  /// have been written, and `written_` bytes of the one after.
+  std::deque<Bytes> batches_;
+  uint64_t first_position_ = 0;
+  size_t next_ = 0;
+  size_t written_ = 0;
+  /// How many sends have come back to back, and when the last one ended.
+  unsigned streak_ = 0;
+  Clock::time_point last_send_;
+};
+
+}  // namespace tensorcall::detail
