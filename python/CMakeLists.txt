@@ -19,7 +19,7 @@ foreach(entry IN LISTS entries ITEMS _startup rpc)
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/tensorcall/${entry}" "${package}/${entry}" SYMBOLIC)
 endforeach()
 
-set(sources autograd batching calls futures gil module tools values worker)
+set(sources autograd batching calls futures gil module pipeline tools values worker)
 list(TRANSFORM sources REPLACE ".+" "native/\\0.cpp")
 Python_add_library(tensorcall_python MODULE WITH_SOABI
   ${sources} native/torch_bridge.cpp "${PROJECT_SOURCE_DIR}/tools/status_text.cpp")

@@ -1,7 +1,8 @@
 // Contexts and their passes.
 
-#include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
+
+#include <c10/util/ScopeExit.h>
 
 #include <tensorcall/autograd/autograd.h>
 #include <tensorcall/autograd/replace_gradient.h>
@@ -39,18 +40,6 @@ class Block {
  private:
   std::optional<Guard> guard_;
 };
-
-at::Tensor tensor_or_none(py::handle object) {
-  return object.is_none() ? at::Tensor() : tensor_of(object);
-}
-
-std::vector<at::Tensor> tensors_of(const py::iterable& objects) {
-  std::vector<at::Tensor> tensors;
-  for (const py::handle object : objects) {
-    tensors.push_back(tensor_or_none(object));
-  }
-  return tensors;
-}
 
 /// An exception that Python code raises in a node or hook gives the pass's error its text.
 void take_step_with_python(c10::function_ref<void()> step) {

@@ -37,14 +37,10 @@ bool are_alike(const detail::Value& one, const detail::Value& other) {
 }
 
 detail::Value run_batch(const Held& body, const detail::Value& arguments) {
-  keep_thread_state();
-  const WithGil gil;
-  try {
+  return in_python([&] {
     const py::object stacked = loads(std::move(arguments.as<Pickle>()));
     return detail::make_value<Pickle>(dumps(call(body.get(), {stacked})));
-  } catch (const py::error_already_set& raised) {
-    throw pack(raised);
-  }
+  });
 }
 
 /// Its methods, and its destructor, need the GIL.

@@ -3,10 +3,10 @@
 #include <array>
 #include <atomic>
 #include <map>
+#include <pybind11/stl.h>
 
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
-#include <pybind11/stl.h>
 
 #include <tensorcall/agent/calls/call_name.h>
 #include <tensorcall/agent/runtime/this_call.h>
@@ -53,10 +53,8 @@ detail::Outcome serve(Callee callee, const Object* object, Reader& in) {
   auto request = in.read<Pickle>();
   in.finish();
 
-  keep_thread_state();
-  const WithGil gil;
-  detail::name_this_call(function_named(name, callee));
-  try {
+  return in_python([&]() -> detail::Outcome {
+    detail::name_this_call(function_named(name, callee));
     const auto [bytes, parts] = to_python(std::move(request));
     py::object result = object == nullptr
                             ? call(hooks().run_function, {bytes, parts})
@@ -68,13 +66,11 @@ detail::Outcome serve(Callee callee, const Object* object, Reader& in) {
     }
     return {keeps_result ? detail::make_value<Object>(Object{hold(std::move(result))})
                          : detail::make_value<Pickle>(dumps(result))};
-  } catch (const py::error_already_set& raised) {
-    throw pack(raised);
-  }
+  });
 }
 
-/// Returns the call that `begin` opens. It takes libtorch's default modes along, unless the caller's
-/// are to follow it.
+/// Returns the call that `begin` opens. It takes libtorch's default modes along, unless the
+/// caller's are to follow it.
 template <class Begin>
 auto in_modes_of_call(Begin begin) {
   if (modes_follow.load(std::memory_order_relaxed)) {
@@ -85,8 +81,9 @@ auto in_modes_of_call(Begin begin) {
   return begin();
 }
 
-/// A call always has a timeout of its own. Otherwise it would share the deadline of the handler that
-/// makes it, and programs written for torch let handlers run on long after their calls time out.
+/// A call always has a timeout of its own. Otherwise it would share the deadline of the handler
+/// that makes it, and programs written for torch let handlers run on long after their calls time
+/// out.
 Duration timeout_of(std::optional<double> seconds, const AgentView& agent) {
   return seconds.value_or(kUnsetTimeout) == kUnsetTimeout ? agent.get_rpc_timeout()
                                                           : duration_of(*seconds);
@@ -141,14 +138,17 @@ py::object call_function(int mode, const std::variant<std::string_view, int64_t>
   const FunctionInfo& function = function_named(name, Callee::Function);
   return send(
       static_cast<Mode>(mode), function, pickled, nullptr,
-      [&](CallStyle style) { return detail::Call::function(agent.core(), target, function, style); },
+      [&](CallStyle style) {
+        return detail::Call::function(agent.core(), target, function, style);
+      },
       [&] { return detail::Creation(agent.core(), target, function); });
 }
 
 py::object call_method(const Reference& self, int mode, bool in_turn, std::string_view name,
                        const py::tuple& pickled, std::optional<double> seconds) {
   const detail::RefTarget target{self.ref().target().handle, timeout_of(seconds, running_agent())};
-  const FunctionInfo& method = function_named(name, in_turn ? Callee::MethodInTurn : Callee::Method);
+  const FunctionInfo& method =
+      function_named(name, in_turn ? Callee::MethodInTurn : Callee::Method);
   return send(
       static_cast<Mode>(mode), method, pickled, target.handle,
       [&](CallStyle style) { return detail::begin_method_call(target, method, style); },
@@ -198,6 +198,7 @@ Registry python_handlers() {
   add(Callee::Method, Registry::Kind::ConcurrentMethod, &typeid(Object));
   add(Callee::MethodInTurn, Registry::Kind::Method, &typeid(Object));
   registry.add_exception<PythonError>();
+  add_pipeline_handlers(registry);
   return registry;
 }
 

@@ -99,7 +99,8 @@ struct Outcome::Mirror {
 };
 
 Outcome::Outcome(detail::FuturePtr state, Held value)
-    : result_(new Result{std::move(state), std::move(value)}), mirror_(std::make_shared<Mirror>()) {}
+    : result_(new Result{std::move(state), std::move(value)}),
+      mirror_(std::make_shared<Mirror>()) {}
 
 Outcome::~Outcome() {
   if (result_) {
@@ -120,7 +121,8 @@ py::object Outcome::wait() const {
 
 void Outcome::mirror_to(py::handle torch_future) const {
   mirror_->future.emplace(torch_future);
-  // The GIL can stay, since no tensor is copied or dropped under the lock of a state or of the pool.
+  // The GIL can stay, since no tensor is copied or dropped under the lock of a state or of the
+  // pool.
   state()->on_done([result = result_, mirror = mirror_]() mutable {
     const std::shared_ptr<detail::Runtime> agent = result->state->agent();
     // The task takes both, so that no Python object dies on a thread that receives.

@@ -126,7 +126,8 @@ py::object call(py::handle function, std::initializer_list<py::handle> arguments
     pointers.at(count++) = argument.ptr();
   }
   PyObject* result = nullptr;
-  enter_python([&] { result = PyObject_Vectorcall(function.ptr(), pointers.data(), count, nullptr); });
+  enter_python(
+      [&] { result = PyObject_Vectorcall(function.ptr(), pointers.data(), count, nullptr); });
   if (result == nullptr) {
     throw py::error_already_set();
   }

@@ -5,9 +5,8 @@
 // its locks. So every call into the library, and every destructor that may make one, lets go first.
 
 #include <memory>
-#include <utility>
-
 #include <pybind11/pybind11.h>
+#include <utility>
 
 #include <tensorcall/agent/runtime/interruption.h>
 #include <tensorcall/base/error.h>

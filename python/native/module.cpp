@@ -10,13 +10,15 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator([](std::exception_ptr error) { raise_in_python(error); });
   module.def("set_main_thread", &set_main_thread);
   module.def("close_interpreter", &close_interpreter);
-  module.def("set_hooks", [](py::object dumps, py::object loads, py::object pack_exception,
-                             py::object unpack_exception, py::object run_function,
-                             py::object run_method) {
-    // The functions are never dropped, since a thread of the library may outlive the interpreter.
-    hooks() = {dumps.release(),           loads.release(),        pack_exception.release(),
-               unpack_exception.release(), run_function.release(), run_method.release()};
-  });
+  module.def("set_hooks",
+             [](py::object dumps, py::object loads, py::object pack_exception,
+                py::object unpack_exception, py::object run_function, py::object run_method) {
+               // The functions are never dropped, since a thread of the library may outlive the
+               // interpreter.
+               hooks() = {dumps.release(),          loads.release(),
+                          pack_exception.release(), unpack_exception.release(),
+                          run_function.release(),   run_method.release()};
+             });
   py::class_<Buffer>(module, "Buffer", py::buffer_protocol()).def_buffer([](Buffer& self) {
     self.bytes = self.bytes.cpu();  // A device map may have sent it elsewhere.
     return py::buffer_info(static_cast<uint8_t*>(self.bytes.mutable_data_ptr()),
@@ -27,6 +29,7 @@ PYBIND11_MODULE(_native, module) {
   bind_calls(module);
   bind_autograd(module);
   bind_batching(module);
+  bind_pipeline(module);
   bind_worker(module);
   bind_tools(module);
 }

@@ -22,6 +22,7 @@ Duration duration_of(double seconds);
 
 /// Returns the handlers that run Python's functions and methods.
 Registry python_handlers();
+void add_pipeline_handlers(Registry& registry);
 /// Says whether grad mode, inference mode and autocast follow this process's calls.
 void set_modes_follow(bool follow);
 
@@ -30,6 +31,7 @@ void bind_autograd(py::module_& module);
 void bind_batching(py::module_& module);
 void bind_calls(py::module_& module);
 void bind_futures(py::module_& module);
+void bind_pipeline(py::module_& module);
 void bind_tools(py::module_& module);
 void bind_worker(py::module_& module);
 

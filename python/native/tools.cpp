@@ -1,8 +1,7 @@
 // The work of the commands that the package installs. Python reads their flags.
 
-#include <sstream>
-
 #include <pybind11/stl.h>
+#include <sstream>
 
 #include <tensorcall/launch/launch.h>
 #include <tensorcall/monitor/status.h>

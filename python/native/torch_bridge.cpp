@@ -53,6 +53,18 @@ const at::Tensor& tensor_of(py::handle object) {
   return THPVariable_Unpack(object.ptr());
 }
 
+at::Tensor tensor_or_none(py::handle object) {
+  return object.is_none() ? at::Tensor() : tensor_of(object);
+}
+
+std::vector<at::Tensor> tensors_of(const py::iterable& objects) {
+  std::vector<at::Tensor> tensors;
+  for (const py::handle object : objects) {
+    tensors.push_back(tensor_or_none(object));
+  }
+  return tensors;
+}
+
 py::object wrap(at::Tensor tensor) {
   PyObject* const object = THPVariable_Wrap(std::move(tensor));
   if (object == nullptr) {

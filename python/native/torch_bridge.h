@@ -15,10 +15,13 @@
 
 namespace tensorcall::python {
 
-// These three need the GIL.
+// These need the GIL.
 bool is_tensor(py::handle object);
 /// Throws a TypeError unless the object is a tensor.
 const at::Tensor& tensor_of(py::handle object);
+/// None becomes an undefined tensor in these two.
+at::Tensor tensor_or_none(py::handle object);
+std::vector<at::Tensor> tensors_of(const py::iterable& objects);
 /// An undefined tensor becomes None.
 py::object wrap(at::Tensor tensor);
 

@@ -78,6 +78,17 @@ py::object loads(Pickle pickle);
 
 PythonError pack(py::handle exception);
 PythonError pack(const py::error_already_set& raised);
+/// Runs Python code on one of the library's threads, and takes the GIL for it.
+template <class F>
+auto in_python(F work) {
+  keep_thread_state();
+  const WithGil gil;
+  try {
+    return work();
+  } catch (const py::error_already_set& raised) {
+    throw pack(raised);
+  }
+}
 /// Sets Python's exception from one of the library's or libtorch's. Any other is thrown again.
 void raise_in_python(const std::exception_ptr& error);
 

@@ -1,9 +1,8 @@
 // Starting and stopping this process's worker, and what can be asked of it meanwhile.
 
 #include <cmath>
-#include <thread>
-
 #include <pybind11/stl.h>
+#include <thread>
 
 #include <tensorcall/rpc/rpc.h>
 
@@ -105,7 +104,8 @@ class Worker {
     const auto deadline = timeout == Duration::zero()
                               ? detail::kNoDeadline
                               : detail::deadline_after(timeout + kPatienceWithHandlers);
-    if (!run_aside([running = running_, timeout] { running->agent->shutdown(timeout); }, deadline)) {
+    if (!run_aside([running = running_, timeout] { running->agent->shutdown(timeout); },
+                   deadline)) {
       throw TimeoutError("the shutdown timed out, and a handler is still running");
     }
   }
@@ -210,9 +210,8 @@ void bind_worker(py::module_& module) {
       .def(py::init<std::string, py::dict>())
       .def("shutdown", &Worker::shutdown)
       .def("stop", &Worker::stop);
-  module.def("is_serving", [] {
-    return is_library_thread() || detail::current_scope().cancellation != nullptr;
-  });
+  module.def("is_serving",
+             [] { return is_library_thread() || detail::current_scope().cancellation != nullptr; });
   module.def("launcher_world_size", &world_size_from_environment);
   module.def("worker_info", &worker_info);
   module.def("workers", &all_workers);

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from tensorcall._build import VERSION as __version__
 from tensorcall._errors import (
     CancelledError,
+    CheckpointError,
     Error,
     OverloadedError,
     PeerLostError,
@@ -29,10 +30,11 @@ from tensorcall._replacement import replace_torch_rpc
 from tensorcall._torch_version import check_torch_version
 
 if TYPE_CHECKING:
-    from tensorcall import autograd, nn, optim, rpc, this_call
+    from tensorcall import autograd, checkpoint, nn, optim, pipeline, rpc, this_call
 
 __all__ = [
     "CancelledError",
+    "CheckpointError",
     "Error",
     "OverloadedError",
     "PeerLostError",
@@ -42,8 +44,10 @@ __all__ = [
     "UsageError",
     "__version__",
     "autograd",
+    "checkpoint",
     "nn",
     "optim",
+    "pipeline",
     "replace_torch_rpc",
     "rpc",
     "this_call",

@@ -34,5 +34,9 @@ class ProtocolError(Error):
     """The two sides disagree, as when a Python function is sent to a C++ worker."""
 
 
+class CheckpointError(Error):
+    """A checkpoint cannot be written or read, or does not fit. Nothing has changed."""
+
+
 class UsageError(Error):
     """The program asked for something that cannot be done."""

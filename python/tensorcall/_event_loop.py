@@ -15,9 +15,7 @@ _loop: asyncio.AbstractEventLoop | None = None
 _tasks: set[asyncio.Task[Any]] = set()
 
 
-def start(
-    coroutine: Coroutine[Any, Any, Any], finish: Callable[[Callable[[], Any]], None]
-) -> None:
+def start(coroutine: Coroutine[Any, Any, Any], finish: Callable[[Callable[[], Any]], None]) -> None:
     """Runs a handler in this thread's scope. `finish` gets a function that gives its result."""
     loop = _running_loop()
 

@@ -70,7 +70,9 @@ class Future(torch.futures.Future[T]):
             try:
                 completion.set_result(callback(done))
             except Exception as error:  # noqa: BLE001
-                failure = RuntimeError(f"a future's callback raised {type(error).__name__}: {error}")
+                failure = RuntimeError(
+                    f"a future's callback raised {type(error).__name__}: {error}"
+                )
                 failure.__cause__ = error
                 completion.set_exception(failure)
 

@@ -30,7 +30,7 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _PLAIN_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
 
-def dumps(value: Any) -> Pickled:
+def dumps(value: Any, arrays_apart: bool = True) -> Pickled:
     kind = type(value)
     if kind in _ATOMS:
         return pickle.dumps(value, _PROTOCOL), []
@@ -38,7 +38,8 @@ def dumps(value: Any) -> Pickled:
         return b"", [value]
     file = io.BytesIO()
     parts = _Parts()
-    pickler = _Pickler(file, _PROTOCOL, buffer_callback=parts.is_in_band)
+    is_in_band = parts.is_in_band if arrays_apart else _is_array
+    pickler = _Pickler(file, _PROTOCOL, buffer_callback=is_in_band)
     pickler.parts = parts
     pickler.dump(value)
     return file.getvalue(), parts
@@ -46,6 +47,10 @@ def dumps(value: Any) -> Pickled:
 
 def loads(data: bytes, parts: list[Any]) -> Any:
     return pickle.loads(data, buffers=parts) if data else parts[0]
+
+
+def _is_array(buffer: pickle.PickleBuffer) -> bool:
+    return buffer is not _PLACEHOLDER
 
 
 class _Parts(list[Any]):
@@ -136,7 +141,9 @@ def _set_state(tensor: torch.Tensor, state: Any) -> None:
 def _script_function(name: str) -> Any:
     function = torch.jit._state._python_cu.find_function(name)
     if function is None:
-        raise AttributeError(f"the TorchScript function {name} has not been compiled on this worker")
+        raise AttributeError(
+            f"the TorchScript function {name} has not been compiled on this worker"
+        )
     return function
 
 

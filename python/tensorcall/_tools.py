@@ -47,11 +47,15 @@ def run(parser: _Parser) -> int:
     parser.add_flag("nnodes", "hosts in the job (1)", type=int)
     parser.add_flag("node-rank", "which host this is (0)", type=int)
     parser.add_flag("master-addr", "the address of host 0 (loopback)", type=str.strip)
-    parser.add_flag("master-port", "rank 0's port (a free one, or 29500 on several hosts)", type=int)
+    parser.add_flag(
+        "master-port", "rank 0's port (a free one, or 29500 on several hosts)", type=int
+    )
     parser.add_flag("token-file", "a file that holds the job's token", type=str.strip)
     parser.add_flag("threads-per-worker", "OMP_NUM_THREADS (the cores shared out)", type=int)
     parser.add_flag("prefix-output", "put the rank before each line", action="store_true")
-    parser.add_flag("grace-period", "seconds from asking workers to stop to killing (5)", type=float)
+    parser.add_flag(
+        "grace-period", "seconds from asking workers to stop to killing (5)", type=float
+    )
     parser.add_flag("elastic", "end with rank 0, and outlive the other ranks", action="store_true")
     parser.add_flag("no-python", "run even a .py file as a program", action="store_true")
     parser.add_flag("standalone", "accepted for torchrun's sake; no effect", action="store_true")
@@ -73,7 +77,9 @@ def status(parser: _Parser) -> int:
     parser.add_flag("token-file", "a file that holds the job's token", type=str.strip)
     parser.add_flag("timeout", "seconds that a worker has to answer (2)", type=float, default=2.0)
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--details", action="store_true", help="add each function's and peer's figures")
+    form.add_argument(
+        "--details", action="store_true", help="add each function's and peer's figures"
+    )
     form.add_argument("--prometheus", action="store_true", help="print Prometheus text")
     flags = parser.parse_args()
     if flags.token_file:

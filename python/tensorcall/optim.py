@@ -1,13 +1,13 @@
 """An optimizer over parameters that live on any workers."""
 
 import contextlib
-import copy
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tensorcall import rpc
 from tensorcall._core import native
@@ -47,6 +47,7 @@ class DistributedOptimizer:
             for owner, parameters in by_owner.items()
         )
         self._steps = 0
+        self._rate: float | None = None
         self._schedule: Callable[[int], float] | None = None
         self._max_norm: float | None = None
 
@@ -58,7 +59,7 @@ class DistributedOptimizer:
             if not math.isfinite(norm):
                 raise UsageError(f"the gradients' norm is {norm}, so they cannot be clipped")
             scale = self._max_norm / max(norm, self._max_norm)
-        rate = None if self._schedule is None else self._schedule(self._steps)
+        rate = self._rate if self._schedule is None else self._schedule(self._steps)
         self._ask_in(context_id, "step", scale, rate)
         self._steps += 1
 
@@ -68,7 +69,7 @@ class DistributedOptimizer:
 
     def set_learning_rate(self, rate: float) -> None:
         """Replaces the learning rate, and any schedule."""
-        self.set_schedule(lambda _: rate)
+        self._rate, self._schedule = rate, None
 
     def set_schedule(self, schedule: Callable[[int], float]) -> None:
         """From now on each step's learning rate is `schedule(steps())`."""
@@ -90,18 +91,21 @@ class DistributedOptimizer:
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of each owner's optimizer state, and `steps()`. It has no weights."""
         shards = _results(shard.rpc_async().state_dict() for shard in self.remote_optimizers)
-        return {"steps": self._steps, "owners": shards}
+        return {"steps": self._steps, "rate": self._rate, "kinds": self._kinds(), "owners": shards}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores what `state_dict` returned. The parameters must be spread in the same way."""
-        if len(state["owners"]) != len(self.remote_optimizers):
-            raise UsageError(
-                f"the state is that of {len(state['owners'])} owners, and these parameters have "
-                f"{len(self.remote_optimizers)}"
-            )
+        self._check_fit(state)
         pairs = zip(self.remote_optimizers, state["owners"], strict=True)
         _results(shard.rpc_async().load_state_dict(part) for shard, part in pairs)
-        self._steps = state["steps"]
+        self._steps, self._rate = state["steps"], state["rate"]
+
+    def _kinds(self) -> list[Any]:
+        return _results(shard.rpc_async().kind() for shard in self.remote_optimizers)
+
+    def _check_fit(self, state: dict[str, Any]) -> None:
+        if state.get("kinds") != self._kinds():
+            raise UsageError("the optimizer's state is for another class, other shapes or owners")
 
     def _ask_in(self, context_id: int, method: str, *args: Any) -> list[Any]:
         # A call in the context makes it known to an owner that the forward pass never reached.
@@ -157,9 +161,14 @@ class _Shard:
                     group["lr"] = rate
             self._optimizer.step()
 
+    def kind(self) -> tuple[str, list[list[int]]]:
+        return type(self._optimizer).__name__, [list(p.shape) for p in self._parameters]
+
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
-            return copy.deepcopy(self._optimizer.state_dict())
+            state = self._optimizer.state_dict()
+            copies = tree_map_only(torch.Tensor, lambda t: t.to("cpu", copy=True), state)
+            return copies  # type: ignore[no-any-return]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         with self._lock:

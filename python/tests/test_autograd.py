@@ -74,7 +74,9 @@ def test_backward_from_a_reference():
 
 class Checkpointed(torch.nn.Linear):
     def forward(self, x, reentrant):
-        return checkpoint(lambda y: super(Checkpointed, self).forward(y).tanh(), x, use_reentrant=reentrant)
+        return checkpoint(
+            lambda y: super(Checkpointed, self).forward(y).tanh(), x, use_reentrant=reentrant
+        )
 
     def gradients(self, context):
         return autograd.get_gradients(context)[self.weight], self.weight.grad
@@ -149,7 +151,9 @@ def test_training_matches_that_in_one_process(optimizer_class):
         local_optimizer.param_groups[0]["lr"] = rate(step)
         local_optimizer.step()
     torch.testing.assert_close([p.to_here() for p in parameters], list(local.parameters()))
-    assert all(rpc.rpc_sync(p.owner(), lambda p: p.local_value().grad is None, (p,)) for p in parameters)
+    assert all(
+        rpc.rpc_sync(p.owner(), lambda p: p.local_value().grad is None, (p,)) for p in parameters
+    )
 
 
 @in_job(3)

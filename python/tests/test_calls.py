@@ -108,7 +108,9 @@ def test_tensors_and_arrays_travel_outside_the_pickle():
 @in_job()
 def test_arguments_are_values(callee):
     tensor, array = torch.ones(1_000_000), np.ones(1_000_000)
-    future = rpc.rpc_async(callee, lambda *a: (wait_for_gate(), [x.sum() for x in a]), (tensor, array))
+    future = rpc.rpc_async(
+        callee, lambda *a: (wait_for_gate(), [x.sum() for x in a]), (tensor, array)
+    )
     tensor.zero_()
     array.fill(0)
     rpc.rpc_sync(callee, open_gate)
@@ -193,7 +195,11 @@ def test_handlers_that_wait_leave_the_pool_to_others():
 
 
 def modes():
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+    )
 
 
 @in_job()

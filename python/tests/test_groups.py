@@ -67,7 +67,9 @@ def test_rank_and_size_come_from_the_launcher_or_the_address():
         rpc.init_rpc(f"first{rank}", rpc_backend_options=options)
         assert rpc.api._all_gather(rank) == {"first0": 0, "first1": 1}
         rpc.shutdown()
-        os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        os.environ.update(
+            RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+        )
         rpc.init_rpc(f"second{rank}")
         assert [worker.name for worker in rpc.get_workers()] == ["second0", "second1"]
         rpc.shutdown()

@@ -28,7 +28,9 @@ def load_tests() -> dict[str, tuple[Any, str]]:
     from torch.testing._internal.distributed.rpc import tensorpipe_rpc_agent_test_fixture as fixture
 
     suites: Any = rpc_utils.GENERIC_TESTS + rpc_utils.TENSORPIPE_TESTS
-    classes: Any = rpc_utils.generate_tests("", fixture.TensorPipeRpcAgentTestFixture, suites, "suite")
+    classes: Any = rpc_utils.generate_tests(
+        "", fixture.TensorPipeRpcAgentTestFixture, suites, "suite"
+    )
     module = sys.modules["suite"] = type(sys)("suite")  # Some tests pickle their own class.
     vars(module).update(classes)
     return {
@@ -151,7 +153,9 @@ def main() -> int:
         labels = [label for label in labels if label not in failures][::QUICK_STRIDE]
 
     passes, surprises = 0, []
-    for run, outcome in run_all({label: tests[label] for label in labels}, flags.jobs, flags.seconds):
+    for run, outcome in run_all(
+        {label: tests[label] for label in labels}, flags.jobs, flags.seconds
+    ):
         print(outcome, run.label, flush=True)
         passes += outcome == "pass"
         is_expected = outcome in ("skip", "fail" if run.label in failures else "pass")

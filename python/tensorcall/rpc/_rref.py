@@ -90,7 +90,10 @@ class RRef(Generic[T]):
             self._root().backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
             return
         # A scalar that is fetched in the context is a root whose gradient goes to its owner.
-        with contextlib.closing(native.InContext(dist_autograd_ctx_id)), torch.inference_mode(False):
+        with (
+            contextlib.closing(native.InContext(dist_autograd_ctx_id)),
+            torch.inference_mode(False),
+        ):
             native.backward(dist_autograd_ctx_id, [self._root()], retain_graph)
 
     def __repr__(self) -> str:

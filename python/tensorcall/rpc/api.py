@@ -113,7 +113,9 @@ def _call(mode: int, to: Any, func: Any, args: Any, kwargs: Any, timeout: float)
             raise ValueError(f"{to!r} is not a worker's name, rank or WorkerInfo") from None
     name = getattr(func, "__qualname__", None)
     request = _default_pickler.serialize((func, () if args is None else args, kwargs or {}))
-    return native.call(mode, to, name if type(name) is str else type(func).__name__, request, timeout)
+    return native.call(
+        mode, to, name if type(name) is str else type(func).__name__, request, timeout
+    )
 
 
 def _all_gather(

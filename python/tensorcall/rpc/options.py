@@ -25,7 +25,9 @@ class RpcBackendOptions:
         init_method: str = constants.DEFAULT_INIT_METHOD,
     ) -> None:
         if not isinstance(rpc_timeout, numbers.Real):
-            raise TypeError(f"rpc_timeout is a number of seconds, not a {type(rpc_timeout).__name__}")
+            raise TypeError(
+                f"rpc_timeout is a number of seconds, not a {type(rpc_timeout).__name__}"
+            )
         self.rpc_timeout: float = rpc_timeout
         self.init_method = init_method
 
