@@ -33,7 +33,7 @@ if(TENSORCALL_BUILD_PYTHON)
 endif()
 include(TensorcallDependencies)
 include(TensorcallTargets)
-tensorcall_require(OpenSSL libssl-dev COMPONENTS Crypto)
+tensorcall_require(OpenSSL libssl-dev COMPONENTS Crypto SSL)
 tensorcall_require(nlohmann_json nlohmann-json3-dev 3.11)
 cmake_dependent_option(TENSORCALL_WITH_TENSORPIPE "Build the TensorPipe backend" ON
   "LINUX;TensorcallTorch_HAS_TENSORPIPE" OFF)

@@ -30,9 +30,9 @@ class Descriptor {
   int fd_ = -1;
 };
 
-/// Gloo writes to sockets without suppressing SIGPIPE, so a dead peer
-/// would kill this process. Threads that start while this lives inherit the block, which leaves the
-/// program's own handling of the signal alone.
+/// Gloo writes to sockets without suppressing SIGPIPE, so a dead peer would kill this process.
+/// Threads that start while this lives inherit the block, which leaves the program's own handling
+/// of the signal alone.
 class SigpipeBlock {
  public:
   SigpipeBlock();

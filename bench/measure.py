@@ -47,7 +47,12 @@ def worker_environment(
 def program_of(library: Library, bin_dir: Path) -> list[str]:
     return {
         Library.TENSORCALL: [str(bin_dir / "bench_worker")],
-        Library.TENSORCALL_PYTHON: [sys.executable, "-m", "tensorcall", str(HERE / "torch_worker.py")],
+        Library.TENSORCALL_PYTHON: [
+            sys.executable,
+            "-m",
+            "tensorcall",
+            str(HERE / "torch_worker.py"),
+        ],
         Library.PYTORCH: [sys.executable, str(HERE / "torch_worker.py")],
         Library.GRPC: [str(bin_dir / "bench_grpc")],
         Library.FLOOR: [str(bin_dir / "bench_floors")],

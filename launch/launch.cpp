@@ -5,6 +5,7 @@
 #include <system_error>
 
 #include <tensorcall/base/auth.h>
+#include <tensorcall/base/cpu_quota.h>
 #include <tensorcall/base/environment.h>
 #include <tensorcall/base/error.h>
 #include <tensorcall/launch/launch.h>

@@ -1,6 +1,5 @@
 #include <fcntl.h>
 #include <poll.h>
-#include <sched.h>
 #include <spawn.h>
 #include <sys/ioctl.h>
 #include <sys/wait.h>
@@ -202,16 +201,6 @@ Children::Exited describe_exit(int child, int status) {
 }
 
 }  // namespace
-
-int usable_cores() {
-#ifdef __linux__
-  cpu_set_t cores;
-  if (::sched_getaffinity(0, sizeof(cores), &cores) == 0) {
-    return CPU_COUNT(&cores);
-  }
-#endif
-  return static_cast<int>(std::thread::hardware_concurrency());
-}
 
 std::string own_program(const std::string& fallback) {
   std::error_code error;

@@ -13,9 +13,6 @@ namespace tensorcall::detail {
 
 using Variables = std::map<std::string, std::string>;
 
-/// The cores that this process may run on.
-int usable_cores();
-
 /// The path of the running program, or `fallback` where the system does not tell.
 std::string own_program(const std::string& fallback);
 

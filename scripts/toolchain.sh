@@ -83,6 +83,8 @@ require_system_packages() {
   fi
   has_header concepts || packages+=(g++)
   has_header openssl/hmac.h || packages+=(libssl-dev)
+  has_header uv.h || packages+=(libuv1-dev)
+  has_header pcre2.h || packages+=(libpcre2-dev)
   has_header boost/pfr/core.hpp || packages+=("$boost")
   has_header nlohmann/json.hpp || packages+=(nlohmann-json3-dev)
   has_header CLI/CLI.hpp || packages+=(libcli11-dev)

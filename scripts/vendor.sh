@@ -15,8 +15,8 @@ vendor() {
   (
     cd "$from"
     # Which of Boost's config/ and pfr/ headers are read depends on the compiler.
-    cp -RP --parents -t "$to" include/{catch2,CLI,nlohmann,openssl,zconf.h,zlib.h} \
-      include/boost/{config,pfr} lib/lib{Catch2,Catch2Main,crypto,ssl,z}.so* \
+    cp -RP --parents -t "$to" include/{catch2,CLI,nlohmann,openssl,pcre2.h,uv,uv.h,zconf.h,zlib.h} \
+      include/boost/{config,pfr} lib/lib{Catch2,Catch2Main,crypto,pcre2-8,ssl,uv,z}.so* \
       lib/cmake/Catch2 share/cmake/{CLI11,nlohmann_json}
     boost_headers "$from" | xargs cp --parents -t "$to"
     cp -L lib/libstdc++.so.6 "$to/runtime"

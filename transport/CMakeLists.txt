@@ -25,11 +25,11 @@ target_sources(tensorcall PRIVATE
   rendezvous/store_location.cpp
   rendezvous/store_server.cpp)
 
-tensorcall_require(OpenSSL libssl-dev COMPONENTS Crypto SSL)
 find_path(TENSORCALL_UV_INCLUDE_DIR uv.h DOC "The folder that holds libuv's uv.h")
 if(NOT TENSORCALL_UV_INCLUDE_DIR)
-  message(FATAL_ERROR "tensorcall needs libuv. Install it (Debian 13: libuv1-dev) or add its prefix "
-    "to CMAKE_PREFIX_PATH. With micromamba on the PATH, ./dev installs everything itself.")
+  message(FATAL_ERROR "tensorcall needs libuv. Install it (Debian 13: libuv1-dev; conda-forge: "
+    "libuv) or add its prefix to CMAKE_PREFIX_PATH. With micromamba on the PATH, ./dev installs "
+    "everything itself.")
 endif()
 
 # What the library's objects need beside libtorch. The tests link those objects again.

@@ -105,7 +105,9 @@ def train(flags: argparse.Namespace) -> bool:
         mean = statistics.fmean(recent)
         if len(recent) == EPISODES_IN_MEAN and mean >= flags.target:
             rate = steps / (time.monotonic() - started)
-            print(f"Solved in {played} episodes: mean reward {mean:.1f}, {rate:,.0f} steps a second")
+            print(
+                f"Solved in {played} episodes: mean reward {mean:.1f}, {rate:,.0f} steps a second"
+            )
             return True
         if played % EPISODES_IN_MEAN == 0:
             print(f"episode {played}: mean reward {mean:.1f}", flush=True)
