@@ -3,6 +3,8 @@
 #include <mutex>
 #include <numeric>
 
+#include <c10/util/ScopeExit.h>
+
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/modules/settle.h>
 #include <tensorcall/train/optim/load.h>
@@ -325,8 +327,13 @@ double DistributedOptimizer::gradient_norm(autograd::ContextId context) const {
 
 void DistributedOptimizer::save(const std::filesystem::path& path,
                                 const CheckpointValues& values) const {
+  // Steps go on while the file is written. A later save must wait, or this one could replace it.
+  const Promise<void> written;
+  const auto let_others_in = c10::make_scope_exit([&] { written.set_value(); });
   Save save = state().turn.with_local([&](State::Turn& held) {
-    return state_->begin_save(held, path, values, Save::Style::Blocking);
+    Save begun = state_->begin_save(held, path, values, Save::Style::Blocking);
+    held.background_save = written.get_future();
+    return begun;
   });
   save.finish();
 }

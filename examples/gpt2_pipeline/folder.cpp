@@ -63,6 +63,8 @@ void export_model(const tensorcall::Pipeline& model, const Config& config,
     if (std::filesystem::exists(original / name)) {
       tensorcall::write_atomically(output / name,
                                    examples::plain_text(examples::file_contents(original / name)));
+    } else {
+      std::filesystem::remove(output / name);  // It would be another model's.
     }
   }
 }

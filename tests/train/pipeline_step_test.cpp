@@ -48,6 +48,7 @@ struct Noisy : torch::nn::Module {
   Linear line = register_module("line", Linear(3, 3));
   torch::nn::BatchNorm1d norm = register_module("norm", torch::nn::BatchNorm1d(3));
   at::Tensor calls = register_buffer("calls", torch::zeros({}));
+  at::Tensor alias = register_buffer("alias", calls);
 };
 
 /// Counts the activations that the graph keeps, and notes the order of its passes.
@@ -388,6 +389,23 @@ TEST_CASE("A step that fails names the stage's worker, and ends on all stages", 
   CHECK(error_of<PeerLostError>(train).worker() == "worker3");
 }
 
+TEST_CASE("A step ends although its micro-batches are over the limits", "[pipeline]") {
+  const ProcessCluster cluster(3, [](Setup& worker) {
+    serve(worker);
+    worker.options.limits.max_queued_bytes = 64 << 10;
+    if (worker.options.rank == 1) {
+      worker.options.limits.max_message_bytes = 1 << 20;
+    }
+  });
+  const Pipeline pipeline({RemoteModule<Linear>(1, 3, 3), RemoteModule<Linear>(2, 3, 3)}, 4);
+  const auto train = [&](int64_t rows) {
+    const autograd::Context context;
+    return pipeline.forward_backward<&plain_sum>(torch::ones({rows, 3}));
+  };
+  CHECK_THAT(train(40'000), Catch::Matchers::WithinRel(10'000 * train(4), 1e-2));
+  CHECK_FAILS(train(400'000), Error, "max_message_bytes");
+}
+
 /// Each stage has a group of its own, with the same stage of the other pipeline.
 struct ReplicatedLine : torch::nn::Module {
   void replicate(int replica, const std::string& init_method) {
@@ -397,13 +415,18 @@ struct ReplicatedLine : torch::nn::Module {
     options.init_method = init_method;
     ddp.emplace(line, init_process_group(options));
   }
-  at::Tensor forward(const at::Tensor& x) const { return ddp->forward(x); }
+  at::Tensor forward(const at::Tensor& x) const {
+    total.add_(x.detach().sum());
+    return ddp->forward(x);
+  }
 
   Linear line = register_module("line", Linear(3, 3));
+  at::Tensor total = line->register_buffer("total", torch::zeros({}));
   std::optional<DistributedDataParallel<Linear>> ddp;
 };
 
 TEST_CASE("Replicas of a pipeline average each stage's gradients over Gloo", "[pipeline]") {
+  const bool recompute = GENERATE(false, true);
   const ProcessCluster cluster(4, [](Setup& worker) {
     serve(worker);
     worker.registry.add_module<ReplicatedLine>().add<&ReplicatedLine::replicate>();
@@ -417,7 +440,7 @@ TEST_CASE("Replicas of a pipeline average each stage's gradients over Gloo", "[p
   }
   wait_all(joined);
   // They cut their batches differently, which works only if each averages once in a step.
-  const PipelineOptions tied{.tied = {{"0.line.bias", "1.line.bias"}}};
+  const PipelineOptions tied{.recompute = recompute, .tied = {{"0.line.bias", "1.line.bias"}}};
   const std::array pipelines{Pipeline({modules[0], modules[1]}, 2, tied),
                              Pipeline({modules[2], modules[3]}, 3, tied)};
 

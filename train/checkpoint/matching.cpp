@@ -98,9 +98,12 @@ Weights match_buffers(const Checkpoint& saved, const Checkpoint& model) {
     return {};
   }
   check_count("buffer", saved.buffers, model.buffers);
-  // The user does not choose the order of the buffers, so their names decide where they can.
+  // The user does not choose the order of the buffers, so their names decide, unless the layers
+  // have been numbered anew.
   const auto places = places_by_name(saved.buffers);
-  if (!places_by_name(model.buffers).empty() &&
+  const bool is_named_alike = std::ranges::equal(saved.parameters, model.parameters, {},
+                                                 &SavedWeight::name, &SavedWeight::name);
+  if (is_named_alike && !places_by_name(model.buffers).empty() &&
       std::ranges::all_of(model.buffers, [&](auto& one) { return places.contains(one.name); })) {
     Weights matched;
     for (const SavedWeight& buffer : model.buffers) {

@@ -128,9 +128,14 @@ GradientSurvey OptimizerShard::step(const std::vector<double>& rates, double gra
       }
     }
   }
-  with_weights_locked(refs_, [&] { apply_gradients(gradient_scale); });
   std::vector<at::Tensor> changed = listed_weights_;
   std::erase_if(changed, [](const at::Tensor& w) { return !gradient_in_context(w).defined(); });
+  try {
+    with_weights_locked(refs_, [&] { apply_gradients(gradient_scale); });
+  } catch (...) {
+    refresh_copies(changed);  // An optimizer that throws may have changed some of them.
+    throw;
+  }
   refresh_copies(changed);
   return found;
 }

@@ -1,3 +1,5 @@
+#include <unordered_set>
+
 #include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/nn/module.h>
@@ -21,14 +23,17 @@ void set_generator_state(at::Generator generator, const at::Tensor& state) {
 }  // namespace
 
 Recomputation::Recomputation(const torch::nn::Module& module, c10::function_ref<void()> forward) {
+  std::unordered_set<const c10::TensorImpl*> seen;
+  std::unordered_set<c10::Device> devices{c10::kCPU, device_of(module)};
   for (const at::Tensor& buffer : module.buffers()) {
-    buffers_.push_back({buffer, buffer.detach().clone()});
+    if (buffer.defined() && seen.insert(buffer.unsafeGetTensorImpl()).second) {
+      buffers_.push_back({buffer, buffer.detach().clone()});
+      devices.insert(buffer.device());
+    }
   }
-  std::vector<c10::Device> devices{c10::kCPU};
-  if (const c10::Device device = device_of(module); !device.is_cpu()) {
-    devices.push_back(device);
+  for (const at::Tensor& parameter : module.parameters()) {
+    devices.insert(parameter.device());
   }
-  const auto lock = lock_generators();
   for (const c10::Device device : devices) {
     const at::Generator& generator = at::globalContext().defaultGenerator(device);
     draws_.push_back({generator, generator_state(generator), {}});
@@ -40,7 +45,7 @@ Recomputation::Recomputation(const torch::nn::Module& module, c10::function_ref<
   std::erase_if(draws_, [](const Draws& d) { return d.state_after.equal(d.state_before); });
 }
 
-void Recomputation::replay(c10::function_ref<void()> forward,
+void Recomputation::replay(Lock generators, c10::function_ref<void()> forward,
                            c10::function_ref<void()> backward) const {
   // The new graph may save a buffer, so the present values come back only after the backward pass.
   std::vector<at::Tensor> present;
@@ -54,11 +59,24 @@ void Recomputation::replay(c10::function_ref<void()> forward,
     tensor.set_data(value);
   }
   repeat_draws(forward);
+  generators.unlock();
+
+  // Data parallelism gives a replica its leader's buffers at the end of a backward pass.
+  std::vector<at::Tensor> replayed;
+  replayed.reserve(buffers_.size());
+  for (const Buffer& buffer : buffers_) {
+    replayed.push_back(buffer.tensor.detach().clone());
+  }
   backward();
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    if (const at::Tensor now = buffers_[i].tensor.variable_data();
+        now.layout() == at::kStrided && !now.equal(replayed[i])) {
+      present[i].copy_(now);
+    }
+  }
 }
 
 void Recomputation::repeat_draws(c10::function_ref<void()> forward) const {
-  const auto lock = lock_generators();
   std::vector<at::Tensor> present;
   const auto restore = c10::make_scope_exit([&] {
     for (size_t i = 0; i < present.size(); ++i) {
@@ -81,7 +99,7 @@ void Recomputation::repeat_draws(c10::function_ref<void()> forward) const {
   }
 }
 
-std::unique_lock<std::mutex> Recomputation::lock_generators() {
+Recomputation::Lock Recomputation::lock_generators() {
   static constinit std::mutex mutex;
   return std::unique_lock(mutex);
 }

@@ -15,17 +15,21 @@ namespace tensorcall::detail {
 /// buffers, and the states of the random generators. Use it only in the module's turn.
 class Recomputation {
  public:
-  /// Runs `forward` for the first time.
+  using Lock = std::unique_lock<std::mutex>;
+
+  /// Runs `forward` for the first time. The caller holds the generators' lock.
   Recomputation(const torch::nn::Module& module, c10::function_ref<void()> forward);
 
-  /// Runs `forward` again and then `backward`, and leaves the buffers and the generators as it
-  /// found them. Throws an Error if other threads' random numbers have come between those of the
-  /// module.
-  void replay(c10::function_ref<void()> forward, c10::function_ref<void()> backward) const;
+  /// Runs `forward` again, lets go of the lock, and runs `backward`. Only the latter can change a
+  /// buffer, and neither the generators. Throws an Error if other threads' random numbers have come
+  /// between those of the module.
+  void replay(Lock generators, c10::function_ref<void()> forward,
+              c10::function_ref<void()> backward) const;
 
   /// The generators are the whole process's. So all forward passes of a recomputing pipeline hold
-  /// this lock, also those that will not be run again.
-  static std::unique_lock<std::mutex> lock_generators();
+  /// this lock, also those that will not be run again. Take it before the module's turn, since a
+  /// forward pass may wait for the turn of another stage.
+  static Lock lock_generators();
 
  private:
   struct Draws {

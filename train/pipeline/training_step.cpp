@@ -104,10 +104,30 @@ Future<PieceAnswer> train_piece(RRef<StepLease> lease, TrainingPiece piece) {
 
 namespace {
 
+/// A piece is unanswered until later ones have arrived, so it must not wait for room in the window.
+/// The schedule bounds how many there are.
 Future<PieceAnswer> send_piece(const RRef<StepLease>& lease, TrainingPiece piece) {
   const c10::NoGradGuard unrecorded;
   return Future<PieceAnswer>(call_function<&train_piece>(
-      lease.target().handle->agent(), lease.owner(), CallStyle::Async, lease, std::move(piece)));
+      lease.target().handle->agent(), lease.owner(), CallStyle::Barrier, lease, std::move(piece)));
+}
+
+/// Waits for the first piece, and throws as soon as any fails. One that has not reached its stage
+/// would leave the pieces before it waiting there.
+PieceAnswer first_answer(const std::deque<Future<PieceAnswer>>& pieces) {
+  const auto decided = std::make_shared<FutureState>();
+  for (const Future<PieceAnswer>& piece : pieces) {
+    const bool is_first = &piece == &pieces.front();
+    piece.state()->on_done([decided, is_first, state = piece.state().get()] {
+      if (const std::exception_ptr error = state->error()) {
+        decided->set_error(error);
+      } else if (is_first) {
+        decided->set_value({});
+      }
+    });
+  }
+  decided->value();
+  return pieces.front().get();
 }
 
 RRef<StepLease> begin_step(const std::vector<RRef<PipelineStage>>& stages, int64_t micro_batches,
@@ -192,9 +212,9 @@ MicroBatch StageStep::forward(MicroBatch batch, Activations& held) const {
   if (!plan_.recompute) {
     return record_forward(std::move(batch), held);
   }
+  const auto generators = Recomputation::lock_generators();
   stage_.local_value().with_module([&](const torch::nn::Module& module) {
     if (is_last()) {  // Its backward pass comes next, so there is nothing to gain.
-      const auto lock = Recomputation::lock_generators();
       batch = record_forward(std::move(batch), held);
       return;
     }
@@ -241,9 +261,11 @@ CutGradients StageStep::backward(int64_t index, CutGradients gradients, Activati
   // A replicated stage averages its gradients once, with the last micro-batch.
   const AccumulatingPasses accumulating(index + 1 < plan_.schedule.micro_batches);
   const auto run = [&] { held.outputs.backward(std::move(gradients)); };
+  auto generators = held.recomputation ? Recomputation::lock_generators() : Recomputation::Lock();
   stage_.local_value().with_module([&](const torch::nn::Module& /*module*/) {
     if (held.recomputation) {
-      held.recomputation->replay([&] { record_forward(std::move(held.input), held); }, run);
+      held.recomputation->replay(
+          std::move(generators), [&] { record_forward(std::move(held.input), held); }, run);
     } else {
       run();
     }
@@ -269,7 +291,7 @@ double run_training_step(const std::vector<RRef<PipelineStage>>& stages,
         ++sent;
         continue;
       }
-      PieceAnswer answer = pending.front().get();
+      PieceAnswer answer = first_answer(pending);
       pending.pop_front();
       if (const auto* fault = std::get_if<StageFault>(&answer)) {
         fault->rethrow();
