@@ -24,6 +24,9 @@
 namespace tensorcall::detail {
 namespace {
 
+// A program may exit while a worker's threads still encrypt, so OpenSSL must not clean up then.
+[[maybe_unused]] const int kKeepsOpenSsl = OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+
 std::string hmac_of(const std::string& key, std::string_view text) {
   std::string digest(Signer::kSignatureBytes, '\0');
   const auto lock = lock_out_fork();

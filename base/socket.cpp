@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <filesystem>
 #include <ifaddrs.h>
+#include <linux/filter.h>
 #include <memory>
 #include <net/if.h>
 #include <netdb.h>
@@ -199,6 +200,13 @@ void limit_silence(const Descriptor& socket, Duration time, bool even_if_idle) {
   set(IPPROTO_TCP, TCP_KEEPIDLE, 1);
   set(IPPROTO_TCP, TCP_KEEPINTVL, 1);
   set(SOL_SOCKET, SO_KEEPALIVE, even_if_idle ? 1 : 0);
+}
+
+void ignore_newcomers(const TcpSocket& listener) {
+  sock_filter drop_all = BPF_STMT(BPF_RET | BPF_K, 0);
+  const sock_fprog program{1, &drop_all};
+  // A sandbox may have no filters, and Gloo works without one.
+  ::setsockopt(listener.fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program);
 }
 
 Descriptor try_connecting(const Endpoint& endpoint) {

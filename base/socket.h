@@ -51,6 +51,8 @@ bool is_from_this_host(const Descriptor& socket);
 /// Fails the connection once the other host has acknowledged nothing for this long. Unless it is
 /// `even_if_idle`, that counts only while bytes wait to be acknowledged.
 void limit_silence(const Descriptor& socket, Duration time, bool even_if_idle);
+/// Makes a listener deaf to all requests to connect. Its connections go on.
+void ignore_newcomers(const TcpSocket& listener);
 /// Returns a connection if one is accepted within a second, and otherwise an empty descriptor.
 Descriptor try_connecting(const Endpoint& endpoint);
 /// Returns whether the socket became writable, or else readable, before the deadline.

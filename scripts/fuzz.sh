@@ -2,7 +2,8 @@
 # target in turn. It stops at the first finding.
 
 fuzz() {
-  local seconds=${1:-600} tree=$root/build-fuzz targets=(hello frames codecs safetensors) compiler target
+  local seconds=${1:-600} tree=$root/build-fuzz compiler target
+  local targets=(hello frames records codecs safetensors)
   if [[ ! $seconds =~ ^[1-9][0-9]*$ ]]; then
     say "fuzz takes the seconds for each target, not '$seconds'"
     exit 2

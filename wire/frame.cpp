@@ -15,8 +15,10 @@ FramePrefix frame_prefix(const Message& message) {
 }
 
 void append_frame(Bytes& stream, const Message& message) {
-  if (stream.empty()) {
-    stream.reserve(kFramePrefixBytes + message.body.size());
+  // If memory runs out, no prefix may be left without its body.
+  if (const size_t size = stream.size() + kFramePrefixBytes + message.body.size();
+      size > stream.capacity()) {
+    stream.reserve(std::max(size, 2 * stream.size()));
   }
   stream.append(frame_prefix(message).data(), kFramePrefixBytes);
   stream.append(message.body);

@@ -233,6 +233,7 @@ void DynamicGroup::on_peer_lost(Rank peer) {
   for (const FuturePtr& future : take_questions(peer, std::nullopt)) {
     future->set_value({});
   }
+  store_.remove_member(peer);
   store_.suspect_vacancy();
 }
 

@@ -42,6 +42,11 @@ void StoreKeeper::add_member(const Listing& listing) {
   changed_.notify_one();
 }
 
+void StoreKeeper::remove_member(Rank id) {
+  const std::scoped_lock lock(mutex_);
+  gone_.push_back(id);
+}
+
 FuturePtr StoreKeeper::suspect_vacancy() {
   auto checked = std::make_shared<FutureState>();
   if (const std::scoped_lock lock(mutex_); !stopped_) {
@@ -59,11 +64,15 @@ void StoreKeeper::run() {
   std::unique_lock lock(mutex_);
   while (!stopped_) {
     const auto newcomers = std::exchange(newcomers_, {});
+    const auto gone = std::exchange(gone_, {});
     const auto suspicions = std::exchange(suspicions_, {});
     lock.unlock();
     try {
       for (const Listing& listing : newcomers) {
         directory_->add(listing);
+      }
+      for (const Rank id : gone) {
+        directory_->remove(id);
       }
       watching = watching || !suspicions.empty();
       watching = watching && directory_->take_over_if_vacant();

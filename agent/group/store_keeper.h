@@ -30,6 +30,7 @@ class StoreKeeper {
   void stop();
 
   void add_member(const Listing& listing);
+  void remove_member(Rank id);
   /// A member is gone or going, and may have served the store. Done once that has been looked into.
   FuturePtr suspect_vacancy();
 
@@ -41,6 +42,7 @@ class StoreKeeper {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Listing> newcomers_;
+  std::vector<Rank> gone_;
   std::vector<FuturePtr> suspicions_;
   bool stopped_ = false;
   std::thread thread_;

@@ -99,9 +99,10 @@ class Meeting:
         self.arrived += 1
         if self.arrived == size:
             self.is_full.set()
-        with torch.set_grad_enabled(self.arrived % 2 == 0) as mode:
+        mode = self.arrived % 2 == 0
+        with torch.set_grad_enabled(mode):
             await self.is_full.wait()
-            return torch.is_grad_enabled() == mode.mode
+            return torch.is_grad_enabled() == mode
 
     async def leave(self):
         raise SystemExit(1)

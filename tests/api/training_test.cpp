@@ -93,7 +93,7 @@ at::Tensor scaled_sum(const at::Tensor& output, const at::Tensor& factors) {
 }
 
 Linear make_line() {
-  return {2, 2};
+  return Linear(2, 2);
 }
 
 TEST_CASE("API: training a pipeline, and other kinds of module", "[api]") {

@@ -248,7 +248,8 @@ TEST_CASE("A store file grows by as much for a late member as for an early one",
           "[dynamic_groups]") {
   const Place place(true);
   const rpc::Agent host = join("host", place.address);
-  const auto growth_over = [&, next = 0](int lives) mutable {
+  int next = 0;
+  const auto growth_over = [&](int lives) {
     const std::string path = place.address.substr(std::string("file://").size());
     const auto before = std::filesystem::file_size(path);
     for (int life = 0; life < lives; ++life) {

@@ -1,5 +1,5 @@
 tensorcall_add_test(fuzz_replay_tests
-  SOURCES codecs.cpp frames.cpp hello.cpp replay_test.cpp safetensors.cpp NO_TORCH)
+  SOURCES codecs.cpp frames.cpp hello.cpp records.cpp replay_test.cpp safetensors.cpp NO_TORCH)
 target_compile_definitions(fuzz_replay_tests PRIVATE
   "FINDINGS_FOLDER=\"${CMAKE_CURRENT_SOURCE_DIR}/findings\"")
 
@@ -10,12 +10,13 @@ endif()
 
 # It does not link the library, so that only what reads others' bytes is compiled a second time.
 file(GLOB under_test CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/wire/*.cpp")
-foreach(name IN ITEMS bulk/buffer_pool bulk/manifest connection/handshake connection/tls)
+foreach(name IN ITEMS bulk/buffer_pool bulk/manifest connection/connection
+    connection/event_loop connection/handshake connection/multiplexer connection/tls)
   list(APPEND under_test "${PROJECT_SOURCE_DIR}/transport/${name}.cpp")
 endforeach()
 file(GLOB base CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/base/*.cpp")
 file(GLOB files CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/train/files/*.cpp")
-set(targets codecs.cpp frames.cpp hello.cpp libfuzzer_main.cpp safetensors.cpp)
+set(targets codecs.cpp frames.cpp hello.cpp libfuzzer_main.cpp records.cpp safetensors.cpp)
 add_executable(fuzzer ${base} ${files} ${under_test} ${targets})
 foreach(group IN ITEMS base files under_test targets)
   set_source_files_properties(${${group}} PROPERTIES UNITY_GROUP ${group})

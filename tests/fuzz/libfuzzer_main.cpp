@@ -44,14 +44,14 @@ extern "C" const char* __lsan_default_suppressions() {
 
 extern "C" int LLVMFuzzerInitialize(int* /*count*/, char*** arguments) {
   c10::WarningUtils::set_warning_handler(&silence);
-  for (const auto& target : {fuzz::hello_target(), fuzz::frames_target(), fuzz::codecs_target(),
-                             fuzz::safetensors_target()}) {
+  for (const auto& target : {fuzz::hello_target(), fuzz::frames_target(), fuzz::records_target(),
+                             fuzz::codecs_target(), fuzz::safetensors_target()}) {
     if (target.name == flag_value(*arguments, "--target=")) {
       chosen = target;
     }
   }
   if (chosen.run == nullptr) {
-    std::cerr << "give --target= one of hello, frames, codecs and safetensors\n";
+    std::cerr << "give --target= one of hello, frames, records, codecs and safetensors\n";
     std::_Exit(2);
   }
   if (const std::string folder = flag_value(*arguments, "--seeds="); !folder.empty()) {

@@ -12,7 +12,7 @@ namespace tensorcall::fuzz {
 namespace {
 
 std::vector<Target> all_targets() {
-  return {hello_target(), frames_target(), codecs_target(), safetensors_target()};
+  return {hello_target(), frames_target(), records_target(), codecs_target(), safetensors_target()};
 }
 
 }  // namespace

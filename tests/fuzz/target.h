@@ -26,6 +26,7 @@ struct Target {
 
 Target hello_target();
 Target frames_target();
+Target records_target();
 Target codecs_target();
 Target safetensors_target();
 

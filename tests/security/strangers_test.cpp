@@ -32,15 +32,12 @@ std::vector<std::string> rubbish() {
 }
 
 /// Sends a health check and the rubbish, and returns connections that stay and say nothing more.
-/// Our own ports hang up. Gloo ignores what it does not understand.
-std::vector<Stranger> pester(const detail::Endpoint& endpoint, bool expect_hangups) {
+std::vector<Stranger> pester(const detail::Endpoint& endpoint) {
   CHECK(detail::try_connecting(endpoint));
   for (const std::string& text : rubbish()) {
     Stranger stranger(endpoint);
     stranger.send(text);
-    if (expect_hangups) {
-      CHECK_NOTHROW(stranger.read_to_end());
-    }
+    CHECK_NOTHROW(stranger.read_to_end());
   }
   std::vector<Stranger> silent;
   silent.emplace_back(endpoint);
@@ -75,13 +72,13 @@ TEST_CASE("Strangers at the store's port do not keep a fixed group from starting
     start_worker(0, port.init_method(), false, backend).shutdown(kPatience);
   });
   REQUIRE(eventually([&] { return static_cast<bool>(detail::try_connecting(endpoint_of(port))); }));
-  const auto silent = pester(endpoint_of(port), true);
+  const auto silent = pester(endpoint_of(port));
   CHECK(serves(start_worker(1, port.init_method(), false, backend), "worker0"));
   leader.get();
   CHECK_THAT(log.text(), !ContainsSubstring("\x1b"));
 }
 
-TEST_CASE("Gloo's ports let strangers stay, and the group serves on", "[stray_connections]") {
+TEST_CASE("Gloo's ports let no stranger in once the group has connected", "[stray_connections]") {
   const auto earlier = own_listeners();
   LocalCluster workers(2, [](Setup& worker) {
     serve(worker);
@@ -89,17 +86,9 @@ TEST_CASE("Gloo's ports let strangers stay, and the group serves on", "[stray_co
   });
   const auto endpoints = listeners_since(earlier);
   REQUIRE(endpoints.size() == 2);
-  const auto descriptors = [] {
-    return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
-  };
-  const auto before = descriptors();
-  std::vector<std::vector<Stranger>> silent;
-  silent.reserve(endpoints.size());
   for (const detail::Endpoint& endpoint : endpoints) {
-    silent.push_back(pester(endpoint, false));
+    CHECK_FALSE(detail::try_connecting(endpoint));
   }
-  // As docs/security.md says, each that sent bytes keeps a descriptor, although it has hung up.
-  CHECK(eventually([&] { return descriptors() >= before + 2 * std::ssize(rubbish()); }));
   CHECK(serves(workers[0], 1));
   CHECK(serves(workers[1], 0));
 }
@@ -150,7 +139,7 @@ TEST_CASE("A dynamic group withstands strangers at all of its ports, and still t
   std::vector<std::vector<Stranger>> silent;
   silent.reserve(endpoints.size());
   for (const detail::Endpoint& endpoint : endpoints) {
-    silent.push_back(pester(endpoint, true));
+    silent.push_back(pester(endpoint));
   }
   CHECK(serves(first, "worker1"));
   const Agent third = start_worker(2, port.init_method(), true);

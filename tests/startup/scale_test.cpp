@@ -1,4 +1,4 @@
-// Hundreds of workers on one host, as forks of one process.
+// Hundreds of workers on one host as forks of one process, and thousands in memory.
 
 #include <iostream>
 #include <sys/prctl.h>
@@ -8,10 +8,13 @@
 #include <ATen/ops/full.h>
 
 #include <tensorcall/rpc/rpc.h>
+#include <tensorcall/rpc/start.h>
+#include <tensorcall/transport/connection/event_loop.h>
 
 #include "support/expect.h"
 #include "support/sanitized.h"
 #include "support/support.h"
+#include "support/threads.h"
 
 namespace tensorcall::test {
 namespace {
@@ -64,7 +67,92 @@ int start_under_low_limit(const Process::Arguments& /*arguments*/) {
   return 0;
 }
 
+/// Hands each message over on one thread, and counts them.
+class Post {
+ public:
+  explicit Post(int size) : receivers_(size) {}
+
+  std::unique_ptr<detail::Transport> transport_of(int rank) {
+    return std::make_unique<Box>(*this, rank);
+  }
+  int64_t messages() const { return messages_; }
+
+ private:
+  class Box final : public detail::Transport {
+   public:
+    Box(Post& post, int rank) : post_(post), rank_(rank) {}
+
+    void start(Receiver& receiver) override { set_receiver(&receiver); }
+    void close() override { set_receiver(nullptr); }
+    Traffic traffic() const override { return {}; }
+
+    void send(detail::Rank to, detail::Message message) override {
+      ++post_.messages_;
+      post_.loop_.post([&post = post_, from = rank_, to, message = std::move(message)]() mutable {
+        if (Receiver* receiver = post.receivers_[to]) {
+          receiver->on_message(from, std::move(message));
+        }
+      });
+    }
+
+   private:
+    void set_receiver(Receiver* receiver) {
+      post_.loop_.post(
+          [&post = post_, rank = rank_, receiver] { post.receivers_[rank] = receiver; });
+      post_.loop_.finish_tasks();
+    }
+
+    Post& post_;
+    const int rank_;
+  };
+
+  std::vector<detail::Transport::Receiver*> receivers_;  // It belongs to the loop.
+  std::atomic<int64_t> messages_ = 0;
+  detail::EventLoop loop_{"post"};
+};
+
+int64_t twice_the_rank(int64_t rank) {
+  return 2 * rank;
+}
+
+void check_messages_grow_with_group(int size) {
+  Post post(size);
+  std::deque<Setup> setups;
+  std::vector<WorkerInfo> workers;
+  for (int rank = 0; rank < size; ++rank) {
+    Setup& setup = setups.emplace_back(rank, size, "");
+    setup.options.status = false;
+    setup.registry.add<&twice_the_rank>();
+    workers.push_back({setup.name, rank});
+  }
+  std::vector<Agent> agents;
+  agents.reserve(size);
+  for (const Setup& setup : setups) {
+    agents.push_back(detail::start_agent_over(post.transport_of(setup.rank), workers, setup.rank,
+                                              setup.registry, setup.options));
+  }
+  const auto messages_each_for = [&](const std::function<void(Agent&, int)>& action) {
+    const int64_t before = post.messages();
+    in_parallel(size, [&](int rank) { action(agents[rank], rank); });
+    return static_cast<double>(post.messages() - before) / size;
+  };
+  CHECK(messages_each_for([](Agent& agent, int rank) {
+          expect(agent.rpc_sync<&twice_the_rank>(0, rank) == 2 * rank, "the hub is wrong");
+        }) <= 2);
+  CHECK(messages_each_for([](Agent& agent, int) { agent.barrier(); }) <= 4);
+  CHECK(messages_each_for([](Agent& agent, int) { agent.shutdown(); }) <= 16);
+}
+
 }  // namespace
+
+TEST_CASE("Calling a hub, meeting and stopping take a few messages for each worker", "[scale]") {
+  check_messages_grow_with_group(128);
+}
+
+// This takes gigabytes, so it runs only when it is asked for by its tag.
+TEST_CASE("That holds for 4,096 workers", "[.thousands]") {
+  check_messages_grow_with_group(4096);
+}
 
 #if TENSORCALL_WITH_TENSORPIPE
 TEST_CASE("Hundreds of workers start, call one hub, meet and stop", "[rendezvous][scale]") {

@@ -1,5 +1,4 @@
 #include <atomic>
-#include <random>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -82,32 +81,18 @@ TEST_CASE("channels carry notes and data across new connections, each byte once"
   CHECK(pair.violations == 0);
 }
 
-TEST_CASE("a multiplexer that is sent random records stays within its reader's memory",
-          "[bad_messages]") {
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
-  int violations = 0;
-  for (int round = 0; round < 200; ++round) {
-    // A record is two kinds of 16 bits, a channel and a size. The first one resumes.
-    Bytes records(16, '\0');
-    for (int record = 0; record < 4; ++record) {
-      const std::array<uint32_t, 4> header{
-          static_cast<uint32_t>(random() % 5 + (random() % 2 << 16U)), 2,
-          static_cast<uint32_t>(random() % 3 * 8), random() % 9 == 0 ? 1U : 0U};
-      records.append(reinterpret_cast<const char*>(header.data()), sizeof header);
-      records.append(header[2], 'x');
-    }
-    Bytes memory(32, '\0');
-    MultiplexerPair pair;
-    const auto ends = test::connect_pair(/*nearby=*/true);
-    REQUIRE(ends[0]->write(records) == records.size());
-    pair.on_loop([&] {
-      pair.reader.read(2, memory.data(), 16, pair.counter());
-      pair.reader.attach(ends[1]);
-    });
-    CHECK(memory.ends_with(Bytes(16, '\0')));
-    violations += pair.violations;
-  }
-  CHECK(violations > 100);
+TEST_CASE("a record whose length was enlarged in transit breaks its connection", "[link]") {
+  const auto ends = test::connect_pair(/*nearby=*/false);
+  ends[1]->limit_records_to(std::chrono::milliseconds(20));
+  constexpr std::string_view kStartOfLongRecord = "\x17\x03\x03\x20\x20 and no more";
+  REQUIRE(::send(ends[0]->socket().get(), kStartOfLongRecord.data(), kStartOfLongRecord.size(), 0) >
+          0);
+  std::atomic<bool> is_broken = false;
+  MultiplexerPair pair;
+  Multiplexer reader(pair.loop, {[&](uint64_t) { is_broken = true; }, nullptr, nullptr});
+  pair.on_loop([&] { reader.attach(ends[1]); });
+  CHECK(test::eventually([&] { return is_broken.load(); }));
+  pair.on_loop([&] { reader.fail("the test is over"); });
 }
 
 }  // namespace tensorcall::detail

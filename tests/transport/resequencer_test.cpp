@@ -48,9 +48,9 @@ TEST_CASE("a large message holds back only its own lane", "[traffic]") {
   resequencer.on_link_message({{.id = 2, .lane = 5}});
   resequencer.on_link_message({{.id = 3, .lane = 6}});
   resequencer.on_link_message({{.id = 4, .lane = 0}});
-  CHECK(delivered == std::vector<uint64_t>{3, 4});
+  CHECK((delivered == std::vector<uint64_t>{3, 4}));
   resequencer.on_bulk_message(100, {{.id = 1, .lane = 5}});
-  CHECK(delivered == std::vector<uint64_t>{3, 4, 1, 2});
+  CHECK((delivered == std::vector<uint64_t>{3, 4, 1, 2}));
 }
 
 }  // namespace tensorcall::detail

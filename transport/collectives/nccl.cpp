@@ -12,6 +12,7 @@
 #include <tensorcall/base/log.h>
 #include <tensorcall/transport/collectives/collectives.h>
 #include <tensorcall/transport/process_group/detachable_store.h>
+#include <tensorcall/transport/process_group/signed_store.h>
 #include <tensorcall/transport/rendezvous/rendezvous.h>
 
 #if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
@@ -114,7 +115,7 @@ c10::intrusive_ptr<c10d::Backend> connect_group(Rendezvous& rendezvous,
   // The constructor keeps hold of the store behind this one, so ours is attached only after it.
   const auto store = c10::make_intrusive<DetachableStore>(rendezvous.job() + "/nccl");
   auto group = c10::make_intrusive<NcclGroup>(store, config.rank, config.world_size, options);
-  store->attach(rendezvous.store());
+  store->attach(c10::make_intrusive<SignedStore>("signed", rendezvous.store(), config.signer()));
   const auto detach = c10::make_scope_exit([&] { store->detach(); });
   group->setBoundDeviceId(device);  // From libtorch 2.16 this connects, so it needs the store.
   group->eagerConnectSingleDevice(device);

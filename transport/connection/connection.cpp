@@ -51,6 +51,13 @@ size_t Connection::read(std::span<char> room) try {
     while (size == 0 && !room.empty() && fill()) {
       size = tls_->decrypt(input_, room);
     }
+    if (!tls_->is_inside_record()) {
+      record_deadline_ = kNoDeadline;
+    } else if (size != 0 || record_deadline_ == kNoDeadline) {
+      record_deadline_ = deadline_after(time_for_record_);
+    } else if (Clock::now() >= record_deadline_) {
+      throw ConnectionBroken("the rest of a record does not come");
+    }
     return size;
   }
   if (input_.empty() && room.size() >= kSmallestBuffer) {

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include <tensorcall/base/system.h>
+#include <tensorcall/base/time.h>
 #include <tensorcall/transport/connection/handshake.h>
 
 namespace tensorcall::detail {
@@ -35,6 +36,10 @@ class Connection {
   size_t read(std::span<char> room);
   /// Whether bytes have left the socket and are yet to be read. No poll of the socket shows them.
   bool has_input() const { return !input_.empty() || (tls_ && tls_->has_decrypted_bytes()); }
+  /// A damaged length makes TLS wait for bytes that never come. So a `read` fails once a record has
+  /// been unfinished for this long, and the reader must look again while one is.
+  void limit_records_to(Duration time) { time_for_record_ = time; }
+  bool is_inside_record() const { return record_deadline_ != kNoDeadline; }
 
   /// Returns how many bytes it has taken, from the first part on.
   size_t write(std::span<const std::string_view> parts);
@@ -61,6 +66,8 @@ class Connection {
   Bytes buffer_;
   std::string_view input_;
   bool buffer_was_filled_ = false;
+  Duration time_for_record_ = {};
+  Deadline record_deadline_ = kNoDeadline;
 
   // These are the writer's.
   Bytes output_;

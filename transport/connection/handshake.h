@@ -78,6 +78,9 @@ class Handshake {
   /// tells the other side of it.
   bool advance(std::string_view& input, Bytes& output);
 
+  /// Whether the other side has begun to show that it has the token.
+  bool has_seen_key() const { return tls_ && tls_->has_seen_key(); }
+
   // These two are for a handshake that is done.
   const Terms& terms() const { return terms_; }
   /// Returns the session that encrypts what follows, or null if that is plain.

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <system_error>
 
 #include <tensorcall/base/socket.h>
@@ -8,6 +9,7 @@ namespace {
 
 constexpr std::chrono::seconds kHandshakeTimeout{30};
 constexpr std::chrono::milliseconds kPauseForDescriptors{20};
+constexpr std::chrono::seconds kPatienceWithoutDescriptors{1};
 
 }  // namespace
 
@@ -69,14 +71,20 @@ void Listener::accept() try {
   // Descriptors have most likely run out. The connection stays queued, and would spin the loop.
   watch_.want(false, false);
   timer_.start(kPauseForDescriptors);
+  pending_.remove_if([too_old = Clock::now() - kPatienceWithoutDescriptors](const auto& pending) {
+    return pending.is_stranger() && pending.started() < too_old;
+  });
 }
 
 void Listener::on_time() {
   watch_.want(true, false);
   const Clock::time_point now = Clock::now();
-  while (!pending_.empty() && (pending_.size() > config_.most_pending ||
-                               pending_.front().started() + kHandshakeTimeout <= now)) {
+  while (!pending_.empty() && pending_.front().started() + kHandshakeTimeout <= now) {
     pending_.pop_front();
+  }
+  while (pending_.size() > config_.most_pending) {
+    const auto stranger = std::ranges::find_if(pending_, &PendingConnection::is_stranger);
+    pending_.erase(stranger != pending_.end() ? stranger : pending_.begin());
   }
   if (!pending_.empty()) {
     timer_.start(std::chrono::ceil<Duration>(pending_.front().started() + kHandshakeTimeout - now));

@@ -19,6 +19,7 @@ class PendingConnection {
   PendingConnection(EventLoop& loop, Descriptor socket, Handshake handshake, Done done);
 
   bool is_connected() const { return is_connected_; }
+  bool is_stranger() const { return !handshake_.has_seen_key(); }
   Clock::time_point started() const { return started_; }
 
  private:
@@ -37,7 +38,7 @@ class PendingConnection {
 class Listener {
  public:
   struct Config {
-    /// Beyond this many unfinished handshakes, the oldest makes way.
+    /// Beyond this many unfinished handshakes, the oldest makes way, and a stranger's first.
     size_t most_pending = 0;
     std::function<void(std::shared_ptr<Connection>)> on_connection;
     /// See `Handshake::AsAcceptor`.

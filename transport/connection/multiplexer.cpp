@@ -15,6 +15,7 @@ constexpr size_t kBytesPerTurn = size_t{2} << 20U;
 constexpr size_t kRecordsPerWrite = 8;
 // Nobody waits for the acknowledgment of a note, so it can be late.
 constexpr uint64_t kMostUnreportedRecords = 32;
+constexpr std::chrono::milliseconds kPauseInsideRecord{100};
 
 template <class T>
 std::string_view bytes_in(const T& value) {
@@ -37,6 +38,7 @@ void Multiplexer::attach(std::shared_ptr<Connection> connection) {
 
 void Multiplexer::detach() {
   watch_.reset();
+  next_look_.reset();
   connection_.reset();
   is_resumed_ = false;
   sent_of_next_ = header_bytes_ = record_bytes_ = 0;
@@ -97,9 +99,13 @@ void Multiplexer::pump() {
   try {
     if (!watch_) {
       watch_.emplace(loop_, connection_->socket(), [this] { pump(); });
+      next_look_.emplace(loop_, [this] { pump(); });
     }
     const bool reading = receive_some();
     watch_->want(reading, send_some());
+    if (reading && connection_->is_inside_record()) {
+      next_look_->start(kPauseInsideRecord);
+    }
   } catch (const ConnectionBroken&) {
     const uint64_t generation = connection_->terms().generation;
     detach();

@@ -102,6 +102,7 @@ class Multiplexer {
   std::map<uint32_t, Channel> channels_;
   std::shared_ptr<Connection> connection_;
   std::optional<EventLoop::Watch> watch_;
+  std::optional<EventLoop::Timer> next_look_;
 
   /// The records from number `acknowledged_` on. All before number `next_` have been sent.
   std::deque<Record> records_;

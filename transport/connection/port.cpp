@@ -56,12 +56,19 @@ void Port::dial(Rank peer, uint32_t purpose, uint64_t broken) {
 
 void Port::try_dialing(const Key& key) {
   Route& route = routes_.at(key);
-  // One that is connected must run to its end, since the peer may have taken it already.
+  // A damaged handshake may never end, and one with a busy peer may take long.
+  const Clock::time_point too_old =
+      Clock::now() - config_.patience * (2 + route.stalled_handshakes);
+  route.stalled_handshakes += static_cast<int>(route.attempts.remove_if(
+      [&](const auto& attempt) { return attempt.is_connected() && attempt.started() < too_old; }));
+  if (route.is_wanted) {
+    route.timer->start(kDialInterval);
+  }
+  // One that is connected gets its time, since the peer may have taken it already.
   if (!route.is_wanted || std::ranges::any_of(route.attempts, &PendingConnection::is_connected)) {
     route.attempts.remove_if([](const auto& attempt) { return !attempt.is_connected(); });
     return;
   }
-  route.timer->start(kDialInterval);
   const auto endpoint = endpoints_.find(key.first);
   if (endpoint == endpoints_.end()) {
     return;  // It is a newcomer that has yet to introduce itself.
@@ -125,9 +132,10 @@ void Port::hand_out(std::shared_ptr<Connection> connection) {
   if (terms.generation > route.generation) {
     route.generation = terms.generation;
     route.is_wanted = false;
-    route.failed_handshakes = 0;
+    route.failed_handshakes = route.stalled_handshakes = 0;
     route.pause = {};
     limit_silence(connection->socket(), config_.patience, /*even_if_idle=*/false);
+    connection->limit_records_to(config_.patience);
     config_.on_connection(std::move(connection));
   }
 }

@@ -51,6 +51,7 @@ class Port {
     uint64_t generation = 0;
     bool is_wanted = false;
     int failed_handshakes = 0;
+    int stalled_handshakes = 0;
     Duration pause = {};
     std::list<PendingConnection> attempts;  // The oldest first.
     std::optional<EventLoop::Timer> timer;

@@ -155,6 +155,11 @@ bool Tls::shake_hands(std::string_view& input, Bytes& output) {
   return true;
 }
 
+bool Tls::has_seen_key() {
+  const std::scoped_lock lock(mutex_);
+  return SSL_session_reused(ssl_) == 1;
+}
+
 Bytes Tls::answer_with(std::string_view client_hello, std::string_view text) {
   Bytes output;
   const Glue::Call call(*this, &client_hello, &output);
@@ -171,6 +176,9 @@ Bytes Tls::answer_with(std::string_view client_hello, std::string_view text) {
 }
 
 void Tls::encrypt(std::string_view text, Bytes& output) {
+  if (text.empty()) {
+    return;  // A new key must be announced by a write, or the next read would try to.
+  }
   const Glue::Call call(*this, nullptr, &output);
   if (records_under_key_ >= kRecordsPerKey) {
     records_under_key_ = 0;
@@ -179,8 +187,7 @@ void Tls::encrypt(std::string_view text, Bytes& output) {
     }
   }
   records_under_key_ += 1 + text.size() / SSL3_RT_MAX_PLAIN_LENGTH;
-  if (size_t taken = 0;
-      !text.empty() && SSL_write_ex(ssl_, text.data(), text.size(), &taken) != 1) {
+  if (size_t taken = 0; SSL_write_ex(ssl_, text.data(), text.size(), &taken) != 1) {
     fail();
   }
 }
@@ -195,6 +202,7 @@ size_t Tls::decrypt(std::string_view& input, std::span<char> room) {
     }
     filled += size;
     has_decrypted_bytes_ = !is_starved_ && SSL_pending(ssl_) > 0;
+    is_inside_record_ = is_starved_ && SSL_has_pending(ssl_) == 1;
   }
   return filled;
 }

@@ -52,6 +52,11 @@ class Tls {
   /// Whether `decrypt` would return more with no further input. Only its caller may ask.
   bool has_decrypted_bytes() const { return has_decrypted_bytes_; }
 
+  /// Whether `decrypt` has taken the start of a record, and waits for the rest.
+  bool is_inside_record() const { return is_inside_record_; }
+  /// Whether the other side's first message was made with the token.
+  bool has_seen_key();
+
   /// Returns the most bytes that `encrypt` can make of this many.
   static constexpr size_t encrypted_size(size_t size) { return size + size / 512 + 256; }
 
@@ -71,6 +76,7 @@ class Tls {
   /// thread's queue of errors, in which the program may have left some.
   bool is_starved_ = false;
   bool has_decrypted_bytes_ = false;
+  bool is_inside_record_ = false;
   uint64_t records_under_key_ = 0;
 };
 

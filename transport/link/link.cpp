@@ -88,6 +88,15 @@ bool Link::request_wakeup() {
 }
 
 void Link::on_tick() {
+  // The peer keeps the last batch of a burst, which can be large, until all of it is acknowledged.
+  if (std::exchange(had_burst_, false)) {
+    reported_ = received_;
+    socket_writer_.send(
+        {make_header(ServiceId::Transport, ControlKind::Acknowledgment, received_)});
+  }
+  if (connection_ && connection_->is_inside_record()) {
+    on_ready(true, false);
+  }
   // Pollers look at every ring that is watched, so one that has gone quiet is left to its socket.
   if (ring_is_watched_ && !std::exchange(ring_was_used_, false) && request_wakeup()) {
     watch_ring(false);
@@ -149,6 +158,7 @@ void Link::acknowledge() {
   const bool is_urgent = state_ == State::OnRing || received_ / kBytesPerUrgentAcknowledgment !=
                                                         reported_ / kBytesPerUrgentAcknowledgment;
   reported_ = received_;
+  had_burst_ = true;
   is_urgent ? socket_writer_.send(message) : socket_writer_.send_later(message);
 }
 

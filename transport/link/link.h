@@ -76,6 +76,7 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   /// The bytes of the whole frames that sockets have brought, and how many the peer has heard of.
   uint64_t received_ = 0;
   uint64_t reported_ = 0;
+  bool had_burst_ = false;
 
   std::unique_ptr<Ring> ring_;
   FrameParser ring_parser_;

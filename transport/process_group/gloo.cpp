@@ -6,6 +6,7 @@
 
 #include <tensorcall/base/error.h>
 #include <tensorcall/base/fork.h>
+#include <tensorcall/base/socket.h>
 #include <tensorcall/transport/process_group/detachable_store.h>
 #include <tensorcall/transport/process_group/gloo.h>
 #include <tensorcall/transport/process_group/signed_store.h>
@@ -75,6 +76,10 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo(Rendezvous& rendezvous, Duration 
   for (const TcpSocket& socket : tcp_sockets()) {
     if (socket.local == own || std::ranges::count(listeners, socket.peer) != 0) {
       withhold(socket);  // Gloo would also leave it open in a program that this one runs.
+    }
+    if (socket.is_listening && socket.local == own) {
+      // All peers are in. Gloo would keep each stranger's descriptor, and abort with the last.
+      ignore_newcomers(socket);
     }
   }
   // In a child, the group's destructor would wait for threads that are not there.

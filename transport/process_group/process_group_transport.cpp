@@ -19,11 +19,10 @@ constexpr std::chrono::milliseconds kGoodbyeTime{500};
 class ProcessGroupTransport final : public Transport, private Transport::Receiver {
  public:
   ProcessGroupTransport(c10::intrusive_ptr<c10d::Backend> backend, TransportConfig config,
-                        const std::string& job, const Signer& signer)
+                        const std::string& job, const Signer& signer, const std::string& network)
       : config_(std::move(config)),
-        credentials_{
-            job,    backend->getRank(), backend->getSize(),
-            signer, config_.encrypt,    config_.same_host_shortcuts ? network_identity() : ""},
+        credentials_{job,    backend->getRank(), backend->getSize(),
+                     signer, config_.encrypt,    config_.same_host_shortcuts ? network : ""},
         channels_(backend->getSize()) {
     shared_.backend = std::move(backend);
   }
@@ -143,13 +142,16 @@ std::unique_ptr<Transport> make_process_group_transport(c10::intrusive_ptr<c10d:
                                                         const TransportConfig& config,
                                                         const std::string& job,
                                                         const Signer& signer) {
-  return std::make_unique<ProcessGroupTransport>(std::move(backend), config, job, signer);
+  // Nothing tells this host from a clone of it, so all is encrypted.
+  return std::make_unique<ProcessGroupTransport>(std::move(backend), config, job, signer, "");
 }
 
 std::unique_ptr<Transport> make_gloo_transport(Rendezvous& rendezvous,
                                                const TransportConfig& config) {
-  return make_process_group_transport(connect_gloo(rendezvous, Duration::zero()), config,
-                                      rendezvous.job(), rendezvous.config().signer());
+  // Cloned hosts have one identity, but two addresses.
+  return std::make_unique<ProcessGroupTransport>(connect_gloo(rendezvous, Duration::zero()), config,
+                                                 rendezvous.job(), rendezvous.config().signer(),
+                                                 network_identity() + rendezvous.local_address());
 }
 
 std::vector<Member> meet_over(c10d::Backend& group, const std::string& name, Duration timeout) {

@@ -7,8 +7,8 @@
 
 namespace tensorcall::detail {
 
-/// Signs what Gloo puts into a store, so that whoever else can write there cannot send a rank to an
-/// address of their own.
+/// Signs what Gloo or NCCL puts into a store, so that whoever else can write there cannot send a
+/// rank to an address of their own.
 class SignedStore final : public c10d::PrefixStore {
  public:
   SignedStore(std::string prefix, c10::intrusive_ptr<c10d::Store> store, Signer signer)
@@ -25,7 +25,7 @@ class SignedStore final : public c10d::PrefixStore {
     const std::string record(bytes.begin(), bytes.end());
     const std::string text = record.substr(std::min(record.size(), Signer::kSignatureBytes));
     if (!signer_.verify(statement(key, text), record.substr(0, Signer::kSignatureBytes))) {
-      throw ProtocolError("a record of Gloo's in the store was not signed with the job's token");
+      throw ProtocolError("a backend's record in the store was not signed with the job's token");
     }
     return {text.begin(), text.end()};
   }

@@ -193,12 +193,25 @@ void Directory::add(const Listing& listing) {
   }
 }
 
+void Directory::remove(Rank id) {
+  if (const auto gone = listings_.extract(id)) {
+    const Listing& listing = gone.mapped();
+    past_ranks_[listing.contact.name] = listing.rank;
+    earlier_members_gone_ += id < self_.id ? 1 : 0;
+    unused_id_ = std::max(unused_id_, id + 1);
+    unused_rank_ = std::max(unused_rank_, listing.rank + 1);
+  }
+}
+
 bool Directory::take_over_if_vacant() {
   if (!may_take_over() || !try_to_serve()) {
     return may_take_over();
   }
-  Roster roster{.unused_rank = unused_rank_};
-  Rank position = 0;  // So that two successors in a row do not skip to the same id.
+  Roster roster{unused_id_, unused_rank_};
+  for (const auto& [name, rank] : past_ranks_) {
+    store_.set(rank_key_of(name), pack(rank));
+  }
+  Rank position = earlier_members_gone_;  // So two successors in a row skip to different ids.
   for (const auto& [id, listing] : listings_) {
     roster.add(listing);
     store_.set(rank_key_of(listing.contact.name), pack(listing.rank));

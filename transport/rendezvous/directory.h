@@ -42,6 +42,8 @@ class Directory {
   /// Records a member that has introduced itself. A store served here lists it too, in case it
   /// signed up at an earlier store.
   void add(const Listing& listing);
+  /// Keeps no more of a member that is gone than its successors need.
+  void remove(Rank id);
   /// Serves the store if nobody does. Returns whether that may still become necessary.
   bool take_over_if_vacant();
   /// Frees the store's port, for good.
@@ -64,8 +66,11 @@ class Directory {
   std::string job_;
   WorkerSockets sockets_;
   Listing self_;
-  /// The members that this one has known, and the lowest rank above those of all before it.
   std::map<Rank, Listing> listings_;
+  // These are what is left of the members that have gone.
+  std::map<std::string, int> past_ranks_;
+  Rank earlier_members_gone_ = 0;
+  Rank unused_id_ = 0;
   int unused_rank_ = 0;
 };
 

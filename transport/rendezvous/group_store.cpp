@@ -2,6 +2,7 @@
 #include <system_error>
 #include <thread>
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <tensorcall/base/error.h>
@@ -104,12 +105,19 @@ void GroupStore::serve() {
                                           config_.most_strangers + config_.world_size);
   // Strangers can push a handshake out, but hardly several in a row.
   constexpr int kMostTries = 10;
+  // A member of a dynamic group may take the store over long after its own start-up.
+  const Deadline soon = Clock::now() + std::chrono::seconds(5);
+  const Deadline deadline = config_.dynamic ? soon : std::max(deadline_, soon);
+  const auto close_on_failure = c10::make_scope_exit([this] {
+    if (!store_) {
+      close();
+    }
+  });
   for (int tries = 1; !store_; ++tries) {
     try {
-      store_ = reach_own_store(server_, *signer_, kNoDeadline);
+      store_ = reach_own_store(server_, *signer_, deadline);
     } catch (const c10::DistError&) {
       if (tries == kMostTries) {
-        close();
         throw;
       }
     }
