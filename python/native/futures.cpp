@@ -96,6 +96,7 @@ struct Outcome::Mirror {
 
   std::optional<TorchFuture> future;
   std::atomic<bool> is_taken = false;
+  std::atomic<bool> has_callbacks = false;
 };
 
 Outcome::Outcome(detail::FuturePtr state, Held value)
@@ -127,14 +128,18 @@ void Outcome::mirror_to(py::handle torch_future) const {
     const std::shared_ptr<detail::Runtime> agent = result->state->agent();
     // The task takes both, so that no Python object dies on a thread that receives.
     auto complete = [result = std::move(result), mirror = std::move(mirror)] {
-      keep_thread_state();
+      // This takes the GIL, which `torch.jit.wait` holds while it waits.
+      if (mirror->has_callbacks) {
+        keep_thread_state();
+      }
       mirror->complete(result);
     };
     agent ? detail::run_on_pool(*agent, std::move(complete)) : complete();
   });
 }
 
-void Outcome::settle() const {
+void Outcome::expect_callback() const {
+  mirror_->has_callbacks = true;
   if (state()->done() && mirror_->future && !mirror_->is_taken) {
     without_gil([this] { mirror_->complete(result_); });
   }
@@ -170,7 +175,7 @@ void bind_futures(py::module_& module) {
       .def("cancel",
            [](const Outcome& self) { return without_gil([&] { return self.state()->cancel(); }); })
       .def("mirror_to", &Outcome::mirror_to)
-      .def("settle", &Outcome::settle);
+      .def("expect_callback", &Outcome::expect_callback);
   module.def("collect", &collect);
 
   py::class_<Completion>(module, "Completion")

@@ -55,7 +55,7 @@ class Future(torch.futures.Future[T]):
         """
         _check_callable(callback)
         scope = native.Scope()
-        self._outcome.settle()
+        self._outcome.expect_callback()
         super().add_done_callback(lambda _: scope.run(callback, self))
 
     def then(self, callback: Callable[[torch.futures.Future[T]], S]) -> "Future[S]":

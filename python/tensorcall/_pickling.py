@@ -4,8 +4,11 @@ Protocol 5 lets buffers stay out of a pickle, and hands them back in order when 
 tensor or a reference takes the place of such a buffer, so the library sees it however deep it lies.
 """
 
+import functools
 import io
 import pickle
+import pkgutil
+import re
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -87,7 +90,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if hasattr(kind, "_reduce_for_rpc"):
             return value._reduce_for_rpc()
         if kind is torch.jit.ScriptFunction:
-            return _script_function, (value.qualified_name,)
+            return _reduce_script_function(value)
         if issubclass(kind, torch.jit.ScriptModule):
             saved = io.BytesIO()
             torch.jit.save(value, saved)
@@ -136,6 +139,20 @@ def _subclass_part(tensor: torch.Tensor, kind: type[torch.Tensor]) -> torch.Tens
 
 def _set_state(tensor: torch.Tensor, state: Any) -> None:
     torch._utils._set_obj_state(tensor, state)  # type: ignore[no-untyped-call]
+
+
+@functools.cache
+def _reduce_script_function(function: Any) -> Any:
+    # TorchScript's references and calls are bound to torch's agent, and those of its source are not.
+    source = getattr(function, "_torchdynamo_inline", None)
+    if source is not None and re.search("RRef|prim::rpc_", str(function.inlined_graph)):
+        return _source_of, (f"{source.__module__}:{source.__qualname__}",)
+    return _script_function, (function.qualified_name,)
+
+
+def _source_of(name: str) -> Any:
+    function = pkgutil.resolve_name(name)
+    return getattr(function, "_torchdynamo_inline", function)
 
 
 def _script_function(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import traceback
 from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
@@ -79,4 +80,6 @@ def _finish(reply: native.Completion, get_result: Callable[[], Any]) -> None:
 
 def _report(error: BaseException) -> None:
     # As in torch, the callee shows the exception too, since nobody may wait for the call.
-    _log.warning("a remote call has failed here", exc_info=error)
+    # A record that held the exception itself would keep the call's arguments alive.
+    text = "".join(traceback.format_exception(error)).rstrip()
+    _log.warning("a remote call has failed here\n%s", text)

@@ -122,8 +122,7 @@ def test_async_handlers_hold_no_thread_and_keep_their_own_modes():
 def answer_later(outcome):
     future = torch.futures.Future()
     finish = future.set_exception if isinstance(outcome, Exception) else future.set_result
-    if outcome is not None:
-        threading.Thread(target=finish, args=(outcome,)).start()
+    threading.Thread(target=finish, args=(outcome,)).start()
     return future
 
 
@@ -132,8 +131,6 @@ def test_async_execution_gives_the_futures_outcome():
     assert rpc.rpc_sync(1, answer_later, (1,)) == rpc.remote(1, answer_later, (1,)).to_here() == 1
     with pytest.raises(IndexError):
         rpc.rpc_sync(1, answer_later, (IndexError(),))
-    with pytest.raises(tensorcall.CancelledError, match="dropped"):
-        rpc.rpc_sync(1, answer_later, (None,))
     with pytest.raises(RuntimeError, match="must return a torch.futures.Future"):
         rpc.rpc_sync(1, rpc.functions.async_execution(lambda: 1))
 

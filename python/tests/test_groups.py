@@ -13,10 +13,6 @@ import tensorcall
 from tensorcall import _tools, rpc
 
 
-def signal_myself(number):
-    os.kill(os.getpid(), number)
-
-
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_frozen_peer_is_reported(number):
     def work(rank, init_method):
@@ -26,7 +22,7 @@ def test_a_dead_or_frozen_peer_is_reported(number):
             wait_for_gate()
         pid = rpc.rpc_sync(1, os.getpid)
         with pytest.raises(tensorcall.PeerLostError, match="worker1 was lost"):
-            rpc.rpc_sync(1, signal_myself, (number,))
+            rpc.rpc_sync(1, signal.raise_signal, (number,))
         loss = losses.get(timeout=PATIENCE)
         assert loss.worker == rpc.WorkerInfo("worker1", 1) and not loss.graceful
         if number == signal.SIGSTOP:
@@ -133,7 +129,7 @@ def test_status_and_traces_name_the_python_functions(sockets_only, tmp_path, cap
     run_ranks(2, work)
     status = capfd.readouterr().out
     assert sum("free_port" in line for line in status.splitlines()) == 2
-    assert ("tcp" in status.lower()) == sockets_only
+    assert ("socket" in status.lower()) == sockets_only
     run_ranks(1, lambda *_: sys.exit(run_tool(_tools.trace, str(tmp_path))))
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
     assert [event["name"] for event in events if event.get("cat") == "handler"] == ["free_port"]

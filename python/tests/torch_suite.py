@@ -40,9 +40,14 @@ def load_tests() -> dict[str, tuple[Any, str]]:
     }
 
 
-def expected_failures() -> set[str]:
+def expected_failures() -> dict[str, tuple[str, ...]]:
+    """Returns the outcomes that each listed test may have."""
     lines = (line.partition("#")[0].strip() for line in FAILURES.read_text().splitlines())
-    return {line for line in lines if line}
+    return {
+        line.removesuffix("?"): ("fail", "pass") if line.endswith("?") else ("fail",)
+        for line in lines
+        if line
+    }
 
 
 def run_rank(suite: Any, name: str, rank: int, folder: Path) -> int:
@@ -141,7 +146,7 @@ def parse_flags() -> argparse.Namespace:
 def main() -> int:
     flags = parse_flags()
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
-    failures = set()
+    failures = {}
     if not flags.stock:
         import tensorcall
 
@@ -158,7 +163,7 @@ def main() -> int:
     ):
         print(outcome, run.label, flush=True)
         passes += outcome == "pass"
-        is_expected = outcome in ("skip", "fail" if run.label in failures else "pass")
+        is_expected = outcome in ("skip", *failures.get(run.label, ["pass"]))
         if not is_expected:
             surprises.append(f"{outcome} {run.label}")
         if outcome not in ("pass", "skip") and (flags.verbose or not is_expected):

@@ -91,13 +91,14 @@ at::Tensor untouched(int64_t bytes) {
   return torch::empty({bytes}, torch::kByte);
 }
 
-at::Tensor untouched_leaf(int64_t bytes) {
-  return torch::empty({bytes / 4}, torch::requires_grad());
+/// It travels as one number, so no buffer is left over that its gradient could take.
+at::Tensor repeated_leaf(int64_t bytes) {
+  return torch::ones({1}, torch::requires_grad()).expand({bytes / 4});
 }
 
 void serve(Setup& worker) {
   add_probes(worker);
-  worker.registry.add<&untouched, &untouched_leaf>();
+  worker.registry.add<&untouched, &repeated_leaf>();
   worker.registry.add<&Warehouse::load, &Warehouse::size, &unload, &hoard_later>()
       .add_constructor<Warehouse>();
 }
@@ -148,7 +149,7 @@ TEST_CASE("A message that its receiver has no memory for fails one call or pass,
   }
   SECTION("a gradient") {
     const rpc::autograd::Context context;
-    const at::Tensor loss = rpc::rpc_sync<&untouched_leaf>(1, kBytes).sum();
+    const at::Tensor loss = rpc::rpc_sync<&repeated_leaf>(1, kBytes).mul(2).sum();
     const Shortage shortage(callee, kBytes / 2);
     CHECK_FAILS(context.backward({loss}), rpc::Error, "worker1", "out of memory");
   }

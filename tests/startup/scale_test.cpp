@@ -38,11 +38,12 @@ int run_hub_and_spokes(const Process::Arguments& arguments) {
   const rlimit limit{std::stoul(arguments[1]), std::stoul(arguments[2])};
   expect(::setrlimit(RLIMIT_NOFILE, &limit) == 0, "cannot set the limit");
   const FreePort port;
+  const std::string init_method = port.init_method();
   for (int rank = 0; rank < size; ++rank) {
     if (detail::check_call(::fork(), "fork") == 0) {
       ::prctl(PR_SET_PDEATHSIG, SIGKILL);
       try {
-        Setup worker(rank, size, port.init_method());
+        Setup worker(rank, size, init_method);
         worker.options.same_host_shortcuts = arguments[3] == "1";
         call_the_hub(worker);
       } catch (const std::exception& error) {

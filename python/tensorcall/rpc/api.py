@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -137,6 +138,14 @@ def _barrier(worker_names: Iterable[str]) -> None:
 
 def _wait_all_workers(timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:
     _all_gather(None, timeout=timeout)
+
+
+def _delete_all_user_and_unforked_owner_rrefs() -> None:
+    """Lets go of the references that only cycles keep. `shutdown` frees the rest by itself.
+
+    `torch.testing._internal.distributed` cannot be imported without this name.
+    """
+    gc.collect()
 
 
 class AllGatherStates:
