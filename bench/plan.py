@@ -138,7 +138,9 @@ GROWTH_LIMIT = 15
 
 ON_HOST = (Contender("tensorcall", Library.TENSORCALL),)
 PROCESS_GROUP = Contender(
-    "ProcessGroup", Library.TENSORCALL, environment={"TENSORCALL_BACKEND": "process_group"}
+    "ProcessGroup",
+    Library.TENSORCALL,
+    environment={"TENSORCALL_BACKEND": "process_group", "TENSORCALL_SAME_HOST_SHORTCUTS": "0"},
 )
 ON_TCP = (
     Contender(

@@ -146,6 +146,29 @@ TEST_CASE("Every optimizer gives weights on several owners their local values", 
   });
 }
 
+TEST_CASE("Adam and AdamW give a large weight, which has a kernel of its own, the same values",
+          "[optimizer]") {
+  shared_cluster(3, serve_optimizers);
+  const auto compare = []<class O>(std::type_identity<O>, const auto& options) {
+    const at::Tensor expected = torch::linspace(1, 2, 1 << 18).requires_grad_();
+    const RRef<at::Tensor> weight = make_rref(expected.detach().clone().requires_grad_());
+    O local({expected}, options);
+    DistributedOptimizer optimizer({weight}, options);
+    for (int step = 0; step < 4; ++step) {
+      local.zero_grad();
+      expected.square().sum().backward();
+      local.step();
+      const autograd::Context context;
+      context.backward({weight.local_value().square().sum()});
+      optimizer.step(context);
+    }
+    CHECK(weight.local_value().allclose(expected, 1e-5, 1e-6));
+  };
+  using namespace torch::optim;
+  compare(std::type_identity<Adam>(), AdamOptions(0.1).weight_decay(0.3).betas({0.5, 0.9}));
+  compare(std::type_identity<AdamW>(), AdamWOptions(0.1).weight_decay(0.3).eps(0.1));
+}
+
 TEST_CASE("A step changes neither a tensor's own grad nor the context's", "[optimizer]") {
   shared_cluster(3, serve_optimizers);
   const TensorRefs weights = weights_on({0, 1, 1});

@@ -7,6 +7,7 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include <tensorcall/train/optim/fused_adam.h>
 #include <tensorcall/train/optim/libtorch_optimizers.h>
 #include <tensorcall/train/optim/optimizer_types.h>
 
@@ -132,6 +133,11 @@ void add_libtorch_optimizer(Registry& registry) {
   });
 }
 
+template <class O, class Options, class State>
+void add_adam(Registry& registry) {
+  add_libtorch_optimizer<FusedAdam<O, Options, State>, Options, State>(registry);
+}
+
 }  // namespace
 
 template <class Options>
@@ -147,8 +153,8 @@ template void write_libtorch_options(Writer&, optim::SGDOptions);
 
 void add_libtorch_optimizers(Registry& registry) {
   add_libtorch_optimizer<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>(registry);
-  add_libtorch_optimizer<optim::Adam, optim::AdamOptions, optim::AdamParamState>(registry);
-  add_libtorch_optimizer<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>(registry);
+  add_adam<optim::Adam, optim::AdamOptions, optim::AdamParamState>(registry);
+  add_adam<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>(registry);
   add_libtorch_optimizer<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>(registry);
   add_libtorch_optimizer<optim::SGD, optim::SGDOptions, optim::SGDParamState>(registry);
 }
