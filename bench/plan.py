@@ -113,12 +113,12 @@ GROWING = (
     peak("after a call with 1 GiB"),
 )
 
-# The least ratios that are wanted, by workload and set-up.
+# The least ratios that are wanted, by workload and set-up. Only ours encrypts on TCP.
 TARGETS = {
-    "echo-16B": {"host": 30, "tcp": 15},
+    "echo-16B": {"host": 30, "tcp": 18},
     "burst": {"host": 30, "tcp": 30},
-    "echo-1MiB": {"host": 3, "tcp": 1.5},
-    "echo-64MiB": {"host": 4, "tcp": 2},
+    "echo-1MiB": {"host": 3, "tcp": 1.1},
+    "echo-64MiB": {"host": 4, "tcp": 1},
     "remote": {"host": 10, "tcp": 10},
     "backward-1": {"host": 8, "tcp": 8},
     "cartpole": {"host": 30},

@@ -37,7 +37,7 @@ def _attach(model: DistributedDataParallel) -> None:
     exchange = _Exchange(parameters)
     # The reducer keeps these nodes alive, and its own hooks on them come before ours.
     for parameter in parameters:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
         accumulator.register_prehook(functools.partial(exchange.before_accumulating, parameter))
         accumulator.register_hook(exchange.after_reducer)

@@ -48,18 +48,6 @@ def _running_loop() -> asyncio.AbstractEventLoop:
         return _loop
 
 
-def _task_in_scope(
-    loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any
-) -> asyncio.Task[Any]:
-    """Gives each task the scope of its maker, so that `gather` stays in the autograd context."""
-    scope = native.Scope()
-
-    async def run() -> Any:
-        return await _steps_in(scope, coroutine)
-
-    return asyncio.Task(run(), loop=loop, **options)
-
-
 @types.coroutine
 def _steps_in(scope: native.Scope, coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
     resume: Callable[[Any], Any] = coroutine.send
@@ -73,6 +61,18 @@ def _steps_in(scope: native.Scope, coroutine: Coroutine[Any, Any, Any]) -> Gener
             resume, argument = coroutine.send, (yield awaited)
         except BaseException as error:  # noqa: BLE001
             resume, argument = coroutine.throw, error
+
+
+def _task_in_scope(
+    loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any
+) -> asyncio.Task[Any]:
+    """Gives each task the scope of its maker, so that `gather` stays in the autograd context."""
+    scope = native.Scope()
+
+    async def run() -> Any:
+        return await _steps_in(scope, coroutine)
+
+    return asyncio.Task(run(), loop=loop, **options)
 
 
 def _forget_parents_loop() -> None:

@@ -68,7 +68,8 @@ class RemoteModule(torch.nn.Module):
 
     def remote_parameters(self, recurse: bool = True) -> list[rpc.RRef[torch.nn.Parameter]]:
         """Returns references to the module's parameters, as a DistributedOptimizer takes them."""
-        return rpc.rpc_sync(self.module_rref.owner(), _parameters, (self.module_rref, recurse))
+        owner = self.module_rref.owner()
+        return list(rpc.rpc_sync(owner, _parameters, (self.module_rref, recurse)))
 
     def get_module_rref(self) -> rpc.RRef[torch.nn.Module]:
         return self.module_rref

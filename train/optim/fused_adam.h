@@ -11,8 +11,8 @@
 namespace tensorcall::detail {
 
 /// libtorch's Adam or AdamW, which steps a large float weight on the CPU with libtorch's fused
-/// kernel. The plain step makes several temporaries of the weight's size, and their fresh pages cost
-/// more than the arithmetic. A step takes such a weight's gradient away.
+/// kernel. The plain step makes several temporaries of the weight's size, and their fresh pages
+/// cost more than the arithmetic. A step takes such a weight's gradient away.
 template <class Base, class Options, class State>
 class FusedAdam final : public Base {
  public:

@@ -5,6 +5,7 @@ import operator
 import os
 from urllib.parse import parse_qsl, urlsplit
 
+import torch
 import torch.distributed as dist
 
 from tensorcall import _replacement
@@ -106,10 +107,11 @@ def _process_group_serves(port: str) -> bool:
     """Returns whether `init_process_group` has taken the port, so that its store must be shared."""
     if not (dist.is_available() and dist.is_initialized()):
         return False
+    c10d = torch._C._distributed_c10d
     store = dist.distributed_c10d._get_default_store()
-    while isinstance(store, dist.PrefixStore):
+    while isinstance(store, c10d.PrefixStore):
         store = store.underlying_store
-    return isinstance(store, dist.TCPStore) and str(store.port) == port
+    return isinstance(store, c10d.TCPStore) and str(store.port) == port
 
 
 def _asks_for_sockets(options: TensorPipeRpcBackendOptions) -> bool:

@@ -29,7 +29,7 @@ class RpcBackendOptions:
                 f"rpc_timeout is a number of seconds, not a {type(rpc_timeout).__name__}"
             )
         self.rpc_timeout: float = rpc_timeout
-        self.init_method = init_method
+        self.init_method: str = init_method
 
 
 class TensorPipeRpcBackendOptions(RpcBackendOptions):
