@@ -17,7 +17,10 @@ at::Tensor to_send(const at::Tensor& tensor) {
 /// The library makes a computed tensor that arrives outside a context look computed. Programs
 /// written for torch expect a leaf.
 at::Tensor as_received(at::Tensor tensor) {
-  return tensor.retains_grad() ? tensor.detach().requires_grad_() : std::move(tensor);
+  if (tensor.retains_grad()) {
+    return tensor.detach().requires_grad_();
+  }
+  return tensor;
 }
 
 /// A message copies memory that its tensor does not own, so the view ends on the sending thread.

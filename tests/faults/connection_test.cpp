@@ -49,6 +49,7 @@ int64_t work_a_round(const rpc::Agent& agent, int peer, int64_t round) {
   const std::array<int64_t, 4> sizes{1, 5'000, 40'000, 300'000};
   const auto sequence = agent.remote<Sequence>(peer);
   std::vector<rpc::Future<bool>> in_order;
+  in_order.reserve(8);
   for (int64_t number = 0; number < 8; ++number) {
     in_order.push_back(
         sequence.rpc_async<&Sequence::take>(number, at::empty({sizes[(round + number) % 3]})));

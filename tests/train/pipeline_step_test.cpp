@@ -434,6 +434,7 @@ TEST_CASE("Replicas of a pipeline average each stage's gradients over Gloo", "[p
   const std::array<FreePort, 2> ports;
   std::vector<RemoteModule<ReplicatedLine>> modules;
   std::vector<Future<void>> joined;
+  joined.reserve(4);
   for (int rank = 0; rank < 4; ++rank) {
     joined.push_back(modules.emplace_back(rank).rref().rpc_async<&ReplicatedLine::replicate>(
         rank / 2, ports.at(rank % 2).init_method()));
