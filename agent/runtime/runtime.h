@@ -63,6 +63,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   bool spin_until(c10::function_ref<bool()> ready, Deadline deadline) {
     return caller_spinner_.spin_until(ready, deadline);
   }
+  Spinner& pool_spinner() { return pool_spinner_; }
 
   /// Returns null unless a trace is being recorded.
   TraceSink* tracer() const { return tracer_; }

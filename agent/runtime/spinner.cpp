@@ -14,6 +14,7 @@ namespace {
 // Longer than two threads take to wake, so that a sleeping pair of workers can get back to
 // spinning.
 constexpr Duration kSpinBudget{200};
+constexpr Duration kPatientSpinBudget{5000};
 // A yield that takes this long went to a thread that computes, which a sleeper would have
 // preempted.
 constexpr Duration kCoreTaken{1000};
@@ -46,15 +47,19 @@ bool Spinner::spin_until(c10::function_ref<bool()> ready, Deadline deadline) {
   const auto release =
       c10::make_scope_exit([this] { busy_.store(false, std::memory_order_release); });
 
+  const Duration budget =
+      patience_.load(std::memory_order_relaxed) > 0 ? kPatientSpinBudget : kSpinBudget;
+  bool is_crowded = false;
   Clock::time_point last = Clock::now();
   Clock::duration spent{};
   transport_.begin_polling();
   try {
-    for (transport_.poll(); !ready() && spent < kSpinBudget && last < deadline; transport_.poll()) {
+    for (transport_.poll(); !ready() && spent < budget && last < deadline; transport_.poll()) {
       std::this_thread::yield();  // The thread that must answer may be waiting for this core.
       const Clock::time_point now = Clock::now();
       const Clock::duration round = now - std::exchange(last, now);
-      spent += round < kCoreTaken ? std::min<Clock::duration>(round, kMostCostOfYield) : round;
+      is_crowded = round >= kCoreTaken;
+      spent += is_crowded ? round : std::min<Clock::duration>(round, kMostCostOfYield);
     }
   } catch (...) {
     transport_.end_polling();  // Otherwise the transport's own thread would never receive again.
@@ -62,11 +67,11 @@ bool Spinner::spin_until(c10::function_ref<bool()> ready, Deadline deadline) {
   }
   transport_.end_polling();
 
-  if (spent < kSpinBudget) {
+  if (spent < budget) {
     const int penalty = penalty_.load(std::memory_order_relaxed);
     penalty_.store(penalty - (penalty + 7) / 8, std::memory_order_relaxed);
   } else {
-    back_off(spent < kCoreTaken ? kMostSkipsWhenSlow : kMostSkipsWhenCrowded);
+    back_off(is_crowded ? kMostSkipsWhenCrowded : kMostSkipsWhenSlow);
   }
   return ready();
 }

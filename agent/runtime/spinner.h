@@ -16,6 +16,20 @@ namespace tensorcall::detail {
 /// Any thread may use it. The counters only steer, so races on them do no harm.
 class Spinner {
  public:
+  /// While one exists, the spinner polls for milliseconds. That suits workers that hand each other
+  /// work of that length: the kernel often wakes a sleeper on the sender's core, where it waits
+  /// although another core is idle.
+  class Patience {
+   public:
+    explicit Patience(Spinner& spinner) : spinner_(spinner) { ++spinner_.patience_; }
+    Patience(const Patience&) = delete;
+    Patience& operator=(const Patience&) = delete;
+    ~Patience() { --spinner_.patience_; }
+
+   private:
+    Spinner& spinner_;
+  };
+
   explicit Spinner(Transport& transport) : transport_(transport) {}
 
   /// Returns whether `ready` came true. It starts no new round once the deadline has passed.
@@ -26,6 +40,7 @@ class Spinner {
 
   Transport& transport_;
   std::atomic<bool> busy_ = false;
+  std::atomic<int> patience_ = 0;
   std::atomic<int> penalty_ = 0;
   std::atomic<int> skips_left_ = 0;
 };

@@ -3,6 +3,7 @@
 
 #include <ATen/ops/full_like.h>
 
+#include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/rref/references.h>
 #include <tensorcall/train/ddp/replica.h>
 #include <tensorcall/train/pipeline/graph_cut.h>
@@ -95,6 +96,10 @@ class StepLease {
   }
 
   const std::shared_ptr<StageStep> step;
+
+ private:
+  const std::shared_ptr<Runtime> agent_ = scope_agent();
+  const Spinner::Patience patience_{agent_->pool_spinner()};
 };
 
 /// It is not a method of the lease, because a method keeps its object alive until it has answered.
@@ -160,7 +165,12 @@ Future<PieceAnswer> StageStep::train(std::shared_ptr<StageStep> self, TrainingPi
     self->open_slots_through(schedule.forward_slot(index) + 1);
 
     // A fault must not wait for a slot, which may be behind a micro-batch that will never come.
-    PieceAnswer answer = co_await rest;
+    PieceAnswer answer;
+    try {
+      answer = co_await rest;
+    } catch (const Error&) {
+      answer = answer_or_fault(rest);
+    }
     if (auto* fault = std::get_if<StageFault>(&answer)) {
       std::rethrow_exception(std::make_exception_ptr(std::move(*fault)));
     }
@@ -245,7 +255,7 @@ Future<PieceAnswer> StageStep::pass_on(TrainingPiece piece) {
     const RRef<StepLease> next = next_;
     lock.unlock();
     throw_if_failed();
-    return send_piece(next, std::move(piece)).then(&answer_or_fault<PieceAnswer>);
+    return send_piece(next, std::move(piece));
   }
   const at::Tensor& loss = piece.batch.value.tensors.at(0);
   if (!loss.requires_grad()) {
