@@ -12,6 +12,9 @@ test_sanitized() {
   werror=OFF  # Instrumented code draws false warnings from the optimiser.
   cmake_flags+=("-DCMAKE_CXX_FLAGS=$flags -fno-omit-frame-pointer" '-DCMAKE_CXX_FLAGS_RELEASE=-O0 -g1'
     '-DTENSORCALL_BUILD_'{TOOLS,EXAMPLES,BENCH}'=OFF')
+  # UBSan checks a cast in libtorch's headers against the type information of c10::DynamicType, which
+  # libtorch does not export. No value of ours has that type.
+  cmake_flags+=('-DCMAKE_'{SHARED,EXE}'_LINKER_FLAGS=-Wl,--defsym=_ZTIN3c1011DynamicTypeE=0')
   build
   # A finding ends the process with a code that no test expects of it.
   export ASAN_OPTIONS=exitcode=66:allocator_may_return_null=1
