@@ -13,6 +13,8 @@
 #include <tensorcall/rpc/start.h>
 #include <tensorcall/transport/rendezvous/addressing.h>
 
+#include "support/sanitized.h"
+
 namespace tensorcall::test {
 
 /// Stands between the members of a dynamic group in this process, and harms each connection once,
@@ -109,7 +111,8 @@ class Proxy {
       const double least = harm_ == Harm::Reset ? 7 : 12;
       const auto bytes =
           static_cast<int64_t>(std::exp2(std::uniform_real_distribution(least, 22.0)(random_)));
-      const auto life = std::chrono::microseconds(random_() % 20'000);
+      // Most lives must outlast a handshake, which a sanitizer slows down.
+      const auto life = std::chrono::microseconds(random_() % (kSanitized ? 400'000 : 20'000));
       if (Descriptor far = detail::try_connecting(door.target)) {
         relays_.push_back({{std::move(near), std::move(far)},
                            {},
