@@ -8,6 +8,7 @@ target_sources(tensorcall PRIVATE
   fork.cpp
   fork_guard.cpp
   log.cpp
+  openssl_lock.cpp
   socket.cpp
   system.cpp
   time.cpp

@@ -14,12 +14,9 @@
 
 #include <tensorcall/base/auth.h>
 #include <tensorcall/base/error.h>
-#include <tensorcall/base/fork.h>
+#include <tensorcall/base/openssl_lock.h>
 #include <tensorcall/base/system.h>
 #include <tensorcall/base/text.h>
-
-// OpenSSL takes locks of its own, which a child would inherit from a thread that it does not have.
-// So `fork` is locked out around each call of it.
 
 namespace tensorcall::detail {
 namespace {
@@ -29,7 +26,7 @@ namespace {
 
 std::string hmac_of(const std::string& key, std::string_view text) {
   std::string digest(Signer::kSignatureBytes, '\0');
-  const auto lock = lock_out_fork();
+  const auto lock = lock_for_openssl();
   if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
            reinterpret_cast<const unsigned char*>(text.data()), text.size(),
            reinterpret_cast<unsigned char*>(digest.data()), nullptr) == nullptr) {
@@ -43,7 +40,7 @@ std::string stretched(const std::string& token) {
   constexpr std::string_view kSalt = "tensorcall token";
   constexpr uint64_t kRounds = uint64_t{1} << 15U;  // With blocks of 8, this takes 32 MiB.
   constexpr uint64_t kMostMemory = uint64_t{64} << 20U;
-  const auto lock = lock_out_fork();
+  const auto lock = lock_for_openssl();
   static auto& known = *new std::map<std::string, std::string>;
   if (!known.contains(token)) {
     std::string key(Signer::kSignatureBytes, '\0');
@@ -89,7 +86,7 @@ bool make_private_token(const std::string& path) {
 
 std::string random_nonce() {
   std::array<unsigned char, 16> bytes{};
-  if (const auto lock = lock_out_fork(); RAND_bytes(bytes.data(), bytes.size()) != 1) {
+  if (const auto lock = lock_for_openssl(); RAND_bytes(bytes.data(), bytes.size()) != 1) {
     throw Error("OpenSSL has no source of random numbers");
   }
   std::string text;

@@ -279,4 +279,18 @@ TEST_CASE("A child can log, sign and free tensors, whatever other threads did at
   }
 }
 
+TEST_CASE("A child can sign, though threads that had signed were ending at the fork") {
+  needs_threads_after_fork();
+  const auto sign_on_new_thread = [] { std::jthread([] { detail::Signer("").sign("text"); }); };
+  const auto keep_signing = [&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      sign_on_new_thread();
+    }
+  };
+  const std::array others{std::jthread(keep_signing), std::jthread(keep_signing)};
+  for (int forks = 0; forks < 300; ++forks) {
+    REQUIRE(in_child(sign_on_new_thread) == 0);
+  }
+}
+
 }  // namespace tensorcall::test

@@ -7,13 +7,18 @@
 
 #include <openssl/evp.h>
 
+#include <tensorcall/base/openssl_lock.h>
+
 namespace tensorcall::detail {
 
 class Sha256 {
  public:
   using Digest = std::array<char, 32>;
 
-  Sha256() { check(state_ && EVP_DigestInit_ex(state_.get(), EVP_sha256(), nullptr) == 1); }
+  Sha256() {
+    const auto lock = lock_for_openssl();
+    check(state_ && EVP_DigestInit_ex(state_.get(), EVP_sha256(), nullptr) == 1);
+  }
 
   static Digest of(std::span<const char> bytes) {
     Sha256 hash;

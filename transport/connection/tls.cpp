@@ -4,11 +4,8 @@
 #include <openssl/ssl.h>
 
 #include <tensorcall/base/error.h>
-#include <tensorcall/base/fork.h>
+#include <tensorcall/base/openssl_lock.h>
 #include <tensorcall/transport/connection/tls.h>
-
-// Making, opening and freeing a session take OpenSSL's global locks, which a forked child must not
-// inherit. Encrypting and decrypting take none.
 
 namespace tensorcall::detail {
 namespace {
@@ -108,6 +105,7 @@ struct Tls::Glue {
   class Call {
    public:
     Call(Tls& tls, std::string_view* input, Bytes* output) : lock_(tls.mutex_) {
+      prepare_thread_for_openssl();
       tls.input_ = input;
       tls.output_ = output;
       tls.is_starved_ = false;
@@ -119,7 +117,7 @@ struct Tls::Glue {
 };
 
 Tls::Tls(const Signer& signer, Role role) : key_(signer.tls_key()) {
-  const auto lock = lock_out_fork();
+  const auto lock = lock_for_openssl();
   static SSL_CTX* const context = Glue::make_context();
   static BIO_METHOD* const method = Glue::make_method();
   ssl_ = SSL_new(context);
@@ -135,13 +133,13 @@ Tls::Tls(const Signer& signer, Role role) : key_(signer.tls_key()) {
 }
 
 Tls::~Tls() {
-  const auto lock = lock_out_fork();
+  const auto lock = lock_for_openssl();
   SSL_free(ssl_);
 }
 
 bool Tls::shake_hands(std::string_view& input, Bytes& output) {
   const Glue::Call call(*this, &input, &output);
-  const auto lock = lock_out_fork();
+  const auto lock = lock_for_openssl();
   if (SSL_do_handshake(ssl_) != 1) {
     if (!is_starved_) {
       fail();
@@ -163,7 +161,7 @@ bool Tls::has_seen_key() {
 Bytes Tls::answer_with(std::string_view client_hello, std::string_view text) {
   Bytes output;
   const Glue::Call call(*this, &client_hello, &output);
-  const auto lock = lock_out_fork();
+  const auto lock = lock_for_openssl();
   char none = 0;
   size_t size = 0;
   // Only a server that has looked for early data may write before the client has finished.
