@@ -8,7 +8,6 @@
 #include "support/echo.h"
 #include "support/expect.h"
 #include "support/probes.h"
-#include "support/sanitized.h"
 
 using namespace tensorcall::test;
 
@@ -126,7 +125,7 @@ class Outage {
 
 TEST_CASE("A thousand resets cause no error or wrong value, and each handler runs once",
           "[resets]") {
-  work_through(Proxy::Harm::Reset, kSanitized ? 100 : 1000);
+  work_through(Proxy::Harm::Reset, 1000);
 }
 
 TEST_CASE("A flipped or replayed byte is never delivered, and costs no call",
