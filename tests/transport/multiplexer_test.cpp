@@ -50,6 +50,18 @@ struct MultiplexerPair {
   Multiplexer reader{loop, callbacks};
 };
 
+/// Returns whether a multiplexer with little patience gives the connection up.
+bool breaks(const std::shared_ptr<Connection>& connection) {
+  connection->limit_waits_to(std::chrono::milliseconds(20));
+  std::atomic<bool> is_broken = false;
+  MultiplexerPair pair;
+  Multiplexer reader(pair.loop, {[&](uint64_t) { is_broken = true; }, nullptr, nullptr});
+  pair.on_loop([&] { reader.attach(connection); });
+  const bool has_broken = test::eventually([&] { return is_broken.load(); });
+  pair.on_loop([&] { reader.fail("the test is over"); });
+  return has_broken;
+}
+
 }  // namespace
 
 TEST_CASE("channels carry notes and data across new connections, each byte once", "[link]") {
@@ -83,16 +95,17 @@ TEST_CASE("channels carry notes and data across new connections, each byte once"
 
 TEST_CASE("a record whose length was enlarged in transit breaks its connection", "[link]") {
   const auto ends = test::connect_pair(/*nearby=*/false);
-  ends[1]->limit_records_to(std::chrono::milliseconds(20));
+  const std::array<char, 16> resume_from_start{};
+  REQUIRE(ends[0]->write({resume_from_start.data(), resume_from_start.size()}) > 0);
   constexpr std::string_view kStartOfLongRecord = "\x17\x03\x03\x20\x20 and no more";
   REQUIRE(::send(ends[0]->socket().get(), kStartOfLongRecord.data(), kStartOfLongRecord.size(), 0) >
           0);
-  std::atomic<bool> is_broken = false;
-  MultiplexerPair pair;
-  Multiplexer reader(pair.loop, {[&](uint64_t) { is_broken = true; }, nullptr, nullptr});
-  pair.on_loop([&] { reader.attach(ends[1]); });
-  CHECK(test::eventually([&] { return is_broken.load(); }));
-  pair.on_loop([&] { reader.fail("the test is over"); });
+  CHECK(breaks(ends[1]));
+}
+
+TEST_CASE("a connection that the peer never takes up breaks, though it stays open", "[link]") {
+  const auto ends = test::connect_pair(/*nearby=*/GENERATE(true, false));
+  CHECK(breaks(ends[1]));
 }
 
 }  // namespace tensorcall::detail

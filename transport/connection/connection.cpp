@@ -45,21 +45,30 @@ bool Connection::shake_hands(Handshake& handshake) {
   return is_done;
 }
 
-size_t Connection::read(std::span<char> room) try {
-  if (tls_) {
-    size_t size = has_input() ? tls_->decrypt(input_, room) : 0;
-    while (size == 0 && !room.empty() && fill()) {
-      size = tls_->decrypt(input_, room);
-    }
-    if (!tls_->is_inside_record()) {
-      record_deadline_ = kNoDeadline;
-    } else if (size != 0 || record_deadline_ == kNoDeadline) {
-      record_deadline_ = deadline_after(time_for_record_);
-    } else if (Clock::now() >= record_deadline_) {
-      throw ConnectionBroken("the rest of a record does not come");
-    }
-    return size;
+size_t Connection::read(std::span<char> room) {
+  const size_t size = tls_ ? read_encrypted(room) : read_plain(room);
+  has_heard_ |= size != 0;
+  if (has_heard_ && !(tls_ && tls_->is_inside_record())) {
+    deadline_ = kNoDeadline;
+  } else if (size != 0 || deadline_ == kNoDeadline) {
+    deadline_ = deadline_after(patience_);
+  } else if (Clock::now() >= deadline_) {
+    throw ConnectionBroken("bytes that are due do not come");
   }
+  return size;
+}
+
+size_t Connection::read_encrypted(std::span<char> room) try {
+  size_t size = has_input() ? tls_->decrypt(input_, room) : 0;
+  while (size == 0 && !room.empty() && fill()) {
+    size = tls_->decrypt(input_, room);
+  }
+  return size;
+} catch (const ProtocolError& error) {
+  throw ConnectionBroken(error.what());
+}
+
+size_t Connection::read_plain(std::span<char> room) {
   if (input_.empty() && room.size() >= kSmallestBuffer) {
     return receive(room);
   }
@@ -69,8 +78,6 @@ size_t Connection::read(std::span<char> room) try {
   const size_t size = input_.copy(room.data(), room.size());
   input_.remove_prefix(size);
   return size;
-} catch (const ProtocolError& error) {
-  throw ConnectionBroken(error.what());
 }
 
 bool Connection::fill() {

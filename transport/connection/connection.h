@@ -36,10 +36,11 @@ class Connection {
   size_t read(std::span<char> room);
   /// Whether bytes have left the socket and are yet to be read. No poll of the socket shows them.
   bool has_input() const { return !input_.empty() || (tls_ && tls_->has_decrypted_bytes()); }
-  /// A damaged length makes TLS wait for bytes that never come. So a `read` fails once a record has
-  /// been unfinished for this long, and the reader must look again while one is.
-  void limit_records_to(Duration time) { time_for_record_ = time; }
-  bool is_inside_record() const { return record_deadline_ != kNoDeadline; }
+  /// Two things are due without delay: the peer's first bytes, which never come if only this side
+  /// has finished the handshake, and the rest of a record, which never comes if its length was
+  /// damaged. A `read` fails after this long, so the reader must look again while bytes are due.
+  void limit_waits_to(Duration patience) { patience_ = patience; }
+  bool awaits_bytes() const { return deadline_ != kNoDeadline; }
 
   /// Returns how many bytes it has taken, from the first part on.
   size_t write(std::span<const std::string_view> parts);
@@ -52,6 +53,8 @@ class Connection {
   void shut_down() const;
 
  private:
+  size_t read_encrypted(std::span<char> room);
+  size_t read_plain(std::span<char> room);
   size_t receive(std::span<char> room) const;
   size_t send(std::span<const std::string_view> parts) const;
   /// Both return whether they got anywhere: `fill` any bytes, and `flush` to the end.
@@ -66,8 +69,9 @@ class Connection {
   Bytes buffer_;
   std::string_view input_;
   bool buffer_was_filled_ = false;
-  Duration time_for_record_ = {};
-  Deadline record_deadline_ = kNoDeadline;
+  bool has_heard_ = false;
+  Duration patience_ = {};
+  Deadline deadline_ = kNoDeadline;
 
   // These are the writer's.
   Bytes output_;

@@ -15,7 +15,7 @@ constexpr size_t kBytesPerTurn = size_t{2} << 20U;
 constexpr size_t kRecordsPerWrite = 8;
 // Nobody waits for the acknowledgment of a note, so it can be late.
 constexpr uint64_t kMostUnreportedRecords = 32;
-constexpr std::chrono::milliseconds kPauseInsideRecord{100};
+constexpr std::chrono::milliseconds kPauseForDueBytes{100};
 
 template <class T>
 std::string_view bytes_in(const T& value) {
@@ -103,8 +103,8 @@ void Multiplexer::pump() {
     }
     const bool reading = receive_some();
     watch_->want(reading, send_some());
-    if (reading && connection_->is_inside_record()) {
-      next_look_->start(kPauseInsideRecord);
+    if (reading && connection_->awaits_bytes()) {
+      next_look_->start(kPauseForDueBytes);
     }
   } catch (const ConnectionBroken&) {
     const uint64_t generation = connection_->terms().generation;

@@ -135,7 +135,7 @@ void Port::hand_out(std::shared_ptr<Connection> connection) {
     route.failed_handshakes = route.stalled_handshakes = 0;
     route.pause = {};
     limit_silence(connection->socket(), config_.patience, /*even_if_idle=*/false);
-    connection->limit_records_to(config_.patience);
+    connection->limit_waits_to(config_.patience);
     config_.on_connection(std::move(connection));
   }
 }

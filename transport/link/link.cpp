@@ -94,7 +94,7 @@ void Link::on_tick() {
     socket_writer_.send(
         {make_header(ServiceId::Transport, ControlKind::Acknowledgment, received_)});
   }
-  if (connection_ && connection_->is_inside_record()) {
+  if (connection_ && connection_->awaits_bytes()) {
     on_ready(true, false);
   }
   // Pollers look at every ring that is watched, so one that has gone quiet is left to its socket.
