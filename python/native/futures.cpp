@@ -140,8 +140,11 @@ void Outcome::mirror_to(py::handle torch_future) const {
 
 void Outcome::expect_callback() const {
   mirror_->has_callbacks = true;
-  if (state()->done() && mirror_->future && !mirror_->is_taken) {
-    without_gil([this] { mirror_->complete(result_); });
+  if (state()->done() && mirror_->future) {
+    without_gil([this] {
+      mirror_->complete(result_);
+      mirror_->future->wait();  // The pool may have taken it, and not yet marked it.
+    });
   }
 }
 

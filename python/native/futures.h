@@ -24,8 +24,8 @@ class Outcome {
 
   /// Has the pool complete this `torch.futures.Future` once the state is done.
   void mirror_to(py::handle torch_future) const;
-  /// Says that the future is about to get a callback. If the state is done and the pool has not
-  /// come to it, this completes the future, so that the callback runs at once.
+  /// Says that the future is about to get a callback. If the state is done, then so is the future
+  /// when this returns, so that the callback runs at once.
   void expect_callback() const;
 
  private:

@@ -109,4 +109,8 @@ void TorchFuture::set_error(std::exception_ptr error) const {
   impl_->future->setError(std::move(error));
 }
 
+void TorchFuture::wait() const {
+  impl_->future->wait();
+}
+
 }  // namespace tensorcall::python

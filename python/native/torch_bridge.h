@@ -45,6 +45,8 @@ class TorchFuture {
   /// `value` is called, with the GIL, only if someone asks torch for the value.
   void set_value(std::function<py::object()> value) const;
   void set_error(std::exception_ptr error) const;
+  /// Returns once it is marked as done, which is before its callbacks run.
+  void wait() const;
 
  private:
   struct Impl;

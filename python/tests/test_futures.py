@@ -30,7 +30,7 @@ def test_callbacks_chain_to_any_length():
 
 @in_job()
 def test_a_callback_of_a_done_future_runs_at_once():
-    for _ in range(100):
+    for _ in range(20_000):  # The pool completes the future at about the same time.
         future, seen = rpc.rpc_async(1, list), []
         assert future.wait() is future.wait()
         future.add_done_callback(seen.append)
