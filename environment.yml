@@ -18,6 +18,7 @@ dependencies:
   - cli11=2.*
   - openmpi=5.*
   - zlib=1.*
+  - libmujoco=3.12.*  # for the example impala
   - clang-format=22.*
   - clang-tools=22.*
   - clang-22  # holds the built-in headers that clang-tidy reads

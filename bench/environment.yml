@@ -12,6 +12,7 @@ dependencies:
   - pytest
   - mypy
   - pip
-  - pip:  # conda-forge has neither for this Python.
-      - gymnasium==1.*
+  - pip:  # conda-forge lacks Gymnasium and expecttest for this Python.
+      - gymnasium[mujoco]==1.*
+      - mujoco==3.12.*  # The release of ../environment.yml.
       - expecttest==0.3.*  # PyTorch's own tests import it.
