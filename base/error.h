@@ -85,6 +85,12 @@ class UsageError : public Error {
   using Error::Error;
 };
 
+/// The queue takes no more items, or has no more to give.
+class QueueClosedError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Makes text from a peer safe to print: control characters become escapes such as \x1b.
 std::string printable(const std::string& text);
 

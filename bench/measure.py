@@ -15,6 +15,7 @@ from pathlib import Path
 from plan import Contender, Library, Workload
 
 HERE = Path(__file__).resolve().parent
+RAY_PYTHON = HERE.parent / ".deps/ray/bin/python"
 WORLD_SIZE = 2
 MIN_SAMPLES = 7
 GRACE_SECONDS = 120
@@ -44,8 +45,25 @@ def worker_environment(
     return {**environment_of(contender), "RANK": str(rank), "WORLD_SIZE": str(world_size)}
 
 
-def program_of(library: Library, bin_dir: Path) -> list[str]:
+def program_of(library: Library, bin_dir: Path, rank: int = 0) -> list[str]:
+    in_python = [sys.executable, str(HERE / "python_worker.py")]
     return {
+        Library.PYTHON_TO_PYTHON: in_python,
+        Library.PYTHON_TO_CPP: [str(bin_dir / "bench_worker")] if rank else in_python,
+        # Ray gets a network of its own, with no route out.
+        Library.RAY: [
+            *(
+                "unshare",
+                "--map-root-user",
+                "--net",
+                "--pid",
+                "--fork",
+                "--kill-child",
+                "--mount-proc",
+            ),
+            *("sh", "-c", 'ip link set lo up && "$@"', "sh"),
+            *(str(RAY_PYTHON), str(HERE / "ray_worker.py")),
+        ],
         Library.TENSORCALL: [str(bin_dir / "bench_worker")],
         Library.TENSORCALL_PYTHON: [
             sys.executable,
@@ -86,12 +104,12 @@ def run_job(
     """Starts fresh workers, and has them run each workload once."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tensorcall-bench-")))
-        command = [*program_of(contender.library, bin_dir), *contender.flags, *flags]
+        command = [*contender.flags, *flags]
         # A file, because PyTorch's TCP store listens on every interface.
         command += ["--init-method", f"file://{folder}/store"]
         processes = WORLD_SIZE
-        if contender.library in (Library.GRPC, Library.FLOOR):
-            processes = 1  # It forks its server.
+        if contender.library in (Library.GRPC, Library.FLOOR, Library.RAY):
+            processes = 1  # It starts its server.
         elif world_size > WORLD_SIZE:
             processes = 1  # Loading libtorch once saves most of a large job's time and memory.
             command += ["--fork", str(world_size)]
@@ -104,7 +122,10 @@ def run_job(
         workers = []
         for rank in range(processes):
             environment = worker_environment(contender, rank, world_size)
-            worker = subprocess.Popen(command, env=environment, stdout=output, stderr=log)
+            program = program_of(contender.library, bin_dir, rank)
+            worker = subprocess.Popen(
+                [*program, *command], env=environment, stdout=output, stderr=log
+            )
             workers.append(stack.enter_context(worker))
             stack.callback(worker.kill)
 

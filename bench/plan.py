@@ -29,6 +29,9 @@ class Library(Enum):
     FLOOR = auto()
     TENSORCALL_DDP = auto()
     PYTORCH_DDP = auto()
+    PYTHON_TO_PYTHON = auto()
+    PYTHON_TO_CPP = auto()
+    RAY = auto()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import chart
+import coordination
 import data_parallel
 import gpu
 import plan
@@ -28,6 +29,7 @@ NAMES = [
     *(workload.name for workload in (*WORKLOADS, *plan.CARTPOLE, *plan.FAN_IN, plan.TRANSFER)),
     *(workload.name for workload in (*data_parallel.WORKLOADS, *gpu.WORKLOADS)),
     *(workload.name for workload in (*plan.GROWTH, *plan.PYTHON_WORKLOADS)),
+    *(row.name for row in coordination.ROWS),
     PEAK,
     MEMORY.name,
     COMPILE,
@@ -181,6 +183,24 @@ def compare_python(setups: Sequence[Setup], flags: argparse.Namespace, page: Pag
             page.add(f"python-{setup.name}", report.comparison(setup, workloads, results))
 
 
+def compare_coordination(flags: argparse.Namespace, page: Page) -> None:
+    measured = []
+    for row in coordination.ROWS:
+        if row.name not in flags.workloads:
+            continue
+        if obstacle := row.obstacle():
+            print(f"bench: leaving {row.name} out, since {obstacle}", file=sys.stderr)
+            continue
+
+        def run(contender: Contender, row: coordination.Row = row) -> dict[Workload, Samples]:
+            return run_job(contender, [row.sides[contender]], flags.bin, flags.seconds)
+
+        sides = list(row.sides)[: 1 if flags.ours else 2]
+        measured.append((row, take_turns(row.title, sides, flags.rounds, run)))
+    if measured:
+        page.add("coordination", coordination.table(measured))
+
+
 def compare_fan_in(setup: Setup, flags: argparse.Namespace, page: Page) -> None:
     workloads = chosen(plan.FAN_IN, flags)
 
@@ -271,6 +291,7 @@ def main() -> None:
             compare_python(setups, flags, page)
         else:
             print("bench: leaving Python out, since its package is not built", file=sys.stderr)
+    compare_coordination(flags, page)
     if chosen(plan.FAN_IN, flags):
         compare_fan_in(setups[0], flags, page)
     if {plan.TRANSFER.name, PEAK} & set(flags.workloads):

@@ -8,12 +8,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import torch_cartpole
+from timing import Budget, measure
 from torch.distributed import autograd, rpc
 from torch_flags import worker_parser
 
@@ -50,31 +49,6 @@ def compile_handlers() -> None:
     """TorchScript handlers skip pickle, and run without the callee's interpreter lock."""
     global echo, increment, negate
     echo, increment, negate = map(torch.jit.script, (echo, increment, negate))
-
-
-class Budget(NamedTuple):
-    seconds: float
-    min_samples: int
-
-
-def repeat(budget: Budget, operation: Callable[[], object]) -> list[float]:
-    samples: list[float] = []
-    deadline = time.perf_counter() + budget.seconds
-    while len(samples) < budget.min_samples or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        result = operation()
-        samples.append(time.perf_counter() - start)
-        del result
-    return samples
-
-
-def measure[T](
-    budget: Budget, operation: Callable[[], T], is_right: Callable[[T], bool]
-) -> list[float]:
-    if not is_right(operation()):
-        raise RuntimeError("a call gave the wrong result")
-    repeat(Budget(budget.seconds / 4, min_samples=2), operation)
-    return repeat(budget, operation)
 
 
 def tensor_of(size: int) -> torch.Tensor:

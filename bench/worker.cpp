@@ -129,6 +129,47 @@ Samples burst(std::int64_t calls, Budget budget) {
                  [&](const std::vector<std::int64_t>& results) { return results.back() == calls; });
 }
 
+rpc::Stream<std::int64_t> count_to(std::int64_t end) {
+  for (std::int64_t number = 1; number <= end; ++number) {
+    co_yield number;
+  }
+}
+
+/// One sample, of the time for each of that many values. `deliver` returns their sum.
+Samples time_each(std::int64_t values, std::int64_t (*deliver)(std::int64_t)) {
+  deliver(values / 10);
+  const auto start = Clock::now();
+  if (deliver(values) != values * (values + 1) / 2) {
+    throw std::runtime_error("the values have the wrong sum");
+  }
+  return {Seconds(Clock::now() - start).count() / static_cast<double>(values)};
+}
+
+Samples values_by_stream(std::int64_t values, Budget /*budget*/) {
+  return time_each(values, [](std::int64_t count) {
+    std::int64_t sum = 0;
+    for (const std::int64_t number : rpc::rpc_stream<&count_to>(kServer, count)) {
+      sum += number;
+    }
+    return sum;
+  });
+}
+
+Samples values_by_burst(std::int64_t values, Budget /*budget*/) {
+  return time_each(values, [](std::int64_t count) {
+    std::vector<rpc::Future<std::int64_t>> futures;
+    futures.reserve(count);
+    for (std::int64_t number = 0; number < count; ++number) {
+      futures.push_back(rpc::rpc_async<&increment>(kServer, number));
+    }
+    std::int64_t sum = 0;
+    for (const auto& future : futures) {
+      sum += future.get();
+    }
+    return sum;
+  });
+}
+
 /// A context with a chain of calls and a pass back through them. Returns the leaf's gradient.
 at::Tensor training_step(const at::Tensor& leaf, std::int64_t calls) {
   const rpc::autograd::Context context;
@@ -256,7 +297,7 @@ Samples fan_in(std::int64_t callers, Budget budget) {
 void work(const Job& job, int rank) {
   at::set_num_threads(1);
   rpc::Registry registry;
-  registry.add<&echo, &increment, &negate, &count_elements, &call_between>();
+  registry.add<&echo, &increment, &negate, &count_elements, &call_between, &count_to>();
   registry.add<&cpu_seconds, &staged_bytes>();
   add_growth_handlers(registry);
   rpc::Options options;
@@ -272,6 +313,8 @@ void work(const Job& job, int rank) {
              {"device_round_trip", std::bind_front(device_round_trip, std::cref(job))},
              {"remote_then_fetch", remote_then_fetch},
              {"burst", burst},
+             {"values_by_stream", values_by_stream},
+             {"values_by_burst", values_by_burst},
              {"backward", backward},
              {"context_memory", context_memory},
              {"idle", idle},

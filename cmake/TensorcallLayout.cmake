@@ -9,6 +9,7 @@ set(TENSORCALL_FOLDERS
   agent/runtime agent/typed agent/calls agent/group agent agent/batching agent/telemetry
   rref
   autograd
+  coordination
   train/files train/checkpoint train/modules train/optim train/ddp train/pipeline train
   rpc
   monitor

@@ -63,6 +63,15 @@ class Exposition {
     gauge("live_threads", "The pool's threads.", self, stats.live_threads);
     gauge("busy_threads", "The pool's threads that run a task.", self, stats.busy_threads);
     gauge("queued_tasks", "Tasks that wait for a thread of the pool.", self, stats.queued_tasks);
+    gauge("open_streams", "Streams that are produced here.", self, stats.open_streams);
+    gauge("published_names", "Names that this worker has published.", self, stats.names.size());
+    for (const QueueStats& queue : stats.queues) {
+      const std::string labels = self + label("queue", queue.name);
+      gauge("queue_items", "Items in a queue that lives here.", labels, queue.size);
+      gauge("queue_capacity", "How many items a queue may hold.", labels, queue.capacity);
+      gauge("queue_waiting_pushes", "Pushes that wait for room.", labels, queue.waiting_pushes);
+      gauge("queue_waiting_pops", "Pops that wait for an item.", labels, queue.waiting_pops);
+    }
     for (const auto& [state, name] : {std::pair(CallState::Sent, "sent"),
                                       {CallState::Queued, "queued"},
                                       {CallState::Running, "running"}}) {

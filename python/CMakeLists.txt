@@ -15,11 +15,11 @@ TORCH_VERSION = "@TENSORCALL_PYTHON_TORCH_VERSION@"
 # With links, a change to a Python file needs no build.
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}/tensorcall"
   tensorcall/*.py tensorcall/*.pyi tensorcall/py.typed)
-foreach(entry IN LISTS entries ITEMS _startup rpc)
+foreach(entry IN LISTS entries ITEMS _startup _typed rpc)
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/tensorcall/${entry}" "${package}/${entry}" SYMBOLIC)
 endforeach()
 
-set(sources autograd batching calls futures gil module pipeline tools values worker)
+set(sources autograd batching calls coordination futures gil module pipeline tools typed values worker)
 list(TRANSFORM sources REPLACE ".+" "native/\\0.cpp")
 Python_add_library(tensorcall_python MODULE WITH_SOABI
   ${sources} native/torch_bridge.cpp "${PROJECT_SOURCE_DIR}/tools/status_text.cpp")

@@ -3,6 +3,7 @@ target_sources(tensorcall PRIVATE
   agent_core.cpp
   connect.cpp
   device_maps.cpp
+  listing.cpp
   process_group.cpp
   seed.cpp
   settings.cpp

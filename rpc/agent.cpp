@@ -18,6 +18,15 @@ void AgentView::barrier(const GatherOptions& options) const {
   all_gather(std::monostate{}, options);
 }
 
+void AgentView::unpublish(const std::string& name) const {
+  core()->coordinator().names().unpublish(name);
+}
+
+WorkerInfo AgentView::wait_for_worker(const std::string& name,
+                                      std::optional<Duration> timeout) const {
+  return core()->coordinator().names().wait_for_worker(name, timeout.value_or(get_rpc_timeout()));
+}
+
 WorkerInfo AgentView::get_worker_info() const {
   return core_of(*this).members().self();
 }

@@ -10,6 +10,10 @@
 #include <tensorcall/agent/group/gather.h>
 #include <tensorcall/agent/runtime/stats.h>
 #include <tensorcall/agent/typed/constructor.h>
+#include <tensorcall/coordination/broadcast.h>
+#include <tensorcall/coordination/names.h>
+#include <tensorcall/coordination/queue.h>
+#include <tensorcall/coordination/stream.h>
 #include <tensorcall/rref/rref.h>
 
 namespace tensorcall {
@@ -37,10 +41,34 @@ class AgentView {
   /// delivery of the request, not the work.
   template <auto F, class... Args>
   RRef<detail::ResultOf<F>> remote(const Target& target, Args&&... arguments) const {
-    detail::Creation creation(core(), target, detail::function_info<F>());
-    detail::SignatureFor<F>::write_arguments(creation.arguments(),
-                                             std::forward<Args>(arguments)...);
-    return RRef<detail::ResultOf<F>>(std::move(creation).send());
+    static_assert(!detail::kIsStream<detail::ResultOf<F>>,
+                  "tensorcall: call a stream with rpc_stream");
+    return RRef<detail::ResultOf<F>>(create<F>(target, std::forward<Args>(arguments)...));
+  }
+
+  /// Starts a function that returns a Stream, and returns the stream of its values. The timeout
+  /// applies to each value.
+  template <auto F, class... Args>
+  detail::ResultOf<F> rpc_stream(const Target& target, Args&&... arguments) const {
+    static_assert(detail::kIsStream<detail::ResultOf<F>>,
+                  "tensorcall: rpc_stream needs a function that returns a Stream");
+    return detail::ResultOf<F>::open(
+        {create<F>(target, std::forward<Args>(arguments)...), target.timeout},
+        detail::function_info<F>());
+  }
+
+  /// Does `rpc_async` for each of a range of targets, but encodes and copies the arguments once.
+  template <auto F, class Targets = std::vector<Target>, class... Args>
+  std::vector<Future<detail::ResultOf<F>>> broadcast(const Targets& targets,
+                                                     const Args&... arguments) const {
+    std::vector<Target> listed;
+    for (const auto& target : targets) {
+      listed.emplace_back(target);
+    }
+    const auto replies = detail::broadcast(
+        core(), listed, detail::function_info<F>(), detail::result_decoder<F>(),
+        [&](Writer& out) { detail::SignatureFor<F>::write_arguments(out, arguments...); });
+    return std::vector<Future<detail::ResultOf<F>>>(replies.begin(), replies.end());
   }
 
   /// Constructs a `T` on a worker.
@@ -62,6 +90,32 @@ class AgentView {
   RRef<T> make_rref(std::shared_ptr<T> object) const {
     return RRef<T>(detail::make_local_ref(*core(), {std::move(object), &detail::value_type<T>()}));
   }
+
+  /// A queue that lives here.
+  template <class T>
+  Queue<T> make_queue(int64_t capacity) const {
+    return Queue<T>(detail::RefTarget{detail::make_queue(*core(), capacity)});
+  }
+
+  /// Lets every member find an RRef or a Queue by name, until `unpublish` or this worker's end. A
+  /// name that is taken is a UsageError.
+  template <detail::Publishable Handle>
+  void publish(const std::string& name, const Handle& handle) const {
+    detail::publish(*core(), name, {detail::wire_name<Handle>(), handle.target().handle});
+  }
+  /// Only a name's publisher can take it back. Those who have looked it up keep what they got.
+  void unpublish(const std::string& name) const;
+
+  /// Waits until a member has published the name, and returns its RRef or Queue. Another type is a
+  /// ProtocolError. An unset timeout is the agent's, and zero is unlimited.
+  template <detail::Publishable Handle>
+  Handle lookup(const std::string& name, std::optional<Duration> timeout = {}) const {
+    return Handle(detail::RefTarget{
+        detail::lookup(*core(), name, detail::wire_name<Handle>(), timeout).handle});
+  }
+
+  /// Waits until a live member of a dynamic group has that name. The timeout is as for `lookup`.
+  WorkerInfo wait_for_worker(const std::string& name, std::optional<Duration> timeout = {}) const;
 
   /// Returns once all members have arrived, with their values in the order of their ranks.
   template <class T>
@@ -94,6 +148,14 @@ class AgentView {
   bool is_usable() const;
 
  private:
+  template <auto F, class... Args>
+  detail::RefHandlePtr create(const Target& target, Args&&... arguments) const {
+    detail::Creation creation(core(), target, detail::function_info<F>());
+    detail::SignatureFor<F>::write_arguments(creation.arguments(),
+                                             std::forward<Args>(arguments)...);
+    return std::move(creation).send();
+  }
+
   detail::Value gather(const GatherOptions& options, const detail::Value& mine,
                        const detail::GatherType& type) const;
 

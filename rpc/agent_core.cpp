@@ -18,7 +18,12 @@ AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Tran
       store_reservation_(std::move(config.store_reservation)),
       members_(config.rank, config.self, /*dynamic=*/config.directory != nullptr),
       monitor_(members_, std::move(config.monitor), [this] { return stats(); }),
-      events_(*this, members_, std::move(config.callbacks)),
+      events_(*this, members_, std::move(config.callbacks),
+              [this](Rank peer) {
+                for (Service* service : services_) {
+                  service->on_peer_joined(peer);
+                }
+              }),
       messenger_(*this, members_, *transport_, routes_, config.limits, std::move(config.buffers)),
       clocks_(*this, members_, messenger_),
       notices_(*this, members_, messenger_, routes_),
@@ -34,7 +39,9 @@ AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Tran
       deadlocks_(*this, members_, messenger_, client_, server_),
       references_(*this, members_, messenger_, server_, notices_, deadlocks_,
                   registry_.exceptions()),
-      contexts_(*this, members_, messenger_, notices_, monitor_) {
+      contexts_(*this, members_, messenger_, notices_, monitor_),
+      names_(*this, members_, notices_),
+      coordinator_(members_, messenger_, names_) {
   tracer_ = monitor_.tracer();
   config.status_endpoints.resize(config.workers.size());
   for (const WorkerInfo& worker : config.workers) {
@@ -61,6 +68,8 @@ AgentCore::AgentCore(AgentConfig config, Registry registry, std::unique_ptr<Tran
   add(ServiceId::RRef, &references_);
   add(ServiceId::Autograd, &contexts_);
   add(ServiceId::Clocks, &clocks_);
+  add(ServiceId::Names, &names_);
+  services_.push_back(&coordinator_);
   // Sharing a reference cannot be undone, so it is the last thing to be attached to a message.
   static_assert(ServiceId::RRef < ServiceId::Autograd);
 }
@@ -113,6 +122,9 @@ void AgentCore::shutdown(Duration timeout) {
   if (!stopped()) {
     monitor_.on_shutdown();
     gatherer_.refuse_new_rounds();
+    if (group_) {
+      coordinator_.close_queues();
+    }
     graceful_stop_.run(deadline);
   }
 }

@@ -6,6 +6,7 @@
 #include <tensorcall/agent/group/gatherer.h>
 #include <tensorcall/agent/group/graceful_stop.h>
 #include <tensorcall/autograd/contexts.h>
+#include <tensorcall/coordination/coordinator.h>
 #include <tensorcall/rref/references.h>
 
 namespace tensorcall::detail {
@@ -49,6 +50,7 @@ class AgentCore final : public Runtime, private Transport::Receiver {
   Client& client() override { return client_; }
   References& references() override { return references_; }
   Contexts& contexts() override { return contexts_; }
+  Coordinator& coordinator() override { return coordinator_; }
   bool cancel_call(uint64_t id) override { return client_.cancel(id); }
   Membership& members() { return members_; }
   Gatherer& gatherer() { return gatherer_; }
@@ -83,6 +85,8 @@ class AgentCore final : public Runtime, private Transport::Receiver {
   DeadlockDetector deadlocks_;
   References references_;
   Contexts contexts_;
+  NameService names_;
+  Coordinator coordinator_;
 
   /// The services hear of a loss or of the stop in this order.
   std::vector<Service*> services_;

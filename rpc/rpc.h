@@ -1,6 +1,7 @@
 #pragma once
 
-// Calls, futures and references. Of libtorch it includes only ATen/core/Tensor.h.
+// Calls, futures, references, streams, queues and names. Of libtorch it includes only
+// ATen/core/Tensor.h.
 
 #include <string>
 #include <utility>
@@ -45,9 +46,38 @@ RRef<T> remote(const Target& target, Args&&... arguments) {
   return current_agent().remote<T>(target, std::forward<Args>(arguments)...);
 }
 
+template <auto F, class... Args>
+detail::ResultOf<F> rpc_stream(const Target& target, Args&&... arguments) {
+  return current_agent().rpc_stream<F>(target, std::forward<Args>(arguments)...);
+}
+
+template <auto F, class Targets = std::vector<Target>, class... Args>
+std::vector<Future<detail::ResultOf<F>>> broadcast(const Targets& targets,
+                                                   const Args&... arguments) {
+  return current_agent().broadcast<F>(targets, arguments...);
+}
+
 template <class T>
 auto make_rref(T value) {
   return current_agent().make_rref(std::move(value));
+}
+
+template <detail::Publishable Handle>
+void publish(const std::string& name, const Handle& handle) {
+  current_agent().publish(name, handle);
+}
+
+inline void unpublish(const std::string& name) {
+  current_agent().unpublish(name);
+}
+
+template <detail::Publishable Handle>
+Handle lookup(const std::string& name, std::optional<Duration> timeout = {}) {
+  return current_agent().lookup<Handle>(name, timeout);
+}
+
+inline WorkerInfo wait_for_worker(const std::string& name, std::optional<Duration> timeout = {}) {
+  return current_agent().wait_for_worker(name, timeout);
 }
 
 template <class T>

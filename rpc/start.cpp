@@ -3,8 +3,10 @@
 
 #include <tensorcall/base/environment.h>
 #include <tensorcall/base/fork.h>
+#include <tensorcall/coordination/functions.h>
 #include <tensorcall/rpc/agent_core.h>
 #include <tensorcall/rpc/device_maps.h>
+#include <tensorcall/rpc/listing.h>
 #include <tensorcall/rpc/process_group.h>
 #include <tensorcall/rpc/seed.h>
 #include <tensorcall/rpc/settings.h>
@@ -80,6 +82,8 @@ std::shared_ptr<AgentCore> make_core(AgentConfig config, const Registry& registr
   Registry functions = with_training_functions(registry);
   add_device_map_check(functions);
   add_seeding(functions);
+  add_coordination_functions(functions);
+  add_listing(functions, registry);
   return std::make_shared<AgentCore>(std::move(config), std::move(functions),
                                      std::move(connection.transport));
 }

@@ -1,4 +1,5 @@
 target_sources(tensorcall PRIVATE
+  bundle.cpp
   deadlock.cpp
   handle.cpp
   ledger.cpp

@@ -162,9 +162,13 @@ FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode) {
     return ref.handle->object()->copy_async(type.id, scope_for(ref.handle->agent()).chain,
                                             timeout_of(ref));
   }
+  return fetch_as(ref, type.wire_name(), decode);
+}
+
+FuturePtr fetch_as(const RefTarget& ref, const std::string& wire_name, Decoder decode) {
   Call call = begin_request(ref, RefRequest::Fetch, fetch_operation(), CallStyle::Async);
   call.arguments().write(ref.handle->claim().ref);
-  call.arguments().write(type.wire_name());
+  call.arguments().write(wire_name);
   return std::move(call).send(decode, ref.handle);
 }
 

@@ -40,6 +40,10 @@ void with_local_object(const RefTarget& ref, const std::type_info& type,
 /// whose method made one of the references counts too, since the value may be its member.
 void with_local_turns(const std::vector<RefHandlePtr>& refs, c10::function_ref<void()> use);
 FuturePtr fetch(const RefTarget& ref, const ValueType& type, Decoder decode);
+/// A fetch that asks for this wire name gets a value of any type, after the name of that type.
+inline constexpr const char* kAnyType = "any";
+/// Asks the owner for the value, even if that is this worker.
+FuturePtr fetch_as(const RefTarget& ref, const std::string& wire_name, Decoder decode);
 Call begin_method_call(const RefTarget& ref, const FunctionInfo& method, CallStyle style);
 
 /// The object is kept alive until the call is over.

@@ -3,6 +3,36 @@
 #include <tensorcall/rref/owned_object.h>
 
 namespace tensorcall::detail {
+namespace {
+
+/// Returns the value with the wire name of its type in front of it.
+Value with_type_name(const Value& value) {
+  static const ValueType labelled{typeid(Value), &cached_wire_name<void>,
+                                  [](Writer& out, const void* object) {
+                                    const auto& [inner, type] = *static_cast<const Value*>(object);
+                                    out.write(type->wire_name());
+                                    type->encode(out, inner.get());
+                                  },
+                                  nullptr};
+  return value.type->encode == nullptr ? value : Value{std::make_shared<Value>(value), &labelled};
+}
+
+Result fetched_as(const Value& value, const std::string& wanted) try {
+  if (wanted == kAnyType) {
+    return with_type_name(value);
+  }
+  if (value.type->wire_name() == wanted) {
+    return value;
+  }
+  if (value.type->foreign != nullptr) {
+    return value.type->foreign->convert(value.object.get(), wanted);
+  }
+  throw ProtocolError("the value is " + value.type->wire_name() + ", not " + wanted);
+} catch (const std::exception& error) {
+  return Failure{ErrorKind::Protocol, error.what()};
+}
+
+}  // namespace
 
 uint64_t lane_of(const RefId& ref) {
   static_assert(std::has_unique_object_representations_v<RefId>);
@@ -29,8 +59,13 @@ void OwnedObject::finish_creation(Result result, const std::string& operation) {
   lock_->open();
 }
 
-const Value& OwnedObject::value_of_type(const std::type_info& type) const {
+Value OwnedObject::value_of_type(const std::type_info& type) const {
   const Value& value = created_->value();
+  if (value.type->foreign != nullptr && type == typeid(at::Tensor)) {
+    if (at::Tensor* const tensor = value.type->foreign->as_tensor(value.object.get())) {
+      return {{value.object, tensor}, &value_type<at::Tensor>()};
+    }
+  }
   if (value.type->id != type) {
     throw ProtocolError("the referenced value has another type: " + value.type->wire_name());
   }
@@ -115,10 +150,8 @@ void OwnedObject::fetch(const RequestPtr& request) {
     Result result = refusal ? Result(std::move(*refusal)) : value();
     if (auto obstacle = host_.server.obstacle(*request)) {
       result = std::move(*obstacle);
-    } else if (const auto* value = std::get_if<Value>(&result);
-               value != nullptr && value->type->wire_name() != wanted) {
-      result = Failure{ErrorKind::Protocol,
-                       "the value is " + value->type->wire_name() + ", not " + wanted};
+    } else if (const auto* value = std::get_if<Value>(&result)) {
+      result = fetched_as(*value, wanted);
     }
     host_.server.reply(*request, std::move(result));
   };

@@ -25,7 +25,7 @@ class OwnedObject : public std::enable_shared_from_this<OwnedObject> {
   /// Completes `created`, unless it is done already.
   void finish_creation(Result result, const std::string& operation);
   /// `created` must be done. Throws its error, or a ProtocolError if the value has another type.
-  const Value& value_of_type(const std::type_info& type) const;
+  Value value_of_type(const std::type_info& type) const;
 
   ObjectLock& lock() { return *shared_lock(); }
   const std::shared_ptr<ObjectLock>& shared_lock() const {

@@ -22,6 +22,7 @@ class RRef {
   /// An empty reference. It can be assigned to, compared and sent.
   RRef() = default;
   explicit RRef(detail::RefHandlePtr handle) : target_{std::move(handle)} {}
+  explicit RRef(detail::RefTarget target) : target_(std::move(target)) {}
 
   bool valid() const { return target_.handle != nullptr; }
   WorkerInfo owner() const { return detail::owner_of(target_.handle); }
@@ -88,10 +89,19 @@ class RRef {
   /// Calls a method, and leaves its result on the owner.
   template <auto Method, class... Args>
   RRef<detail::ResultOf<Method>> remote(Args&&... arguments) const {
-    detail::Creation creation(target_, detail::method_info<T, Method>());
-    detail::SignatureFor<Method>::write_arguments(creation.arguments(),
-                                                  std::forward<Args>(arguments)...);
-    return RRef<detail::ResultOf<Method>>(std::move(creation).send());
+    static_assert(!detail::kIsStream<detail::ResultOf<Method>>,
+                  "tensorcall: call a stream with rpc_stream");
+    return RRef<detail::ResultOf<Method>>(create<Method>(std::forward<Args>(arguments)...));
+  }
+
+  /// Starts a method that returns a Stream, and returns the stream of its values.
+  template <auto Method, class... Args>
+  detail::ResultOf<Method> rpc_stream(Args&&... arguments) const {
+    static_assert(detail::kIsStream<detail::ResultOf<Method>>,
+                  "tensorcall: rpc_stream needs a function that returns a Stream");
+    return detail::ResultOf<Method>::open(
+        {create<Method>(std::forward<Args>(arguments)...), target_.timeout},
+        detail::method_info<T, Method>());
   }
 
   /// Two references are equal if they refer to the same value.
@@ -116,6 +126,14 @@ class RRef {
     return detail::start_method_call<detail::SignatureFor<Method>>(
         target_, detail::method_info<T, Method>(), style, detail::result_decoder<Method>(),
         std::forward<Args>(arguments)...);
+  }
+
+  template <auto Method, class... Args>
+  detail::RefHandlePtr create(Args&&... arguments) const {
+    detail::Creation creation(target_, detail::method_info<T, Method>());
+    detail::SignatureFor<Method>::write_arguments(creation.arguments(),
+                                                  std::forward<Args>(arguments)...);
+    return std::move(creation).send();
   }
 
   detail::RefTarget target_;

@@ -78,7 +78,7 @@ Row worker_row(const rpc::WorkerStatus& worker) {
                {to_string(stats->pending_calls), to_string(queued), to_string(handling - queued),
                 to_string(stats->busy_threads) + "/" + to_string(stats->num_worker_threads),
                 to_string(stats->owned_rrefs), to_string(stats->held_rrefs),
-                to_string(stats->autograd_contexts)});
+                to_string(stats->autograd_contexts), to_string(stats->open_streams)});
   }
   return row;
 }
@@ -91,6 +91,13 @@ Row call_row(const std::string& worker, const rpc::CallInFlight& call) {
           : is_queued ? "queued"
                       : "running",
           (is_sent ? "to " : "from ") + call.peer, call.function};
+}
+
+Row queue_row(const std::string& worker, const rpc::QueueStats& queue) {
+  return {
+      worker, queue.name,
+      to_string(queue.size) + "/" + to_string(queue.capacity) + (queue.closed ? ", closed" : ""),
+      to_string(queue.waiting_pushes), to_string(queue.waiting_pops)};
 }
 
 Row figure_headings(Row start) {
@@ -145,7 +152,9 @@ std::string as_prometheus(const std::vector<rpc::JobStatus>& jobs) {
 
 std::string describe(const rpc::JobStatus& job, bool with_details) {
   std::vector<Row> workers{{"RANK", "WORKER", "STATE", "HOST", "PID", "SENT", "QUEUED", "RUNNING",
-                            "THREADS", "OWNED", "HELD", "CONTEXTS"}};
+                            "THREADS", "OWNED", "HELD", "CONTEXTS", "STREAMS"}};
+  std::vector<Row> queues{{"WORKER", "QUEUE", "ITEMS", "PUSHING", "POPPING"}};
+  std::vector<Row> names{{"WORKER", "PUBLISHES"}};
   std::vector<Row> notes{{"WORKER", "NOTE"}};
   std::vector<Row> calls{{"WORKER", "IN FLIGHT", "STATE", "PEER", "FUNCTION"}};
   std::vector<Row> functions{figure_headings({"WORKER", "FUNCTION"})};
@@ -158,6 +167,12 @@ std::string describe(const rpc::JobStatus& job, bool with_details) {
     }
     if (!worker.stats) {
       continue;
+    }
+    for (const rpc::QueueStats& queue : worker.stats->queues) {
+      queues.push_back(queue_row(name, queue));
+    }
+    for (const std::string& published : worker.stats->names) {
+      names.push_back({name, published});
     }
     for (const rpc::CallInFlight& call : worker.stats->oldest_calls) {
       calls.push_back(call_row(name, call));
@@ -174,8 +189,8 @@ std::string describe(const rpc::JobStatus& job, bool with_details) {
   const std::string title = "Job " + job.id +
                             (job.init_method.empty() ? "" : " at " + job.init_method) +
                             (job.dynamic ? ", a dynamic group" : "");
-  return rpc::printable(title) + "\n" + table(workers) + table(notes) + table(calls) +
-         (with_details ? table(functions) + table(peers) : "");
+  return rpc::printable(title) + "\n" + table(workers) + table(notes) + table(queues) +
+         table(names) + table(calls) + (with_details ? table(functions) + table(peers) : "");
 }
 
 Report report(const std::vector<rpc::JobStatus>& jobs, bool with_details, bool prometheus) {

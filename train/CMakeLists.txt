@@ -29,7 +29,6 @@ target_sources(tensorcall PRIVATE
   ddp/replica.cpp
   ddp/replica_group.cpp
   ddp/replica_state.cpp
-  pipeline/bundle.cpp
   pipeline/graph_cut.cpp
   pipeline/micro_batch.cpp
   pipeline/recomputation.cpp

@@ -152,9 +152,8 @@ detail::Value Pipeline::run_forward(Arguments arguments, const std::string& resu
   const State& self = state();
   self.wiring.check_call(arguments, result);
   CutBatch cut = cut_batch(std::move(arguments), self.micro_batches);
-  return detail::read_bundles({join_results(self.results_of(self.start(cut)))},
-                              [&](Reader& in) { return detail::Outcome{decode(in)}; })
-      .value;
+  Reader in = detail::open_bundle(join_results(self.results_of(self.start(cut))));
+  return decode(in);
 }
 
 at::Tensor Pipeline::run_loss(Arguments arguments, const detail::LossFunction& loss) const {

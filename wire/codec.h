@@ -25,7 +25,8 @@ struct Codec {};
 
 namespace detail {
 
-/// A codec for a composite type lists what it holds as `using Parts = TypeList<...>`.
+/// A codec for a composite type lists what it holds as `using Parts = TypeList<...>`. That of a
+/// handle through which values pass, such as a queue, has `using Carried = T`.
 template <class... Ts>
 struct TypeList {};
 
@@ -114,6 +115,8 @@ std::string wire_name() {
     return "outer" + std::to_string(levels_up);
   } else if constexpr (std::is_void_v<T>) {
     return "void";
+  } else if constexpr (requires { typename Codec<T>::Carried; }) {
+    return compose_name(Codec<T>::name, {wire_name<typename Codec<T>::Carried, T, Outer...>()});
   } else if constexpr (!Sendable<T>) {
     return cpp_name<T>();
   } else if constexpr (requires { Codec<T>::make_name(); }) {

@@ -62,9 +62,10 @@ enum class ServiceId : uint8_t {
   Group,
   RRef,
   Autograd,
-  Clocks
+  Clocks,
+  Names
 };
-inline constexpr size_t kServiceCount = static_cast<size_t>(ServiceId::Clocks) + 1;
+inline constexpr size_t kServiceCount = static_cast<size_t>(ServiceId::Names) + 1;
 
 /// The services that attach to messages are those from the first of these to the second.
 inline constexpr size_t kFirstAttachingService = static_cast<size_t>(ServiceId::RRef);

@@ -65,6 +65,18 @@ detail::Blob Reader::take_last_blob() {
   return last;
 }
 
+void Reader::supply(std::vector<at::Tensor> tensors) {
+  supplied_ = std::move(tensors);
+}
+
+at::Tensor Reader::take_supplied() {
+  if (!supplied_ || tensors_ == supplied_->size()) {
+    fail("a tensor is missing");
+  }
+  await_devices();
+  return std::move((*supplied_)[tensors_++]);
+}
+
 void Reader::bring_to(c10::Device device) {
   if (std::ranges::find(device_map_, device, &DevicePair::to) == device_map_.end()) {
     host_target_ = device;

@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <cstring>
-#include <functional>
+#include <optional>
 #include <string_view>
 #include <type_traits>
 #include <vector>
+
+#include <ATen/core/Tensor.h>
 
 #include <tensorcall/wire/attachment.h>
 #include <tensorcall/wire/codec.h>
@@ -67,11 +69,10 @@ class Reader {
   detail::Blob read_blob();
   /// Removes the last blob, which belongs to no value. The result is empty if none is left.
   detail::Blob take_last_blob();
-  using Supplier = std::function<at::Tensor()>;
-  /// This mirrors `Writer::only_collect`: tensors are not read from the message, and come from
-  /// `next_tensor`, which must outlive the reading.
-  void supply(const Supplier& next_tensor) { supplier_ = &next_tensor; }
-  const Supplier* supplier() const { return supplier_; }
+  /// This mirrors `Writer::only_collect`: tensors are not read from the message, and are these.
+  void supply(std::vector<at::Tensor> tensors);
+  bool is_supplied() const { return supplied_.has_value(); }
+  at::Tensor take_supplied();
   void count_tensor();
   /// Checks that all was read.
   void finish();
@@ -120,7 +121,7 @@ class Reader {
   detail::Attachments attachments_;
   DeviceMap device_map_;
   std::vector<c10::Storage> device_storages_;
-  const Supplier* supplier_ = nullptr;
+  std::optional<std::vector<at::Tensor>> supplied_;
   c10::Device host_target_ = c10::kCPU;
   bool awaited_devices_ = false;
   size_t position_ = 0;

@@ -190,8 +190,8 @@ void Codec<at::Tensor>::encode(Writer& out, const at::Tensor& tensor) {
 }
 
 at::Tensor Codec<at::Tensor>::decode(Reader& in) {
-  if (const auto* supplier = in.supplier()) {
-    return (*supplier)();
+  if (in.is_supplied()) {
+    return in.take_supplied();
   }
   auto form = in.read<Form>();
   if (form == Form::Undefined) {

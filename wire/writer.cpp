@@ -74,6 +74,20 @@ c10::Device Writer::target_for(c10::Device source) const {
   return c10::kCPU;
 }
 
+void Writer::append(const Writer& other) {
+  message_.body += other.message_.body;
+  for (detail::Blob blob : other.message_.blobs) {
+    blob.may_change |= lending_ == detail::Lending::Never;
+    message_.blobs.push_back(std::move(blob));
+  }
+  if (lending_ != detail::Lending::Never) {
+    lent_.insert(lent_.end(), other.lent_.begin(), other.lent_.end());
+  }
+  gradient_tensors_.insert(gradient_tensors_.end(), other.gradient_tensors_.begin(),
+                           other.gradient_tensors_.end());
+  tensors_ += other.tensors_;
+}
+
 void Writer::check_size() const {
   if (const uint64_t size = message_.total_bytes(); size > limits_.max_message_bytes) {
     throw UsageError("the message has " + std::to_string(size) +

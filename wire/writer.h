@@ -90,6 +90,8 @@ class Writer {
   void only_collect(const Collector& collect) { collector_ = &collect; }
   const Collector* collector() const { return collector_; }
 
+  /// Adds all that `other` has written but its attachments, and shares its blobs.
+  void append(const Writer& other);
   /// Throws if the message is over the limit.
   void check_size() const;
   detail::Message& message() { return message_; }

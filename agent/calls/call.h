@@ -26,6 +26,10 @@ struct Destination {
   std::optional<Duration> timeout;
 };
 
+/// Returns the number of the target, which differs for each of its lives in a dynamic group. Throws
+/// a UsageError if it does not exist.
+Rank life_of(Runtime& agent, const Target& target);
+
 /// A request while its arguments are being written. It is the handle through which templates reach
 /// the Client, so client.cpp defines its methods.
 class Call {

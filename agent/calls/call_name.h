@@ -8,4 +8,8 @@ namespace tensorcall::detail {
 /// that serves many functions. `function` must live for ever.
 void name_this_call(const FunctionInfo& function);
 
+/// Only a handler may call these two. The value is empty unless it is a method.
+const FunctionInfo& function_of_this_call();
+const Value& object_of_this_call();
+
 }  // namespace tensorcall::detail

@@ -21,10 +21,13 @@ Failure timeout_after(Duration timeout) {
   return {ErrorKind::Timeout, "timed out after " + to_text(timeout)};
 }
 
+Rank life_of(Runtime& agent, const Target& target) {
+  return agent.client().members().find(target);
+}
+
 Call::Call(const std::shared_ptr<Runtime>& agent, const Target& target, const Header& header,
            const FunctionInfo& operation, CallStyle style)
-    : Call(agent, Destination{agent->client().members_.find(target), target.timeout}, header,
-           operation, style) {}
+    : Call(agent, Destination{life_of(*agent, target), target.timeout}, header, operation, style) {}
 
 Call::Call(const std::shared_ptr<Runtime>& agent, Destination to, const Header& header,
            const FunctionInfo& operation, CallStyle style)

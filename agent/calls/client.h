@@ -28,6 +28,7 @@ class Client final : public Service {
   Client(Runtime& runtime, const Membership& members, Messenger& messenger,
          const DevicePlan& devices, const ExceptionTypes& exceptions);
 
+  const Membership& members() const { return members_; }
   const DevicePlan& devices() const { return devices_; }
 
   /// Returns whether the call was still pending.

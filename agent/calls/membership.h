@@ -58,6 +58,8 @@ class Membership {
   const std::string& name(Rank rank) const { return info(rank).name; }
   /// The latest worker of that name or rank. Throws a UsageError if there has been none.
   Rank find(const Target& target) const;
+  /// Like `find`, but returns nothing in place of the error, and ignores the rank beside a name.
+  std::optional<Rank> look_up(const Target& target) const;
   /// Returns the workers of these standings, this one included, in the order of users' ranks.
   std::vector<Rank> list(Standing first, Standing last) const;
   /// Returns the workers that users see: all of a fixed group, or those present in a dynamic one.
@@ -78,8 +80,6 @@ class Membership {
     bool has_left = false;
     std::atomic<Standing> standing = Standing::Unknown;
   };
-
-  std::optional<Rank> look_up(const Target& target) const;
 
   const Rank own_rank_;
   const bool dynamic_;

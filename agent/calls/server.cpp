@@ -14,7 +14,12 @@ namespace {
 // A cancellation waits this long for a request that it has overtaken.
 constexpr std::chrono::minutes kLongestTransfer{5};
 
-thread_local std::pair<const Server*, Request*> request_of_this_thread;
+struct RunningHandler {
+  const Server* server = nullptr;
+  Request* request = nullptr;
+  const Value* object = nullptr;
+};
+thread_local RunningHandler handler_of_this_thread;
 
 /// Describes the exception that is being handled.
 Failure failure_to(const std::string& action) {
@@ -38,9 +43,17 @@ Result copy_result(FutureState& future, const ExceptionTypes& exceptions) {
 }  // namespace
 
 void name_this_call(const FunctionInfo& function) {
-  if (const auto [server, request] = request_of_this_thread; request != nullptr) {
-    server->count_as(*request, function);
+  if (const RunningHandler& running = handler_of_this_thread; running.request != nullptr) {
+    running.server->count_as(*running.request, function);
   }
+}
+
+const FunctionInfo& function_of_this_call() {
+  return handler_of_this_thread.request->function();
+}
+
+const Value& object_of_this_call() {
+  return *handler_of_this_thread.object;
 }
 
 Request::Request(Server& server, Inbound message)
@@ -170,9 +183,9 @@ void Server::run(Request& request, const Value& object, Finish finish) {
     const ScopeGuard guard(request.scope_);
     const WaitNode::Working working(request.scope_.cancellation.get());
     trace(TraceKind::HandlerBegin, request);
-    const auto outer = std::exchange(request_of_this_thread, {this, &request});
+    const auto outer = std::exchange(handler_of_this_thread, {this, &request, &object});
     const auto traced = c10::make_scope_exit([&] {
-      request_of_this_thread = outer;
+      handler_of_this_thread = outer;
       runtime_.fork_guard().exit_if_inherited();
       trace(TraceKind::HandlerEnd, request);
     });
@@ -194,8 +207,17 @@ void Server::run(Request& request, const Value& object, Finish finish) {
   const FuturePtr future = outcome.deferred;
   future->add_waiter(request.scope_);
   request.scope_.cancellation->set_awaited(future);
-  Task conclude = [this, request = request.shared_from_this(), object, outcome = std::move(outcome),
-                   finish = std::move(finish)] {
+  Value kept = outcome.needs_object ? object : Value();
+  if (future->is_promised()) {
+    const std::scoped_lock lock(mutex_);
+    request.promiser_ = std::exchange(kept, {});
+  }
+  Task conclude = [this, request = request.shared_from_this(), kept = std::move(kept),
+                   outcome = std::move(outcome), finish = std::move(finish)]() mutable {
+    if (outcome.deferred->is_promised()) {
+      const std::scoped_lock lock(mutex_);
+      std::swap(kept, request->promiser_);
+    }
     Result result = copy_result(*outcome.deferred, registry_.exceptions());
     request->succeeded_ = std::holds_alternative<Value>(result);
     finish(std::move(result));
@@ -353,6 +375,14 @@ void Server::on_stop() {
   lock.unlock();
   for (const auto& [call, cancellation] : all) {
     cancellation->cancel();
+  }
+}
+
+void Server::release() {
+  std::vector<Value> objects;
+  const std::scoped_lock lock(mutex_);
+  for (Request* request : open_) {
+    objects.push_back(std::exchange(request->promiser_, {}));
   }
 }
 

@@ -39,6 +39,8 @@ class Request : public std::enable_shared_from_this<Request> {
   CallScope& scope() { return scope_; }
   /// This is known once `Server::find_handler` has succeeded.
   const Handler& handler() const { return *handler_; }
+  /// Returns what names it in the stats and the trace.
+  const FunctionInfo& function() const { return *function_; }
   /// Returns its place in the pool's queue. `kind` applies unless a handler is blocked on it.
   TaskOrigin origin(TaskKind kind) const {
     return {from(), terms_.blocks_a_handler ? TaskKind::Awaited : kind};
@@ -61,6 +63,9 @@ class Request : public std::enable_shared_from_this<Request> {
   const Handler* handler_ = nullptr;
   /// The caller's clock is being measured, and the deadline is to be set by it.
   bool doubts_deadline_ = false;
+  /// The object of a method that has returned a promise's future. It may hold that promise, and so
+  /// itself, until the server lets go of it. The server's lock guards this.
+  Value promiser_;
 
   // The rest is for the stats, and whoever asks for those reads the two atomics.
   std::atomic<const FunctionInfo*> function_ = &unknown_function();
@@ -124,6 +129,7 @@ class Server final : public Service {
   void on_credit(Rank peer) override { resume_held(peer); }
   void on_peer_lost(Rank peer) override;
   void on_stop() override;
+  void release() override;
   void add_stats(Stats& stats) const override;
 
  private:

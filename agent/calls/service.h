@@ -44,6 +44,7 @@ class Service {
 
   /// A window for that peer may have room again.
   virtual void on_credit(Rank /*peer*/) {}
+  virtual void on_peer_joined(Rank /*peer*/) {}
   virtual void on_peer_lost(Rank /*peer*/) {}
   /// The agent is stopping, and nothing more will arrive. Fail every wait.
   virtual void on_stop() {}

@@ -17,6 +17,7 @@ void MemberEvents::report_join(Rank peer) {
   const WorkerInfo& worker = members_.info(peer);
   log_info(runtime_.name(), worker.name + " has joined as rank " + std::to_string(worker.rank));
   record(TraceKind::Join, peer, worker.name + " has joined");
+  tell_services_(peer);
   if (callbacks_.on_join) {
     post([this, worker] { callbacks_.on_join(worker); });
   }

@@ -18,8 +18,13 @@ struct MemberCallbacks {
 /// the pool in order and one at a time. Any thread may call any method.
 class MemberEvents {
  public:
-  MemberEvents(Runtime& runtime, const Membership& members, MemberCallbacks callbacks)
-      : runtime_(runtime), members_(members), callbacks_(std::move(callbacks)) {}
+  /// `tell_services` is called for each join, on the thread that receives.
+  MemberEvents(Runtime& runtime, const Membership& members, MemberCallbacks callbacks,
+               std::function<void(Rank)> tell_services)
+      : runtime_(runtime),
+        members_(members),
+        callbacks_(std::move(callbacks)),
+        tell_services_(std::move(tell_services)) {}
 
   /// The callbacks wait for this, since a worker that is still joining must make no calls.
   void start();
@@ -37,6 +42,7 @@ class MemberEvents {
   Runtime& runtime_;
   const Membership& members_;
   MemberCallbacks callbacks_;
+  const std::function<void(Rank)> tell_services_;
   std::mutex mutex_;
   std::deque<std::function<void()>> queue_;
   /// This is set while `run` is still to come or under way.

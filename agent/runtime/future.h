@@ -180,16 +180,39 @@ class Promise {
   std::shared_ptr<detail::PromiseState> state_ = std::make_shared<detail::PromiseState>();
 };
 
-/// The values in the order of their futures. The first to fail is thrown without waiting for the
-/// rest.
+namespace detail {
+
 template <class T>
-auto wait_all(const std::vector<Future<T>>& futures) {
-  std::vector<detail::FuturePtr> states;
+std::vector<FuturePtr> states_of(const std::vector<Future<T>>& futures) {
+  std::vector<FuturePtr> states;
   states.reserve(futures.size());
   for (const Future<T>& future : futures) {
     states.push_back(future.state());
   }
-  detail::when_all(states)->value();
+  return states;
+}
+
+}  // namespace detail
+
+/// Waits until one of the futures has its value or its error, and returns the lowest such index.
+template <class T>
+size_t wait_any(const std::vector<Future<T>>& futures) {
+  return detail::first_done(detail::states_of(futures), detail::kNoDeadline).value_or(0);
+}
+
+/// Waits at most this long, and returns nothing if no future is done by then. Zero does not wait.
+template <class T>
+std::optional<size_t> wait_any(const std::vector<Future<T>>& futures, Duration time) {
+  return detail::first_done(detail::states_of(futures), time > Duration::zero()
+                                                            ? detail::deadline_after(time)
+                                                            : detail::Clock::now());
+}
+
+/// The values in the order of their futures. The first to fail is thrown without waiting for the
+/// rest.
+template <class T>
+auto wait_all(const std::vector<Future<T>>& futures) {
+  detail::when_all(detail::states_of(futures))->value();
   if constexpr (!std::is_void_v<T>) {
     std::vector<T> values;
     values.reserve(futures.size());

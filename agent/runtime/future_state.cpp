@@ -19,6 +19,7 @@ FutureState::~FutureState() {
     // Destroying these would wait for the parent's waiters, and end the parent's requests.
     std::construct_at(&completed_);
     std::construct_at(&callbacks_);
+    std::construct_at(&canceller_);
   } else if (Runtime* agent = NoUserCode::agent();
              agent != nullptr && (value_.object || error_ || !callbacks_.empty())) {
     run_on_pool(*agent, [value = std::move(value_), error = std::move(error_),
@@ -62,8 +63,14 @@ bool FutureState::complete(Store store) {
   waiters_.clear();
   done_.store(true, std::memory_order_release);
   auto callbacks = std::move(callbacks_);
+  const auto watchers = std::move(watchers_);
   lock.unlock();
   completed_.notify_all();
+  for (const auto& weak : watchers) {
+    if (const FuturePtr watcher = weak.lock()) {
+      watcher->set_value({});
+    }
+  }
   for (Task& callback : callbacks) {
     run_unwound(std::move(callback));
   }
@@ -87,7 +94,7 @@ bool FutureState::set_error(std::exception_ptr error) {
 }
 
 bool FutureState::cancel() {
-  return call_ != 0 && agent_->cancel_call(call_);
+  return canceller_ ? !done() && canceller_() : call_ != 0 && agent_->cancel_call(call_);
 }
 
 bool FutureState::wait_until(Deadline deadline, bool is_needed) {
@@ -161,6 +168,19 @@ void FutureState::on_done(Task callback) {
   run_unwound(std::move(callback));
 }
 
+void FutureState::notify(const FuturePtr& watcher) {
+  add_waiter(current_scope());
+  if (const std::scoped_lock lock(mutex_); !done()) {
+    if (watchers_.size() == watchers_.capacity()) {
+      std::erase_if(watchers_, [](const auto& weak) { return weak.expired(); });
+      watchers_.reserve(2 * watchers_.size());
+    }
+    watchers_.push_back(watcher);
+    return;
+  }
+  watcher->set_value({});
+}
+
 void FutureState::continue_with(Continuation continuation) {
   auto& [task, outcome, scope, state] = continuation;
   if (!scope.agent) {
@@ -232,6 +252,44 @@ FuturePtr when_all(const std::vector<FuturePtr>& states) {
 
 FuturePtr when_all_end(const std::vector<FuturePtr>& states) {
   return count_down(states, false);
+}
+
+std::optional<size_t> first_done(const std::vector<FuturePtr>& states, Deadline deadline) {
+  if (states.empty()) {
+    throw UsageError("wait_any was given no future");
+  }
+  const auto find = [&] { return std::ranges::find_if(states, &FutureState::done); };
+  if (find() == states.end() && Clock::now() < deadline) {
+    const auto with_agent = std::ranges::find_if(
+        states, [](const FuturePtr& state) { return state->agent() != nullptr; });
+    const auto any = std::make_shared<FutureState>(
+        with_agent == states.end() ? nullptr : (*with_agent)->agent());
+    any->set_awaited(WaitNode::Nodes(states.begin(), states.end()));
+    for (const FuturePtr& state : states) {
+      state->notify(any);
+    }
+    // A wait with no deadline would count as needing all of them, and so show false deadlocks.
+    while (!any->wait_until(std::min(deadline, Clock::now() + std::chrono::hours(1))) &&
+           Clock::now() < deadline) {
+    }
+  }
+  const auto first = find();
+  return first == states.end() ? std::nullopt : std::optional<size_t>(first - states.begin());
+}
+
+void wait_as_part_of_call(const FuturePtr& future) {
+  if (future->done()) {
+    return;
+  }
+  if (const auto& call = current_scope().cancellation) {
+    call->pass_on_to(future);
+  }
+  try {
+    future->wait_until(kNoDeadline);
+  } catch (...) {
+    future->cancel();
+    throw;
+  }
 }
 
 void forward(const FuturePtr& source, const FuturePtr& target) {

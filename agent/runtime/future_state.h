@@ -3,8 +3,10 @@
 #include <atomic>
 #include <condition_variable>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -51,12 +53,17 @@ class FutureState final : public WaitNode {
 
   /// Makes it the future of a call of its agent. Only before another thread can see it.
   void set_call(uint64_t call);
-  /// Only the future of a call can be cancelled.
+  /// Says what `cancel` does, for a future that is not a call's. Only before another thread can
+  /// see it.
+  void set_canceller(std::function<bool()> cancel) { canceller_ = std::move(cancel); }
+  /// Returns false for a future that has neither a call nor a canceller.
   bool cancel() override;
 
   const std::shared_ptr<Runtime>& agent() const { return agent_; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
 
+  /// Returns whether it is the future of a Promise, and not of a coroutine or a continuation.
+  bool is_promised() const { return is_promised_; }
   /// Notes that the call which `scope` serves waits for this, if it is a promise's future.
   void add_waiter(const CallScope& scope);
   bool done() const { return done_.load(std::memory_order_acquire); }
@@ -73,6 +80,9 @@ class FutureState final : public WaitNode {
   /// Runs `callback` on the thread that completes the state, or now if it is done. That can be the
   /// thread that receives, so the callback must not block, throw or run a user's code.
   void on_done(Task callback);
+  /// Gives `watcher` an empty value once this state is done. Unlike a callback, a watcher that has
+  /// been destroyed is forgotten.
+  void notify(const std::shared_ptr<FutureState>& watcher);
   /// Runs a user's code once the state is done, on a pool thread if there is an agent, and in a
   /// turn if its scope has an object. On devices it follows what this thread has queued so far.
   void continue_with(Continuation continuation);
@@ -87,6 +97,7 @@ class FutureState final : public WaitNode {
   const std::shared_ptr<Runtime> agent_;
   const ForkGuard fork_guard_;
   uint64_t call_ = 0;
+  std::function<bool()> canceller_;
   std::atomic<bool> done_ = false;
   /// This is set once a Promise has given the future out.
   std::atomic<bool> is_promised_ = false;
@@ -96,6 +107,7 @@ class FutureState final : public WaitNode {
   std::vector<std::shared_ptr<Cancellation>> waiters_;
   std::condition_variable completed_;
   std::vector<Task> callbacks_;
+  std::vector<std::weak_ptr<FutureState>> watchers_;
   std::exception_ptr error_;
 
   std::mutex decoding_;  // Guards the rest, once the state is done.
@@ -112,6 +124,13 @@ FuturePtr when_all(const std::vector<FuturePtr>& states);
 
 /// Returns a future that is done when all have succeeded or failed.
 FuturePtr when_all_end(const std::vector<FuturePtr>& states);
+
+/// Returns the index of the first that is done, or nothing if none is by the deadline.
+std::optional<size_t> first_done(const std::vector<FuturePtr>& states, Deadline deadline);
+
+/// Waits for a future that only this thread has. It is cancelled along with the call that the
+/// thread serves, and if the wait is interrupted.
+void wait_as_part_of_call(const FuturePtr& future);
 
 /// Gives `target` the outcome of `source`, when it has one.
 void forward(const FuturePtr& source, const FuturePtr& target);

@@ -15,6 +15,7 @@ namespace tensorcall::detail {
 
 class Client;
 class Contexts;
+class Coordinator;
 class References;
 
 struct RuntimeConfig {
@@ -38,6 +39,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   virtual Client& client() = 0;
   virtual References& references() = 0;
   virtual Contexts& contexts() = 0;
+  virtual Coordinator& coordinator() = 0;
   /// Returns whether the call was still pending.
   virtual bool cancel_call(uint64_t id) = 0;
 

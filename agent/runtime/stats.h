@@ -72,6 +72,18 @@ struct CallInFlight {
   Duration age = {};
 };
 
+/// A queue, on the worker where it lives.
+struct QueueStats {
+  /// The name under which this worker has published it, or else "#" and a number.
+  std::string name;
+  size_t capacity = 0;
+  size_t size = 0;
+  /// Calls that wait for room, and for an item.
+  size_t waiting_pushes = 0;
+  size_t waiting_pops = 0;
+  bool closed = false;
+};
+
 /// A worker's counters at one moment.
 struct Stats {
   /// Calls made here that have no reply yet.
@@ -98,6 +110,12 @@ struct Stats {
   std::vector<PeerStats> peers = {};
   /// Oldest first: up to 16 in each state.
   std::vector<CallInFlight> oldest_calls = {};
+  /// Streams that this worker produces for a reader who has not dropped them or read to their end.
+  size_t open_streams = 0;
+  /// These are oldest first.
+  std::vector<QueueStats> queues = {};
+  /// What this worker has published, sorted.
+  std::vector<std::string> names = {};
 };
 
 }  // namespace tensorcall

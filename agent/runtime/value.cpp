@@ -36,10 +36,7 @@ Value deep_copy(const Value& value, Decoder decode, const Limits& limits) {
   Attachments references = std::move(out.attachments());
   Reader in(std::move(out).take(), limits);
   in.attachments() = std::move(references);
-  const Reader::Supplier supply = [&, next = size_t{0}]() mutable {
-    return std::move(tensors.at(next++));
-  };
-  in.supply(supply);
+  in.supply(std::move(tensors));
   return decode(in);
 }
 

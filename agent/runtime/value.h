@@ -10,6 +10,16 @@
 
 namespace tensorcall::detail {
 
+struct Value;
+
+/// How an object of another language stands in for a C++ value. Its codec has one as `kForeign`.
+struct ForeignType {
+  /// Returns something that encodes as the type of that wire name does, or throws.
+  Value (*convert)(const void* object, const std::string& wire_name);
+  /// Returns null unless the object is a tensor.
+  at::Tensor* (*as_tensor)(void* object);
+};
+
 /// What compiled code needs to know of a user's type.
 struct ValueType {
   const std::type_info& id;
@@ -18,6 +28,7 @@ struct ValueType {
   void (*encode)(Writer&, const void*);
   /// This is null if the type is not Sendable or cannot be copied.
   std::shared_ptr<void> (*copy)(const void*);
+  const ForeignType* foreign = nullptr;
 };
 
 template <class T>
@@ -36,6 +47,9 @@ const ValueType& value_type() {
       result.encode = [](Writer& out, const void* object) {
         out.write(*static_cast<const T*>(object));
       };
+      if constexpr (requires { Codec<T>::kForeign; }) {
+        result.foreign = &Codec<T>::kForeign;
+      }
       if constexpr (is_copyable<T>()) {
         result.copy = [](const void* object) -> std::shared_ptr<void> {
           return std::make_shared<T>(*static_cast<const T*>(object));

@@ -36,7 +36,16 @@ struct Function {
   static constexpr std::string_view name{Name.text.data(), Name.text.size() - 1};
 };
 
+/// It is defined in coordination/, of which the agent knows nothing.
+template <class T>
+class Stream;
+
 namespace detail {
+
+template <class R>
+inline constexpr bool kIsStream = false;
+template <class T>
+inline constexpr bool kIsStream<Stream<T>> = true;
 
 /// How workers know a function. Those that calls point to are never destroyed, because a program
 /// may exit with calls in flight.
@@ -185,7 +194,9 @@ const FunctionInfo& method_info() {
 /// The decoder for the reply to a call of `F`.
 template <auto F>
 Decoder result_decoder() {
-  if constexpr (!std::is_void_v<ResultOf<F>>) {
+  if constexpr (kIsStream<ResultOf<F>>) {
+    static_assert(!kIsStream<ResultOf<F>>, "tensorcall: call a stream with rpc_stream");
+  } else if constexpr (!std::is_void_v<ResultOf<F>>) {
     static_assert(
         check_sendable<ResultOf<F>>(),
         "tensorcall: the result's type has no rpc::Codec; remote() leaves it on the callee");

@@ -1,5 +1,6 @@
 #include <tensorcall/agent/typed/registry.h>
 #include <tensorcall/base/error.h>
+#include <tensorcall/base/text.h>
 
 namespace tensorcall {
 
@@ -20,6 +21,15 @@ Registry& Registry::insert(const detail::FunctionInfo& info, Kind kind,
   return *this;
 }
 
+std::vector<detail::FunctionInfo> Registry::functions() const {
+  std::vector<detail::FunctionInfo> all;
+  all.reserve(handlers_.size());
+  for (const auto& [id, handler] : handlers_) {
+    all.push_back(handler.info);
+  }
+  return all;
+}
+
 const detail::Handler& Registry::find(uint64_t id, uint64_t signature_hash) const {
   const auto [first, end] = handlers_.equal_range(id);
   for (auto entry = first; entry != end; ++entry) {
@@ -31,6 +41,13 @@ const detail::Handler& Registry::find(uint64_t id, uint64_t signature_hash) cons
   if (const auto any = handlers_.find(signature_hash);
       any != handlers_.end() && any->second.info.signature_hash == signature_hash) {
     return any->second;
+  }
+  for (const char* signature : detail::kPickleSignatures) {
+    if (signature_hash == detail::stable_hash(signature)) {
+      throw ProtocolError(
+          "it is a C++ worker, which runs no pickled Python code; call it with the name of a "
+          "function that it has registered, as a str");
+    }
   }
   if (first == end) {
     throw ProtocolError("it is not registered there; add it to that worker's Registry");

@@ -24,6 +24,8 @@ struct Outcome {
   FuturePtr deferred = nullptr;
   /// Kept until `deferred` is done, since a coroutine may still refer to them.
   std::shared_ptr<void> arguments = nullptr;
+  /// So is the object of a method, unless this is false.
+  bool needs_object = true;
 };
 
 struct Handler {
@@ -47,6 +49,10 @@ Outcome run_handler(F&& function, Reader& in, TypeList<Ps...> /*parameters*/) {
     auto kept = std::make_shared<Arguments>(std::move(arguments));
     const R future = std::apply(function, std::move(*kept));
     return {{}, future.state(), std::move(kept)};
+  } else if constexpr (kIsStream<R>) {
+    auto kept = std::make_shared<Arguments>(std::move(arguments));
+    R stream = std::apply(function, std::move(*kept));
+    return {std::move(stream).serve(std::move(kept))};
   } else if constexpr (std::is_void_v<R>) {
     std::apply(function, std::move(arguments));
     return {};
@@ -54,6 +60,11 @@ Outcome run_handler(F&& function, Reader& in, TypeList<Ps...> /*parameters*/) {
     return {make_value<Eventual<R>>(std::apply(function, std::move(arguments)))};
   }
 }
+
+/// The signatures of the handlers that run Python's pickled calls: of a function, a method, and a
+/// method that takes its object's turn.
+inline constexpr std::array kPickleSignatures{"(Python function)", "(Python method)",
+                                              "(Python method in turn)"};
 
 // Defined in train/, of which the agent knows nothing.
 template <class M>
@@ -156,6 +167,7 @@ class Registry {
   Registry& insert(const detail::FunctionInfo& info, Kind kind, const std::type_info* object_type,
                    std::function<detail::Outcome(void*, Reader&)> run);
   bool contains(const detail::FunctionInfo& info) const { return handlers_.contains(info.id); }
+  std::vector<detail::FunctionInfo> functions() const;
   /// Throws a ProtocolError that says what is registered instead.
   const detail::Handler& find(uint64_t id, uint64_t signature_hash) const;
 

@@ -2,11 +2,13 @@
 
 #include <atomic>
 #include <optional>
+#include <pybind11/stl.h>
 
 #include <c10/util/ScopeExit.h>
 
 #include "module.h"
 #include "torch_bridge.h"
+#include "typed.h"
 #include "values.h"
 
 namespace tensorcall::python {
@@ -52,13 +54,26 @@ class Scope {
   detail::ThreadState state_{detail::ThreadState::Streams::Included};
 };
 
-Outcome collect(const py::list& outcomes, py::object value) {
+std::vector<detail::FuturePtr> states_of(const py::list& outcomes) {
   std::vector<detail::FuturePtr> states;
   states.reserve(outcomes.size());
   for (const py::handle outcome : outcomes) {
     states.push_back(outcome.cast<const Outcome&>().state());
   }
+  return states;
+}
+
+Outcome collect(const py::list& outcomes, py::object value) {
+  const std::vector<detail::FuturePtr> states = states_of(outcomes);
   return Outcome(without_gil([&] { return detail::when_all(states); }), hold(std::move(value)));
+}
+
+std::optional<size_t> first_done(const py::list& outcomes, std::optional<double> seconds) {
+  const std::vector<detail::FuturePtr> states = states_of(outcomes);
+  const detail::Deadline deadline = seconds == 0
+                                        ? detail::Clock::now()
+                                        : detail::deadline_after(duration_of(seconds.value_or(0)));
+  return without_gil([&] { return detail::first_done(states, deadline); });
 }
 
 }  // namespace
@@ -68,17 +83,28 @@ struct Outcome::Result {
     state->fork_guard().check("Future");
     const detail::Value* const value = without_gil([this] { return &state->value(); });
     if (!unpickled) {
-      Held made = value->type->id == typeid(Object) ? value->as<Object>().held
-                                                    : hold(loads(value->as<Pickle>()));
+      Held made = to_object(*value);
       // Unpickling lets other threads run, and the first of them to finish decides.
       unpickled = unpickled ? unpickled : std::move(made);
     }
     return object_of(unpickled);
   }
 
+  Held to_object(const detail::Value& value) const {
+    if (value.type->id == typeid(Object)) {
+      return value.as<Object>().held;
+    }
+    if (value.type->id == typeid(Pickle)) {
+      return hold(loads(value.as<Pickle>()));
+    }
+    py::object input = value.object ? py::cast(Input(value)) : py::none();
+    return hold(read ? call(read.get(), {input}) : std::move(input));
+  }
+
   const detail::FuturePtr state;
-  /// The GIL guards this.
+  // The GIL guards these.
   Held unpickled;
+  Held read = nullptr;
 };
 
 /// Any thread may call `complete`, without the GIL.
@@ -118,6 +144,10 @@ const detail::FuturePtr& Outcome::state() const {
 
 py::object Outcome::wait() const {
   return result_->get();
+}
+
+void Outcome::read_with(py::object read) const {
+  result_->read = hold(std::move(read));
 }
 
 void Outcome::mirror_to(py::handle torch_future) const {
@@ -160,9 +190,16 @@ Completion::~Completion() {
 }
 
 void Completion::set_result(py::object value) const {
+  complete(detail::make_value<Object>(std::move(value)));
+}
+
+void Completion::set_pieces(const py::list& pieces) const {
+  complete(detail::make_value<Pieces>(pieces_from(pieces)));
+}
+
+void Completion::complete(detail::Value value) const {
   state_->fork_guard().check("Future");
-  Object object{hold(std::move(value))};
-  without_gil([&] { state_->set_value(detail::make_value<Object>(object)); });
+  without_gil([&] { state_->set_value(std::move(value)); });
 }
 
 void Completion::set_exception(py::handle exception) const {
@@ -177,14 +214,17 @@ void bind_futures(py::module_& module) {
       .def("wait", &Outcome::wait)
       .def("cancel",
            [](const Outcome& self) { return without_gil([&] { return self.state()->cancel(); }); })
+      .def("read_with", &Outcome::read_with)
       .def("mirror_to", &Outcome::mirror_to)
       .def("expect_callback", &Outcome::expect_callback);
   module.def("collect", &collect);
+  module.def("first_done", &first_done);
 
   py::class_<Completion>(module, "Completion")
       .def(py::init())
       .def("outcome", [](const Completion& self) { return Outcome(self.state()); })
       .def("set_result", &Completion::set_result)
+      .def("set_pieces", &Completion::set_pieces)
       .def("set_exception", &Completion::set_exception);
 
   py::class_<Scope>(module, "Scope").def(py::init()).def("run", &Scope::run);

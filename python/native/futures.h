@@ -8,8 +8,8 @@
 
 namespace tensorcall::python {
 
-/// What a Python future holds: one of the library's, whose value is a Pickle or an Object. All its
-/// methods, and its destructor, need the GIL.
+/// What a Python future holds: one of the library's, whose value is a Pickle, an Object, a Reader
+/// or nothing. All its methods, and its destructor, need the GIL.
 class Outcome {
  public:
   /// If there is a `value`, it stands for that of the state.
@@ -22,6 +22,9 @@ class Outcome {
   /// Returns the same object each time, or throws the error.
   py::object wait() const;
 
+  /// For a Reader, `wait` returns an Input, or what this function makes of that. Several threads
+  /// may call the function at once.
+  void read_with(py::object read) const;
   /// Has the pool complete this `torch.futures.Future` once the state is done.
   void mirror_to(py::handle torch_future) const;
   /// Says that the future is about to get a callback. If the state is done, then so is the future
@@ -46,9 +49,12 @@ class Completion {
 
   const detail::FuturePtr& state() const { return state_; }
   void set_result(py::object value) const;
+  void set_pieces(const py::list& pieces) const;
   void set_exception(py::handle exception) const;
 
  private:
+  void complete(detail::Value value) const;
+
   detail::FuturePtr state_;
 };
 

@@ -12,12 +12,14 @@ PYBIND11_MODULE(_native, module) {
   module.def("close_interpreter", &close_interpreter);
   module.def("set_hooks",
              [](py::object dumps, py::object loads, py::object pack_exception,
-                py::object unpack_exception, py::object run_function, py::object run_method) {
+                py::object unpack_exception, py::object run_function, py::object run_method,
+                py::object make_producer, py::object encode_as) {
                // The functions are never dropped, since a thread of the library may outlive the
                // interpreter.
                hooks() = {dumps.release(),          loads.release(),
                           pack_exception.release(), unpack_exception.release(),
-                          run_function.release(),   run_method.release()};
+                          run_function.release(),   run_method.release(),
+                          make_producer.release(),  encode_as.release()};
              });
   py::class_<Buffer>(module, "Buffer", py::buffer_protocol()).def_buffer([](Buffer& self) {
     self.bytes = self.bytes.cpu();  // A device map may have sent it elsewhere.
@@ -27,6 +29,8 @@ PYBIND11_MODULE(_native, module) {
 
   bind_futures(module);
   bind_calls(module);
+  bind_typed(module);
+  bind_coordination(module);
   bind_autograd(module);
   bind_batching(module);
   bind_pipeline(module);

@@ -20,8 +20,16 @@ AgentView running_agent();
 /// Returns a timeout in seconds as the library takes it. Infinity is unlimited, like zero.
 Duration duration_of(double seconds);
 
-/// Returns the handlers that run Python's functions and methods.
-Registry python_handlers();
+/// As in torch, this timeout stands for the agent's.
+inline constexpr double kUnsetTimeout = -1;
+/// A call always has a timeout of its own. Otherwise it would share the deadline of the handler
+/// that makes it, and programs written for torch let handlers run on long after their calls time
+/// out.
+Duration timeout_of(std::optional<double> seconds, const AgentView& agent);
+
+/// Returns the handlers that run Python's functions and methods. `exports` has a name, a signature
+/// and a function for each that C++ may call.
+Registry python_handlers(const py::list& exports);
 void add_pipeline_handlers(Registry& registry);
 /// Says whether grad mode, inference mode and autocast follow this process's calls.
 void set_modes_follow(bool follow);
@@ -30,9 +38,11 @@ void set_modes_follow(bool follow);
 void bind_autograd(py::module_& module);
 void bind_batching(py::module_& module);
 void bind_calls(py::module_& module);
+void bind_coordination(py::module_& module);
 void bind_futures(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_tools(py::module_& module);
+void bind_typed(py::module_& module);
 void bind_worker(py::module_& module);
 
 }  // namespace tensorcall::python

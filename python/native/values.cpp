@@ -2,26 +2,15 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include <tensorcall/coordination/queue.h>
+
+#include "module.h"
 #include "torch_bridge.h"
+#include "typed.h"
 
 namespace tensorcall {
 namespace python {
 namespace {
-
-/// Copying or dropping a tensor that Python has seen takes the GIL, and one over the same memory
-/// does not. But only the tensor itself has its place in the graph.
-at::Tensor to_send(const at::Tensor& tensor) {
-  return tensor.requires_grad() ? tensor : tensor.tensor_data();
-}
-
-/// The library makes a computed tensor that arrives outside a context look computed. Programs
-/// written for torch expect a leaf.
-at::Tensor as_received(at::Tensor tensor) {
-  if (tensor.retains_grad()) {
-    return tensor.detach().requires_grad_();
-  }
-  return tensor;
-}
 
 /// A message copies memory that its tensor does not own, so the view ends on the sending thread.
 Buffer buffer_over(py::handle view) {
@@ -43,6 +32,9 @@ void raise_as(const char* type, const Error& error, const std::string& prefix = 
   const py::object exception =
       py::module_::import("tensorcall._errors").attr(type)(text_of(prefix + error.what()));
   exception.attr("worker") = text_of(error.worker());
+  if (may_have_been_stored(error)) {
+    exception.attr("may_have_been_stored") = true;
+  }
   raise_exception(exception);
 }
 
@@ -53,6 +45,23 @@ Hooks& hooks() {
   return functions;
 }
 
+Object::Object(py::object value)
+    : tensor(is_tensor(value) ? const_cast<at::Tensor*>(&tensor_of(value)) : nullptr),
+      held(hold(std::move(value))) {}
+
+// Copying or dropping a tensor that Python has seen takes the GIL, and one over the same memory
+// does not. But only the tensor itself has its place in the graph.
+at::Tensor to_send(py::handle tensor) {
+  const at::Tensor& given = tensor_of(tensor);
+  return given.requires_grad() ? given : given.tensor_data();
+}
+
+// The library makes a computed tensor that arrives outside a context look computed. Programs
+// written for torch expect a leaf.
+py::object as_received(at::Tensor tensor) {
+  return wrap(tensor.retains_grad() ? tensor.detach().requires_grad_() : std::move(tensor));
+}
+
 Reference::~Reference() {
   if (ref_.valid()) {
     const WithoutGil released;
@@ -60,11 +69,15 @@ Reference::~Reference() {
   }
 }
 
+detail::RefTarget Reference::target(std::optional<double> seconds) const {
+  return {ref_.target().handle, timeout_of(seconds, running_agent())};
+}
+
 Pickle pickle_from(const py::tuple& pickled) {
   Pickle pickle{py::bytes(pickled[0]), {}};
   for (const py::handle part : py::list(pickled[1])) {
     if (is_tensor(part)) {
-      pickle.parts.emplace_back(to_send(tensor_of(part)));
+      pickle.parts.emplace_back(to_send(part));
     } else if (PyMemoryView_Check(part.ptr())) {
       pickle.parts.emplace_back(buffer_over(part));
     } else {
@@ -82,7 +95,7 @@ std::pair<py::bytes, py::list> to_python(Pickle pickle) {
   py::list parts;
   for (auto& part : pickle.parts) {
     if (auto* tensor = std::get_if<at::Tensor>(&part)) {
-      parts.append(wrap(as_received(std::move(*tensor))));
+      parts.append(as_received(std::move(*tensor)));
     } else if (auto* ref = std::get_if<RRef<Object>>(&part)) {
       parts.append(Reference(std::move(*ref)));
     } else {
@@ -127,6 +140,8 @@ void raise_in_python(const std::exception_ptr& error) {
     raise_as("OverloadedError", thrown);
   } catch (const ProtocolError& thrown) {
     raise_as("ProtocolError", thrown);
+  } catch (const QueueClosedError& thrown) {
+    raise_as("QueueClosedError", thrown);
   } catch (const UsageError& thrown) {
     raise_as("UsageError", thrown);
   } catch (const Error& thrown) {
@@ -155,6 +170,16 @@ python::Pickle Codec<python::Pickle>::decode(Reader& in) {
   }
   return pickle;
 }
+
+const detail::ForeignType Codec<python::Object>::kForeign{
+    [](const void* object, const std::string& wire_name) {
+      return python::in_python([&] {
+        const pybind11::handle value = static_cast<const python::Object*>(object)->held.get();
+        return detail::make_value<python::Pieces>(python::pieces_from(
+            python::call(python::hooks().encode_as, {value, pybind11::str(wire_name)})));
+      });
+    },
+    [](void* object) { return static_cast<python::Object*>(object)->tensor; }};
 
 void Codec<python::Object>::encode(Writer& out, const python::Object& object) {
   if (out.collector() != nullptr) {

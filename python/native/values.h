@@ -22,11 +22,18 @@ struct Hooks {
   py::handle unpack_exception;
   py::handle run_function;
   py::handle run_method;
+  py::handle make_producer;
+  py::handle encode_as;
 };
 Hooks& hooks();
 
 /// A value that stays where it is, behind a reference or in a promise. Sending it pickles it.
 struct Object {
+  /// This needs the GIL.
+  explicit Object(py::object value);
+
+  /// This lies inside the object, and is null unless that is a tensor.
+  at::Tensor* tensor;
   Held held;
 };
 
@@ -41,7 +48,8 @@ struct Pickle {
   std::vector<std::variant<at::Tensor, RRef<Object>, Buffer>> parts;
 };
 
-/// What a Python RRef holds. Only a thread with the GIL may destroy it.
+/// What a Python RRef or Queue holds. Its value may be one of C++ too. Only a thread with the GIL
+/// may destroy it.
 class Reference {
  public:
   explicit Reference(RRef<Object> ref) : ref_(std::move(ref)) {}
@@ -50,6 +58,7 @@ class Reference {
   ~Reference();
 
   const RRef<Object>& ref() const { return ref_; }
+  detail::RefTarget target(std::optional<double> seconds) const;
 
  private:
   RRef<Object> ref_;
@@ -68,6 +77,10 @@ class PythonError : public std::runtime_error {
 };
 
 // All that follows needs the GIL.
+
+/// Returns the tensor as it is given to the library.
+at::Tensor to_send(py::handle tensor);
+py::object as_received(at::Tensor tensor);
 
 /// Takes what the `dumps` hook has returned.
 Pickle pickle_from(const py::tuple& pickled);
@@ -107,6 +120,7 @@ struct Codec<python::Pickle> {
 template <>
 struct Codec<python::Object> {
   static constexpr std::string_view name = Codec<python::Pickle>::name;
+  static const detail::ForeignType kForeign;
   static void encode(Writer& out, const python::Object& object);
   static python::Object decode(Reader& in);
 };

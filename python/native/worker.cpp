@@ -94,8 +94,9 @@ class Worker {
  public:
   Worker(const std::string& name, const py::dict& given) {
     set_modes_follow(given["follow_modes"].cast<bool>());
-    run_aside([running = running_, name, options = options_from(given)] {
-      running->agent.emplace(init_rpc(name, python_handlers(), options));
+    run_aside([running = running_, name, options = options_from(given),
+               handlers = python_handlers(given["exports"])] {
+      running->agent.emplace(init_rpc(name, handlers, options));
     });
   }
 
@@ -162,6 +163,13 @@ py::list gather(py::handle value, const std::vector<std::string>& names, double 
   return values;
 }
 
+void meet(const std::vector<std::string>& names, const std::string& tag,
+          std::optional<double> seconds) {
+  const AgentView agent = running_agent();
+  const GatherOptions options{{names.begin(), names.end()}, tag, timeout_of(seconds, agent)};
+  without_gil([&] { agent.barrier(options); });
+}
+
 py::dict counters() {
   const AgentView agent = running_agent();
   const Stats stats = without_gil([&] { return agent.stats(); });
@@ -173,6 +181,9 @@ py::dict counters() {
   all["num_worker_threads"] = stats.num_worker_threads;
   all["busy_threads"] = stats.busy_threads;
   all["queued_tasks"] = stats.queued_tasks;
+  all["open_streams"] = stats.open_streams;
+  all["queues"] = stats.queues.size();
+  all["names"] = stats.names.size();
   return all;
 }
 
@@ -205,6 +216,11 @@ Duration duration_of(double seconds) {
                                              : Duration(std::max(1LL, std::llround(seconds * 1e6)));
 }
 
+Duration timeout_of(std::optional<double> seconds, const AgentView& agent) {
+  return seconds.value_or(kUnsetTimeout) == kUnsetTimeout ? agent.get_rpc_timeout()
+                                                          : duration_of(*seconds);
+}
+
 void bind_worker(py::module_& module) {
   py::class_<Worker>(module, "Worker")
       .def(py::init<std::string, py::dict>())
@@ -216,6 +232,12 @@ void bind_worker(py::module_& module) {
   module.def("worker_info", &worker_info);
   module.def("workers", &all_workers);
   module.def("all_gather", &gather);
+  module.def("barrier", &meet);
+  module.def("life_of", [](const std::variant<std::string, int64_t>& worker) {
+    const AgentView agent = running_agent();
+    const auto find = [&](const auto& target) { return detail::life_of(*agent.core(), target); };
+    return without_gil([&] { return std::visit(find, worker); });
+  });
   module.def("stats", &counters);
   module.def("get_rpc_timeout", [] {
     return std::chrono::duration<double>(running_agent().get_rpc_timeout()).count();

@@ -8,6 +8,8 @@ class Error(RuntimeError):
 
     worker: str = ""
     """The worker that the error is about, or an empty string."""
+    may_have_been_stored: bool = False
+    """For a push that failed, whether its item may be in the queue all the same."""
 
 
 class RemoteError(Error):
@@ -32,6 +34,10 @@ class OverloadedError(Error):
 
 class ProtocolError(Error):
     """The two sides disagree, as when a Python function is sent to a C++ worker."""
+
+
+class QueueClosedError(Error):
+    """The queue takes no more items, or has no more to give."""
 
 
 class CheckpointError(Error):

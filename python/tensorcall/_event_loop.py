@@ -15,9 +15,15 @@ _loop: asyncio.AbstractEventLoop | None = None
 _tasks: set[asyncio.Task[Any]] = set()
 
 
-def start(coroutine: Coroutine[Any, Any, Any], finish: Callable[[Callable[[], Any]], None]) -> None:
-    """Runs a handler in this thread's scope. `finish` gets a function that gives its result."""
-    loop = _running_loop()
+def start(
+    coroutine: Coroutine[Any, Any, Any], finish: Callable[[Callable[[], Any]], None]
+) -> Callable[[], Any]:
+    """Runs a handler in this thread's scope, and returns a function that cancels it.
+
+    `finish` gets a function that gives the handler's result.
+    """
+    loop = running_loop()
+    started: list[asyncio.Task[None]] = []
 
     async def serve() -> None:
         try:
@@ -32,13 +38,16 @@ def start(coroutine: Coroutine[Any, Any, Any], finish: Callable[[Callable[[], An
 
     def create_task(_: None) -> None:
         task = loop.create_task(serve())
+        started.append(task)
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
 
     loop.call_soon_threadsafe(native.Scope().run, create_task, None)
+    # It waits for one more round, since a task that is cancelled before its first step never runs.
+    return lambda: loop.call_soon_threadsafe(loop.call_soon, lambda: started[0].cancel())
 
 
-def _running_loop() -> asyncio.AbstractEventLoop:
+def running_loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _lock:
         if _loop is None:

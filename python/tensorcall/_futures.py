@@ -1,7 +1,7 @@
 """The future of a call."""
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -89,22 +89,44 @@ class Future(torch.futures.Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
-            import asyncio  # Few programs need it, and it is slow to import.
-
-            loop = asyncio.get_running_loop()
-            done = asyncio.Event()
-
-            def wake(_: object) -> None:
-                with contextlib.suppress(RuntimeError):  # The loop may have closed since.
-                    loop.call_soon_threadsafe(done.set)
-
-            self.add_done_callback(wake)
-            try:
-                yield from done.wait().__await__()
-            except asyncio.CancelledError:
-                self.cancel()
-                raise
+            yield from self._done().__await__()
         return self.wait()
+
+    async def _done(self) -> None:
+        import asyncio  # Few programs need it, and it is slow to import.
+
+        loop = asyncio.get_running_loop()
+        done = asyncio.Event()
+
+        def wake(_: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop may have closed since.
+                loop.call_soon_threadsafe(done.set)
+
+        self.add_done_callback(wake)
+        try:
+            await done.wait()
+        except asyncio.CancelledError:
+            self._give_up()
+            raise
+
+    def _give_up(self) -> None:
+        self.cancel()
+
+
+def wait_any(futures: Iterable[Future[Any]], timeout: float | None = None) -> int | None:
+    """Waits until one of the futures is done, and returns the lowest such index.
+
+    With a timeout, in seconds, it returns None if none is done by then. Zero does not wait.
+
+    >>> futures = [rpc.rpc_async(worker, roll_out) for worker in workers]
+    >>> first = futures.pop(rpc.wait_any(futures)).wait()
+    """
+    outcomes = []
+    for future in futures:
+        if not isinstance(future, Future):
+            raise TypeError(f"wait_any takes the futures of calls, not a {type(future).__name__}")
+        outcomes.append(future._outcome)
+    return native.first_done(outcomes, timeout)
 
 
 def collect_all(futures: list[Future[Any]]) -> Future[list[Future[Any]]]:

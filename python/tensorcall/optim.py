@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from tensorcall import rpc
+from tensorcall import _cpp_shard, rpc
 from tensorcall._core import native
 from tensorcall._errors import UsageError
 
@@ -23,6 +23,8 @@ class DistributedOptimizer:
     >>> with autograd.context() as context_id:
     ...     autograd.backward(context_id, [net.forward(x).sum()])
     ...     optimizer.step(context_id)
+
+    An owner in C++ runs libtorch's SGD, Adam, AdamW, Adagrad or RMSprop in place of torch's.
 
     If owners fail, a method raises the first one's error once all have answered.
     """
@@ -42,10 +44,18 @@ class DistributedOptimizer:
                     "rpc.RRef(parameter) makes one for a parameter of this worker"
                 )
             by_owner.setdefault(parameter.owner(), []).append(parameter)
-        self.remote_optimizers: list[rpc.RRef[_Shard]] = _results(
-            rpc.rpc_async(owner, _make_shard, args=(optimizer_class, parameters, args, kwargs))
+        self.remote_optimizers: list[rpc.RRef[Any]] = _results(
+            _cpp_shard.start(owner, optimizer_class, parameters, args, kwargs)
+            if _cpp_shard.is_needed_for(parameters)
+            else rpc.rpc_async(owner, _make_shard, args=(optimizer_class, parameters, args, kwargs))
             for owner, parameters in by_owner.items()
         )
+        self._shards = [
+            shard.rpc_async()
+            if shard._cpp_class is None
+            else _cpp_shard.Methods(shard, optimizer_class.__name__)
+            for shard in self.remote_optimizers
+        ]
         self._steps = 0
         self._rate: float | None = None
         self._schedule: Callable[[int], float] | None = None
@@ -90,18 +100,18 @@ class DistributedOptimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of each owner's optimizer state, and `steps()`. It has no weights."""
-        shards = _results(shard.rpc_async().state_dict() for shard in self.remote_optimizers)
+        shards = _results(shard.state_dict() for shard in self._shards)
         return {"steps": self._steps, "rate": self._rate, "kinds": self._kinds(), "owners": shards}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restores what `state_dict` returned. The parameters must be spread in the same way."""
         self._check_fit(state)
-        pairs = zip(self.remote_optimizers, state["owners"], strict=True)
-        _results(shard.rpc_async().load_state_dict(part) for shard, part in pairs)
+        pairs = zip(self._shards, state["owners"], strict=True)
+        _results(shard.load_state_dict(part) for shard, part in pairs)
         self._steps, self._rate = state["steps"], state["rate"]
 
     def _kinds(self) -> list[Any]:
-        return _results(shard.rpc_async().kind() for shard in self.remote_optimizers)
+        return _results(shard.kind() for shard in self._shards)
 
     def _check_fit(self, state: dict[str, Any]) -> None:
         if state.get("kinds") != self._kinds():
@@ -110,10 +120,7 @@ class DistributedOptimizer:
     def _ask_in(self, context_id: int, method: str, *args: Any) -> list[Any]:
         # A call in the context makes it known to an owner that the forward pass never reached.
         with contextlib.closing(native.InContext(context_id)):
-            return _results(
-                getattr(shard.rpc_async(), method)(context_id, *args)
-                for shard in self.remote_optimizers
-            )
+            return _results(getattr(shard, method)(context_id, *args) for shard in self._shards)
 
 
 def _results(futures: Iterable[rpc.Future[Any]]) -> list[Any]:

@@ -96,6 +96,18 @@ TEST_CASE("A promise that several calls wait for is cancelled once the last has 
   CHECK(takers_become(queue, {true}));
 }
 
+TEST_CASE("A stop destroys an object that holds the promise of an unanswered call", "[promises]") {
+  LocalCluster workers(1, serve);
+  auto object = std::make_shared<Queue>();
+  const std::weak_ptr<Queue> watched = object;
+  const auto queue = workers[0].make_rref(std::move(object));
+  const Number unanswered = queue.rpc_async<&Queue::pop>();
+  REQUIRE(takers_become(queue, {false}));
+  unanswered.cancel();
+  workers.finish();
+  CHECK(watched.use_count() == 1);  // That is the reference above.
+}
+
 TEST_CASE("A promise is cancelled by the loss of its caller", "[promises]") {
   const rpc::Promise<void> promise;
   static constexpr rpc::Function<"promises.await", void(Gate)> await;

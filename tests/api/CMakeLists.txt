@@ -1,6 +1,6 @@
 # What docs/compatibility.md promises, pinned.
 
-set(sources calls_test.cpp monitoring_test.cpp references_test.cpp starting_test.cpp
+set(sources calls_test.cpp coordination_test.cpp monitoring_test.cpp references_test.cpp starting_test.cpp
   training_test.cpp checkpoints_test.cpp)
 tensorcall_add_test(api_tests SOURCES ${sources} ONE_PROCESS)
 

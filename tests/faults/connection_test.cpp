@@ -157,6 +157,9 @@ TEST_CASE("Nothing fails when the network drops all packets for 8 of the timeout
 
 TEST_CASE("A call waits while either side has no free descriptor", "[resets]") {
   needs_tensorpipe_backend();
+  if (kSanitizerNeedsDescriptors) {
+    SKIP("the sanitizer itself needs a free descriptor");
+  }
   ProcessCluster cluster(2, serve);
   const pid_t starved = GENERATE(true, false) ? ::getpid() : cluster.process(1).id();
   const at::Tensor x = at::rand({100'000});

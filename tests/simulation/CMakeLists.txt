@@ -24,8 +24,9 @@ endif()
 
 target_sources(tensorcall_test_simulator PRIVATE libc.cpp)
 target_sources(simulation_tests PRIVATE
-  backward_scenario.cpp calls_scenario.cpp flow_control_scenario.cpp references_scenario.cpp
-  schedule.cpp schedules_test.cpp stopping_scenario.cpp turns_scenario.cpp simulator_test.cpp)
+  backward_scenario.cpp calls_scenario.cpp flow_control_scenario.cpp queues_scenario.cpp
+  references_scenario.cpp schedule.cpp schedules_test.cpp stopping_scenario.cpp streams_scenario.cpp
+  turns_scenario.cpp simulator_test.cpp)
 foreach(shard RANGE 1)
   tensorcall_run_on_setup(simulation_tests.schedules.${shard} default 600
     simulation_tests "[schedules]" --shard-count 2 --shard-index ${shard})

@@ -114,6 +114,8 @@ void flow_control_scenario(Schedule& run);
 void turns_scenario(Schedule& run);
 void references_scenario(Schedule& run);
 void backward_scenario(Schedule& run);
+void streams_scenario(Schedule& run);
+void queues_scenario(Schedule& run);
 void stopping_scenario(Schedule& run);
 
 }  // namespace tensorcall::test

@@ -5,11 +5,11 @@
 namespace tensorcall::test {
 namespace {
 
-constexpr std::array<Scenario, 6> kScenarios{calls_scenario,    flow_control_scenario,
-                                             turns_scenario,    references_scenario,
-                                             backward_scenario, stopping_scenario};
+constexpr std::array<Scenario, 8> kScenarios{
+    calls_scenario,    flow_control_scenario, turns_scenario,  references_scenario,
+    backward_scenario, streams_scenario,      queues_scenario, stopping_scenario};
 /// For all scenarios together, unless SIMULATION_SCHEDULES says otherwise.
-constexpr uint64_t kDefaultSchedules = 5'000;
+constexpr uint64_t kDefaultSchedules = 6'800;
 
 struct Result {
   std::vector<std::string> violations;
@@ -67,6 +67,16 @@ TEST_CASE("An object is freed exactly when its last reference goes", "[.][schedu
 TEST_CASE("Backward passes give the local gradients, and their contexts are released",
           "[.][schedules][backward]") {
   explore(backward_scenario, {"a finished pass", "RemoteError", "TimeoutError"});
+}
+
+TEST_CASE("A stream's values come in order and within a bound, and its code is always destroyed",
+          "[.][schedules][streams]") {
+  explore(streams_scenario, {"a dropped stream", "RemoteError", "TimeoutError"});
+}
+
+TEST_CASE("A name has one publisher, and a queue neither loses nor repeats an item",
+          "[.][schedules][queues]") {
+  explore(queues_scenario, {"a push that was withdrawn", "TimeoutError", "CancelledError"});
 }
 
 TEST_CASE("A graceful stop returns everywhere, and not before all work is done",

@@ -12,4 +12,11 @@ inline constexpr bool kSanitized = true;
 inline constexpr bool kSanitized = false;
 #endif
 
+/// UBSan, which comes with AddressSanitizer here, opens a pipe to check an object's type.
+#ifdef __SANITIZE_ADDRESS__
+inline constexpr bool kSanitizerNeedsDescriptors = true;
+#else
+inline constexpr bool kSanitizerNeedsDescriptors = false;
+#endif
+
 }  // namespace tensorcall::test

@@ -9,6 +9,7 @@
 
 #include <tensorcall/train/optim/fused_adam.h>
 #include <tensorcall/train/optim/libtorch_optimizers.h>
+#include <tensorcall/train/optim/optimizer_shard.h>
 #include <tensorcall/train/optim/optimizer_types.h>
 
 namespace tensorcall::detail {
@@ -123,14 +124,43 @@ void load_entries(optim::Optimizer& optimizer, const std::vector<LocalParameter>
   }
 }
 
+/// Adds the function by which a driver in Python makes a shard. It takes the parameters and the
+/// options' fields.
+void add_shard_for_python(Registry& registry, const std::string& options, const std::string& fields,
+                          OptimizerRecipe (*read_recipe)(Reader&)) {
+  using Parameters = std::vector<RRef<at::Tensor>>;
+  const FunctionInfo function(
+      "shard for " + options,
+      format_signature({wire_name<Parameters>(), fields}, wire_name<RRef<OptimizerShard>>()));
+  registry.insert(function, Handler::Kind::Function, nullptr, [read_recipe](void*, Reader& in) {
+    std::vector<NumberedParameter> parameters;
+    for (RRef<at::Tensor>& parameter : in.read<Parameters>()) {
+      parameters.push_back({std::ssize(parameters), std::move(parameter)});
+    }
+    std::vector<OptimizerShard::GroupRecipe> groups{{std::move(parameters), read_recipe(in)}};
+    in.finish();
+    return Outcome{make_value<RRef<OptimizerShard>>(
+        make_local_ref(*scope_agent(), make_value<OptimizerShard>(std::move(groups))))};
+  });
+}
+
+template <class... Fields>
+std::string name_of_fields(const std::tuple<Fields&...>& /*fields*/) {
+  return wire_name<std::tuple<Fields...>>();
+}
+
 template <class O, class Options, class State>
 void add_libtorch_optimizer(Registry& registry) {
-  add_optimizer_type(registry, optimizer_type<Options>(), [](Reader& in) {
+  const auto read_recipe = [](Reader& in) {
     auto options = blank_options<Options>();
     std::apply([&]<class... Ts>(Ts&... fields) { ((fields = in.read<Ts>()), ...); },
                option_fields(options));
     return recipe_for<O>(options, {&save_entries<Options, State>, &load_entries<Options, State>});
-  });
+  };
+  add_optimizer_type(registry, optimizer_type<Options>(), read_recipe);
+  auto blank = blank_options<Options>();
+  add_shard_for_python(registry, cpp_name<Options>(), name_of_fields(option_fields(blank)),
+                       read_recipe);
 }
 
 template <class O, class Options, class State>

@@ -94,8 +94,40 @@ OptimizerShard::OptimizerShard(std::vector<GroupRecipe> groups) {
 }
 
 void OptimizerShard::add_to(Registry& registry) {
-  registry.add<&OptimizerShard::survey, &OptimizerShard::squared_gradient_norm,
-               &OptimizerShard::step>();
+  registry
+      .add<&OptimizerShard::survey, &OptimizerShard::squared_gradient_norm, &OptimizerShard::step,
+           &OptimizerShard::shapes, &OptimizerShard::state, &OptimizerShard::load_state>();
+}
+
+std::vector<std::vector<int64_t>> OptimizerShard::shapes() const {
+  std::vector<std::vector<int64_t>> all;
+  all.reserve(listed_weights_.size());
+  for (const at::Tensor& weight : listed_weights_) {
+    all.push_back(weight.sizes().vec());
+  }
+  return all;
+}
+
+std::vector<std::map<std::string, at::Tensor>> OptimizerShard::state() const {
+  const Group& group = groups_.at(0);
+  auto entries = group.recipe.state.save(*group.optimizer, group.listed).entries;
+  for (auto& entry : entries) {
+    for (auto& [name, tensor] : entry) {
+      tensor = tensor.cpu();
+    }
+  }
+  return entries;
+}
+
+void OptimizerShard::load_state(std::vector<std::map<std::string, at::Tensor>> entries) {
+  Group& group = groups_.at(0);
+  if (entries.size() != group.listed.size()) {
+    throw UsageError("the optimizer's state is for another number of parameters");
+  }
+  follow_weights();
+  OptimizerPtr loaded = group.recipe.make(group.twins);
+  group.recipe.state.load(*loaded, group.listed, {std::move(entries)});
+  group.optimizer = std::move(loaded);
 }
 
 GradientSurvey OptimizerShard::survey() const {

@@ -56,6 +56,13 @@ class OptimizerShard {
   /// `rates` has one for each group, or none if the options' own apply.
   GradientSurvey step(const std::vector<double>& rates, double gradient_scale);
 
+  // A driver in Python saves and loads a shard with these. Its shards have one group, and one of
+  // libtorch's optimizers.
+
+  std::vector<std::vector<int64_t>> shapes() const;
+  std::vector<std::map<std::string, at::Tensor>> state() const;
+  void load_state(std::vector<std::map<std::string, at::Tensor>> entries);
+
   // The rest is for checkpoints, in the shard's turn.
 
   std::vector<Group>& groups() { return groups_; }

@@ -19,8 +19,8 @@ Bundle call_on_bundles(const Handler& handler, void* object, std::vector<Bundle>
       }
     }
   }
-  const Outcome outcome =
-      read_bundles(std::move(arguments), [&](Reader& in) { return handler.run(object, in); });
+  Reader in = open_bundle(join_bundles(std::move(arguments)));
+  const Outcome outcome = handler.run(object, in);
   const Value& result = outcome.deferred ? outcome.deferred->value() : outcome.value;
   return make_bundle([&](Writer& out) { result.type->encode(out, result.object.get()); },
                      first_reference);

@@ -8,7 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include <tensorcall/train/pipeline/bundle.h>
+#include <tensorcall/agent/typed/registry.h>
+#include <tensorcall/rref/bundle.h>
 
 namespace tensorcall::detail {
 

@@ -8,7 +8,7 @@
 """
 
 from tensorcall import _serving, _torch_hooks
-from tensorcall._futures import Future
+from tensorcall._futures import Future, wait_any
 from tensorcall.rpc import api, backend_registry, constants, functions, internal, options
 from tensorcall.rpc._agent import (
     PeerLoss,
@@ -26,9 +26,22 @@ from tensorcall.rpc._agent import (
     shutdown,
     stats,
 )
+from tensorcall.rpc._exports import export
+from tensorcall.rpc._names import lookup, publish, unpublish, wait_for_worker
+from tensorcall.rpc._queue import Queue
 from tensorcall.rpc._rref import PyRRef, RRef
 from tensorcall.rpc._start import init_rpc
-from tensorcall.rpc.api import AllGatherStates, remote, rpc_async, rpc_sync
+from tensorcall.rpc._stream import Stream
+from tensorcall.rpc.api import (
+    AllGatherStates,
+    barrier,
+    broadcast,
+    list_functions,
+    remote,
+    rpc_async,
+    rpc_stream,
+    rpc_sync,
+)
 from tensorcall.rpc.backend_registry import BackendType
 from tensorcall.rpc.functions import Batcher
 from tensorcall.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
@@ -40,9 +53,11 @@ __all__ = [
     "Future",
     "PeerLoss",
     "PyRRef",
+    "Queue",
     "RRef",
     "RpcAgent",
     "RpcBackendOptions",
+    "Stream",
     "TensorPipeAgent",
     "TensorPipeRpcBackendOptions",
     "WorkerInfo",
@@ -53,7 +68,10 @@ __all__ = [
     "_set_rpc_timeout",
     "api",
     "backend_registry",
+    "barrier",
+    "broadcast",
     "constants",
+    "export",
     "functions",
     "get_rpc_timeout",
     "get_worker_info",
@@ -61,12 +79,19 @@ __all__ = [
     "init_rpc",
     "internal",
     "is_available",
+    "list_functions",
+    "lookup",
     "options",
+    "publish",
     "remote",
     "rpc_async",
+    "rpc_stream",
     "rpc_sync",
     "shutdown",
     "stats",
+    "unpublish",
+    "wait_any",
+    "wait_for_worker",
 ]
 
 

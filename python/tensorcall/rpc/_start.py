@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from tensorcall import _replacement
 from tensorcall._core import native
-from tensorcall.rpc import _agent
+from tensorcall._typed import functions
+from tensorcall.rpc import _agent, _exports
 from tensorcall.rpc._agent import PeerLoss, WorkerInfo
 from tensorcall.rpc.backend_registry import BackendType
 from tensorcall.rpc.options import RpcBackendOptions, TensorPipeRpcBackendOptions
@@ -80,7 +81,9 @@ def init_rpc(
         ],
         "on_join": on_join and report_join,
         "on_loss": on_loss and report_loss,
+        "exports": _exports.all_exports(),
     }
+    functions.forget_listings()
     _agent.start(name, options, settings)
 
 

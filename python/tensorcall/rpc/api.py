@@ -1,4 +1,4 @@
-"""The three kinds of call, and meetings of workers."""
+"""The kinds of call, and meetings of workers."""
 
 import contextlib
 import functools
@@ -11,7 +11,9 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from tensorcall._core import native
+from tensorcall._errors import PeerLostError
 from tensorcall._futures import Future
+from tensorcall._typed import functions
 from tensorcall.rpc._agent import (
     WorkerInfo,
     _get_current_rpc_agent,
@@ -21,9 +23,17 @@ from tensorcall.rpc._agent import (
     get_workers,
     shutdown,
 )
-from tensorcall.rpc._rref import PyRRef, RRef, adopt
+from tensorcall.rpc._rref import (
+    PyRRef,
+    RRef,
+    call_by_name,
+    check_mode,
+    pickled_result,
+    typed_future,
+)
+from tensorcall.rpc._stream import Stream
 from tensorcall.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
-from tensorcall.rpc.internal import ASYNC, REMOTE, SYNC, _internal_rpc_pickler
+from tensorcall.rpc.internal import ASYNC, REMOTE, STREAM, SYNC, _internal_rpc_pickler
 
 __all__ = [
     "AllGatherStates",
@@ -50,7 +60,7 @@ _thread_local_var = threading.local()
 
 def rpc_sync(
     to: Worker,
-    func: Callable[..., Any],
+    func: Callable[..., Any] | str,
     args: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_RPC_TIMEOUT,
@@ -58,6 +68,7 @@ def rpc_sync(
     """Runs `func(*args, **kwargs)` on a worker, and returns its result or raises its exception.
 
     `to` is a name, a rank or a WorkerInfo. `timeout` is in seconds, and 0 is unlimited.
+    `func` may also be the name of a C++ worker's function, or of one that `export` has registered.
 
     >>> rpc.rpc_sync("worker1", lambda x: 2 * x, args=(torch.ones(2),))
     tensor([2., 2.])
@@ -67,7 +78,7 @@ def rpc_sync(
 
 def rpc_async(
     to: Worker,
-    func: Callable[..., Any],
+    func: Callable[..., Any] | str,
     args: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_RPC_TIMEOUT,
@@ -78,7 +89,7 @@ def rpc_async(
     >>> future.wait()  # Or, in a coroutine: await future
     2
     """
-    future: Future[Any] = Future(_call(ASYNC, to, func, args, kwargs, timeout))
+    future: Future[Any] = _call(ASYNC, to, func, args, kwargs, timeout)
     if (futures := getattr(_thread_local_var, "future_list", None)) is not None:
         futures.append(future)
     return future
@@ -86,7 +97,7 @@ def rpc_async(
 
 def remote(
     to: Worker,
-    func: Callable[..., Any],
+    func: Callable[..., Any] | str,
     args: Iterable[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_RPC_TIMEOUT,
@@ -99,24 +110,104 @@ def remote(
     >>> layer.rpc_sync().forward(torch.ones(4)).shape
     torch.Size([2])
     """
-    return adopt(_call(REMOTE, to, func, args, kwargs, timeout))
+    return _call(REMOTE, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
+
+
+def rpc_stream(
+    to: Worker,
+    func: Callable[..., Any] | str,
+    args: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = UNSET_RPC_TIMEOUT,
+) -> Stream[Any]:
+    """Starts a generator on a worker, and returns its values. The timeout applies to each.
+
+    >>> list(rpc.rpc_stream("worker1", range, args=(3,)))
+    [0, 1, 2]
+    """
+    return _call(STREAM, to, func, args, kwargs, timeout)  # type: ignore[no-any-return]
+
+
+def broadcast(
+    workers: Iterable[Worker],
+    func: Callable[..., Any] | str,
+    args: Iterable[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float = UNSET_RPC_TIMEOUT,
+) -> list[Future[Any]]:
+    """Does `rpc_async` for each of the workers, but encodes and copies the arguments once.
+
+    >>> torch.futures.wait_all(rpc.broadcast(actors, load, args=(policy.state_dict(),)))
+    """
+    if isinstance(workers, str):
+        raise TypeError(f"workers must be a list of them, not the str {workers!r}")
+    targets = [_target(worker) for worker in workers]
+    if not isinstance(func, str):
+        name, request = _pickled(func, args, kwargs)
+        return [Future(one) for one in native.broadcast(targets, name, None, request, timeout)]
+    if not targets:
+        return []
+    function, pieces = functions.choose(_any_listing(targets, timeout).find(func), args, kwargs)
+    check_mode(ASYNC, function)
+    kind = function.readable_result
+    outcomes = native.broadcast(targets, function.name, function.signature, pieces, timeout)
+    return [typed_future(outcome, kind) for outcome in outcomes]
+
+
+def list_functions(to: Worker, timeout: float = UNSET_RPC_TIMEOUT) -> list[tuple[str, str]]:
+    """Returns the name and the signature of all that a worker has registered or exported.
+
+    >>> rpc.list_functions("sim")
+    [('app::Env::step', '(i64) -> f64'), ('new app::Env', '(integer)')]
+    """
+    return [(one.name, one.signature) for one in functions.listing_of(_target(to), timeout).users]
+
+
+def barrier(
+    members: Iterable[Worker] = (), tag: str = "", timeout: float = UNSET_RPC_TIMEOUT
+) -> None:
+    """Returns once these workers, or all, have called this with the same tag, in either language."""
+    native.barrier([get_worker_info(_target(member)).name for member in members], tag, timeout)
 
 
 def _call(mode: int, to: Any, func: Any, args: Any, kwargs: Any, timeout: float) -> Any:
-    if not callable(func):
-        raise TypeError(f"func must be callable, and is a {type(func).__name__}")
+    if not isinstance(func, str):
+        name, request = _pickled(func, args, kwargs)
+        return pickled_result(mode, native.call(mode, _target(to), name, None, request, timeout))
+    to = _target(to)
+    listing = functions.listing_of(to, timeout)
+
+    def send(name: str, signature: str, pieces: list[Any]) -> Any:
+        return native.call(mode, to, name, signature, pieces, timeout)
+
+    return call_by_name(mode, listing, listing.find(func), args, kwargs, send)
+
+
+def _target(to: Any) -> str | int:
+    if isinstance(to, str):
+        return to
     if isinstance(to, WorkerInfo):
-        to = to.name
-    elif not isinstance(to, str):
-        try:
-            to = operator.index(to)
-        except TypeError:
-            raise ValueError(f"{to!r} is not a worker's name, rank or WorkerInfo") from None
+        return to.name
+    try:
+        return operator.index(to)
+    except TypeError:
+        raise ValueError(f"{to!r} is not a worker's name, rank or WorkerInfo") from None
+
+
+def _pickled(func: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
+    if not callable(func):
+        raise TypeError(f"func must be callable or a name, and is a {type(func).__name__}")
     name = getattr(func, "__qualname__", None)
     request = _default_pickler.serialize((func, () if args is None else args, kwargs or {}))
-    return native.call(
-        mode, to, name if type(name) is str else type(func).__name__, request, timeout
-    )
+    return name if type(name) is str else type(func).__name__, request
+
+
+def _any_listing(workers: list[str | int], timeout: float) -> functions.Listing:
+    """A worker that has died fails only its own call."""
+    for worker in workers[:-1]:
+        with contextlib.suppress(PeerLostError):
+            return functions.listing_of(worker, timeout)
+    return functions.listing_of(workers[-1], timeout)
 
 
 def _all_gather(
@@ -133,11 +224,11 @@ def _all_gather(
 
 
 def _barrier(worker_names: Iterable[str]) -> None:
-    _all_gather(None, worker_names)
+    barrier(worker_names, timeout=0)
 
 
 def _wait_all_workers(timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:
-    _all_gather(None, timeout=timeout)
+    barrier(timeout=0 if timeout == UNSET_RPC_TIMEOUT else timeout)
 
 
 def _delete_all_user_and_unforked_owner_rrefs() -> None:

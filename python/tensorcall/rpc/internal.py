@@ -8,8 +8,8 @@ from tensorcall import _pickling
 
 __all__ = ["PythonUDF", "RPCExecMode", "deserialize", "serialize"]
 
-# The extension knows the three kinds of call by these numbers.
-SYNC, ASYNC, REMOTE = range(3)
+# The extension knows the kinds of call by these numbers.
+SYNC, ASYNC, REMOTE, STREAM = range(4)
 
 serialize = _pickling.dumps
 deserialize = _pickling.loads

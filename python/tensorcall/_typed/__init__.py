@@ -1,0 +1,1 @@
+"""Converts between Python's values and those of C++, whose types the signatures name."""
