@@ -2,9 +2,11 @@ find_package(CLI11 2 REQUIRED)
 
 # Flags, start-up and output, shared by the examples. Includes start from this folder.
 add_library(examples_common STATIC
+  common/chart.cpp
   common/command_line.cpp
   common/console.cpp
   common/devices.cpp
+  common/invitation.cpp
   common/report.cpp
   common/start.cpp
   common/text.cpp)

@@ -3,7 +3,6 @@ add_library(cartpole STATIC
   curve.cpp
   environment.cpp
   flags.cpp
-  invitation.cpp
   policy.cpp
   progress.cpp
   reinforce.cpp)

@@ -11,9 +11,9 @@
 #include <string>
 #include <vector>
 
+#include "common/invitation.h"
 #include "common/report.h"
 #include "common/text.h"
-#include "rl_cartpole/invitation.h"
 #include "rl_cartpole/progress.h"
 #include "rl_cartpole/roles.h"
 
@@ -101,8 +101,8 @@ class Crew {
 bool train_with_whoever_comes(const Flags& flags, std::counting_semaphore<>& arrivals) {
   const rpc::RRef<Agent> agent = rpc::make_rref(std::make_shared<Agent>(flags));
   Progress progress(flags);
-  const Invitation invitation;
-  progress.note("To add an observer: " + invitation.command());
+  const examples::Invitation invitation;
+  progress.note("To add an observer: " + invitation.command({"--join"}));
 
   Crew crew(flags, agent, progress);
   while (!progress.finished()) {
@@ -150,7 +150,7 @@ void join_elastic_run(const Flags& flags, const rpc::Registry& registry) {
     }
   };
 
-  const std::string name = observer_name();
+  const std::string name = examples::unique_name("observer");
   rpc::Agent worker = rpc::init_rpc(name, registry, options);
   if (flags.join) {
     examples::Console().print(name + " waits for the agent to give it episodes");

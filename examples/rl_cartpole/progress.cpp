@@ -1,6 +1,5 @@
 #include "rl_cartpole/progress.h"
 
-#include <algorithm>
 #include <cmath>
 #include <iomanip>
 #include <sstream>
@@ -8,6 +7,7 @@
 
 #include <tensorcall/train/files/output_file.h>
 
+#include "common/chart.h"
 #include "common/text.h"
 
 namespace cartpole {
@@ -70,13 +70,9 @@ std::string Progress::log_line() const {
 }
 
 std::string Progress::status_line() const {
-  constexpr int kBarWidth = 24;
-  const double fraction = std::min(curve_.running_reward() / Curve::kTarget, 1.0);
-  std::string bar(static_cast<std::size_t>(fraction * kBarWidth), '#');
-  bar.resize(kBarWidth, '-');
-  return "[" + bar + "] " + fixed(curve_.running_reward(), 0) + " of " + fixed(Curve::kTarget, 0) +
-         ", episode " + std::to_string(curve_.points().size()) + ", " +
-         grouped(steps_per_second()) + " steps a second";
+  return examples::progress_bar(curve_.running_reward(), Curve::kTarget) + ", episode " +
+         std::to_string(curve_.points().size()) + ", " + grouped(steps_per_second()) +
+         " steps a second";
 }
 
 }  // namespace cartpole

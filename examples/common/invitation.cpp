@@ -1,4 +1,4 @@
-#include "rl_cartpole/invitation.h"
+#include "common/invitation.h"
 
 #include <algorithm>
 #include <array>
@@ -13,10 +13,8 @@
 
 #include "common/variable.h"
 
-namespace cartpole {
+namespace examples {
 namespace {
-
-using examples::variable;
 
 std::string shell_word(const std::string& text) {
   const auto is_plain = [](unsigned char c) {
@@ -43,7 +41,7 @@ Invitation::Invitation() {
   token_file_ = ::memfd_create("tensorcall-token", MFD_CLOEXEC);
   if (token_file_ < 0 || ::fchmod(token_file_, S_IRUSR) != 0 ||
       ::write(token_file_, token.data(), token.size()) != std::ssize(token)) {
-    throw std::system_error(errno, std::generic_category(), "cannot keep the token for observers");
+    throw std::system_error(errno, std::generic_category(), "cannot keep the token for newcomers");
   }
 }
 
@@ -53,7 +51,7 @@ Invitation::~Invitation() {
   }
 }
 
-std::string Invitation::command() const {
+std::string Invitation::command(const std::vector<std::string>& flags) const {
   std::string text;
   const auto set = [&](const std::string& name, const std::string& value) {
     text += value.empty() ? "" : name + "=" + shell_word(value) + " ";
@@ -63,15 +61,19 @@ std::string Invitation::command() const {
   const std::string own_files = "/proc/" + std::to_string(::getpid()) + "/fd/";
   set("TENSORCALL_TOKEN_FILE", token_file_ >= 0 ? own_files + std::to_string(token_file_)
                                                 : variable("TENSORCALL_TOKEN_FILE"));
-  return text + shell_word(std::filesystem::read_symlink("/proc/self/exe")) + " --join";
+  text += shell_word(std::filesystem::read_symlink("/proc/self/exe"));
+  for (const std::string& flag : flags) {
+    text += " " + shell_word(flag);
+  }
+  return text;
 }
 
-std::string observer_name() {
+std::string unique_name(const std::string& role) {
   std::array<char, 65> buffer{};
   ::gethostname(buffer.data(), buffer.size() - 1);
   std::string host = buffer.data();
   std::ranges::replace_if(host, [](unsigned char c) { return std::isalnum(c) == 0; }, '-');
-  return "observer-" + host + "-" + std::to_string(::getpid());
+  return role + "-" + host + "-" + std::to_string(::getpid());
 }
 
-}  // namespace cartpole
+}  // namespace examples
