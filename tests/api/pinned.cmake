@@ -6,6 +6,9 @@ cmake_minimum_required(VERSION 3.25)
 
 set(programs tensorcall-run tensorcall-status tensorcall-trace apex_dqn dist_mnist gpt2_pipeline
   hybrid_parallel parameter_server pipeline_parallel rl_cartpole rnn_model_parallel)
+if(EXISTS "${BIN}/impala")  # It is built only where MuJoCo is found.
+  list(APPEND programs impala)
+endif()
 
 # A flag with a dash inside can also be spelled with underscores.
 set(tensorcall-status details pid prometheus timeout token-file)
@@ -18,6 +21,8 @@ set(dist_mnist ${common} collectives data epochs generated init-method)
 set(gpt2_pipeline ${common} batch-size data dump learning-rate log-interval micro-batches model
   new-tokens no-dropout output prompt recompute save-every sequence-length steps temperature threads)
 set(hybrid_parallel ${common} collectives steps)
+set(impala ${common} checkpoint curve join lead log-interval max-updates model save save-every
+  target)
 set(parameter_server ${common} rounds)
 set(pipeline_parallel ${common} micro-batches steps)
 set(rl_cartpole ${common} batch curve elastic gamma graph-per-step join lead log-interval

@@ -51,6 +51,28 @@ if(TARGET tensorcall_mpi AND MPIEXEC_EXECUTABLE)
     MPIEXEC_PROGRAM="${MPIEXEC_EXECUTABLE}" MPI_SETTINGS="${mpi_settings}")
 endif()
 
+if(TARGET impala)
+  tensorcall_add_test(impala_test
+    SOURCES impala_parts_test.cpp impala_runs_test.cpp
+    LIBRARIES tensorcall_test_programs "${MUJOCO_LIBRARY}" TIMEOUT 300)
+  link_examples(impala_test impala_parts)
+  target_compile_definitions(impala_test PRIVATE
+    IMPALA_PROGRAM="$<TARGET_FILE:impala>" SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+  add_dependencies(impala_test impala)
+  if(TARGET tensorcall_python)
+    target_compile_definitions(impala_test PRIVATE
+      PYTHON_PROGRAM="${Python_EXECUTABLE}" PACKAGE_FOLDER="${PROJECT_BINARY_DIR}/python")
+    add_dependencies(impala_test tensorcall_python)
+    execute_process(COMMAND "${Python_EXECUTABLE}" -c "import gymnasium.envs.mujoco"
+      RESULT_VARIABLE lacks_gymnasium OUTPUT_QUIET ERROR_QUIET)
+    if(lacks_gymnasium)
+      message(STATUS "Leaving out the tests of impala that need gymnasium[mujoco]")
+    else()
+      target_compile_definitions(impala_test PRIVATE PYTHON_HAS_GYMNASIUM)
+    endif()
+  endif()
+endif()
+
 tensorcall_add_test(device_examples_test
   SOURCES device_test.cpp LIBRARIES tensorcall_test_programs NO_TORCH TIMEOUT 300)
 target_compile_definitions(device_examples_test PRIVATE
