@@ -23,6 +23,9 @@ std::vector<FuturePtr> broadcast(const std::shared_ptr<Runtime>& agent,
     write(out);
     out.check_size();
     coordinator.messenger().snapshot(out.message());
+    for (Blob& blob : out.message().blobs) {
+      blob.may_change = false;  // From here on only messages hold it.
+    }
     return out;
   };
 

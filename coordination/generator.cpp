@@ -1,7 +1,23 @@
+#include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/base/error.h>
 #include <tensorcall/coordination/generator.h>
 
 namespace tensorcall::detail {
+namespace {
+
+/// The destructors of a closed stream may have calls to make, which its cancellation would refuse.
+/// Whoever runs the code puts this thread's scope back afterwards.
+void leave_cancelled_call() {
+  current_scope().cancellation.reset();
+}
+
+}  // namespace
+
+StreamSource::~StreamSource() {
+  if (Runtime* agent = NoUserCode::agent(); agent != nullptr && !kept_.empty()) {
+    run_on_pool(*agent, [kept = std::move(kept_)] {});
+  }
+}
 
 void StreamSource::throw_still_waiting() {
   throw UsageError("a stream gives one value at a time, and the one before has not come yet");
@@ -72,6 +88,9 @@ void Generator::pause(Value value, std::exception_ptr error, bool is_last) {
   woken_.reset();
   const FuturePtr awaited = std::move(owned_);
   lock.unlock();
+  if (was_closed) {
+    leave_cancelled_call();
+  }
   if (is_last || was_closed) {
     destroy();
   }
@@ -98,7 +117,13 @@ void Generator::await(const FuturePtr& future, bool owns) {
   if (was_closed) {
     close();
   }
-  woken->continue_with({.task = [this] { resume(); },
+  Task go_on = [this] {
+    if (const std::scoped_lock held(mutex_); is_closed_) {
+      leave_cancelled_call();
+    }
+    resume();
+  };
+  woken->continue_with({.task = std::move(go_on),
                         .outcome = std::move(next),
                         .state = ThreadState(ThreadState::Streams::Included)});
 }

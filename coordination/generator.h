@@ -15,7 +15,7 @@ class StreamSource {
   /// Takes a value, and returns whether it wants another at once.
   using Sink = std::function<bool(Value)>;
 
-  virtual ~StreamSource() = default;
+  virtual ~StreamSource();
 
   /// Throws a UsageError if the future of the value before is not done. The end, or an error, comes
   /// again for each further call. A source may give its values to the sink instead, which saves a

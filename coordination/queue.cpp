@@ -196,10 +196,13 @@ RefTarget for_blocking_call(RefTarget queue) {
 
 FuturePtr push_to_queue(const RefTarget& queue, ItemWriter write) {
   const auto push = std::make_shared<QueueCall>(queue, QueueState::method<&QueueState::push>());
-  const Duration patience =
-      push->deadline == kNoDeadline ? Duration::zero() : push->timeout + kPatienceWithOwner;
-  const FuturePtr reply = call_queue<&QueueState::push>({queue.handle, patience}, CallStyle::Async,
-                                                        push->ticket, item_for(queue, write));
+  Call request = begin_method_call({queue.handle, push->timeout},
+                                   QueueState::method<&QueueState::push>(), CallStyle::Async);
+  request.set_grace(kPatienceWithOwner);
+  SignatureFor<&QueueState::push>::write_arguments(request.arguments(), push->ticket,
+                                                   item_for(queue, write));
+  const FuturePtr reply =
+      std::move(request).send(result_decoder<&QueueState::push>(), queue.handle);
   auto outcome = std::make_shared<FutureState>(push->agent);
   outcome->set_awaited(reply);
   push->arm(*outcome, push, [](QueueCall& call, QueueCall::Cause cause) {

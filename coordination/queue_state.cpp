@@ -1,5 +1,3 @@
-#include <limits>
-
 #include <tensorcall/coordination/coordinator.h>
 #include <tensorcall/coordination/queue_state.h>
 
@@ -145,8 +143,9 @@ void QueueState::settle(uint64_t ticket, bool is_taken) {
 }
 
 void QueueState::put_back(Item item) {
-  update(
-      [&](Effects& /*effects*/) { items_.emplace(place_before_all_--, std::move(item.bundle)); });
+  update([&](Effects& /*effects*/) {
+    items_.emplace(next_place_for_returns_++, std::move(item.bundle));
+  });
 }
 
 uint64_t QueueState::size() const {

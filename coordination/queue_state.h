@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -98,7 +99,8 @@ class QueueState final : public Service {
   std::map<Place, Bundle> items_;
   std::map<Ticket, std::pair<Place, Bundle>> loans_;
   Place next_place_ = 0;
-  Place place_before_all_ = -1;
+  /// Items that are put back come before all others, in the order of their return.
+  Place next_place_for_returns_ = std::numeric_limits<Place>::min();
   Line pushes_;
   Line pops_;
   bool is_closed_ = false;

@@ -4,6 +4,7 @@
 
 #include <tensorcall/agent/calls/call_name.h>
 #include <tensorcall/agent/runtime/cancellation.h>
+#include <tensorcall/base/fork.h>
 #include <tensorcall/coordination/coordinator.h>
 #include <tensorcall/coordination/stream.h>
 #include <tensorcall/coordination/stream_producer.h>
@@ -48,13 +49,28 @@ uint64_t weight_of(const Bundle& item) {
   return bytes;
 }
 
+/// Returns true only if the item can be sent wherever the other can.
+bool is_as_sendable_as(const Bundle& item, const Bundle& other) {
+  const auto has_a_like = [&](const at::Tensor& tensor) {
+    return !tensor.defined() || std::ranges::any_of(other.tensors, [&](const at::Tensor& one) {
+      return one.defined() && one.key_set() == tensor.key_set() && one.device() == tensor.device();
+    });
+  };
+  return std::ranges::all_of(item.tensors, has_a_like) &&
+         std::ranges::all_of(item.references, &is_confirmed);
+}
+
+struct PullMethods {
+  std::mutex mutex;
+  std::map<std::string, FunctionInfo> by_stream;
+};
+
 }  // namespace
 
 const FunctionInfo& pull_method(const FunctionInfo& stream) {
-  static auto& mutex = *new std::mutex;
-  static auto& methods = *new std::map<const FunctionInfo*, FunctionInfo>;
-  const std::scoped_lock lock(mutex);
-  const auto [method, is_new] = methods.try_emplace(&stream, any_pull());
+  auto& methods = process_local<PullMethods>();
+  const std::scoped_lock lock(methods.mutex);
+  const auto [method, is_new] = methods.by_stream.try_emplace(stream.name, any_pull());
   if (is_new) {
     method->second.name = "next of " + stream.name;
   }
@@ -248,17 +264,19 @@ bool StreamProducer::wants_values() const {
   return !has_ended_ && items_.size() < kBatchValues && (items_.empty() || bytes_ < batch_bytes_);
 }
 
-// A value that is too large to send goes alone, so its error comes after the values before it.
+// A value that might not be sendable starts a batch, so its error comes after the values before it.
 Batch StreamProducer::take_batch() {
   Batch batch;
   batch.items.reserve(items_.size());
   uint64_t bytes = 0;
   size_t tensors = 0;
   for (; !items_.empty(); items_.pop_front()) {
-    const uint64_t weight = weight_of(items_.front());
+    const Bundle& item = items_.front();
+    const uint64_t weight = weight_of(item);
     bytes += weight;
-    tensors += items_.front().tensors.size();
-    if (!batch.items.empty() && (bytes > batch_bytes_ || tensors > limits_.max_tensors)) {
+    tensors += item.tensors.size();
+    if (!batch.items.empty() && (bytes > batch_bytes_ || tensors > limits_.max_tensors ||
+                                 !is_as_sendable_as(item, batch.items.front()))) {
       break;
     }
     bytes_ -= weight;

@@ -50,6 +50,9 @@ class Call {
   /// Writes what `Server::find_handler` reads.
   void name_handler(const FunctionInfo& function);
 
+  /// Gives the reply this much longer than the timeout, which still bounds the wait for room.
+  void set_grace(Duration grace) { grace_ = grace; }
+
   /// Waits while the callee has too much queued. `held` is kept alive until the call is over.
   FuturePtr send(Decoder decode, std::shared_ptr<const void> held = nullptr) &&;
 
@@ -61,6 +64,7 @@ class Call {
   const FunctionInfo& operation_;
   Destination to_;
   CallStyle style_;
+  Duration grace_ = {};
   Clock::time_point started_ = Clock::now();
   Writer out_;
 };

@@ -124,6 +124,11 @@ FuturePtr Client::send(Call& call, Decoder decode, std::shared_ptr<const void> h
     return future;
   }
 
+  if (deadline != kNoDeadline) {
+    deadline += call.grace_;
+    timeout += call.grace_;
+    time_left += call.grace_;
+  }
   auto borrowed = BorrowedMemory::guard(out, runtime_);
   fill_in_terms(out, {static_cast<uint64_t>(time_left.count()), ticks_of(deadline),
                       blocks_a_handler, borrowed != nullptr});

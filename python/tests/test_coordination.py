@@ -1,6 +1,7 @@
 """Streams, queues, names, broadcast and wait_any between Python workers."""
 
 import asyncio
+import gc
 import itertools
 import os
 import signal
@@ -162,6 +163,13 @@ def test_a_pop_that_is_given_up_takes_nothing():
     with pytest.raises(tensorcall.TimeoutError, match="no item was taken"):
         queue.pop(timeout=0.01)
 
+    async def never_start():
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(queue.pop_async(), 0)
+
+    asyncio.run(never_start())
+    gc.collect()
+
     def interrupt():
         wait_until(lambda: rpc.stats()["pending_calls"] > 0)
         os.kill(os.getpid(), signal.SIGINT)
@@ -189,6 +197,11 @@ def test_a_pop_that_is_given_up_takes_nothing():
 
     for item in range(300):
         queue.push(item)
+    unread = [queue.pop_async(), queue.pop_async()]
+    wait_until(lambda: all(future.done() for future in unread))
+    del unread[0]
+    del unread[0]
+    assert queue.size() == 300
     assert asyncio.run(pop_all()) == list(range(300))
 
 

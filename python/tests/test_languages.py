@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import pytest
 import torch
-from jobs import join, run_ranks
+from jobs import in_job, join, run_ranks
 
 import tensorcall
 from tensorcall import autograd, rpc
@@ -34,6 +34,7 @@ def with_cpp(test):
             join(rank, 3, init_method)
             if rank == 0:
                 test(**fixtures)
+            rpc.barrier(tag="end", timeout=0)
             rpc.shutdown()
 
         run_ranks(3, work)
@@ -94,6 +95,7 @@ def everything(**changes):
         "single": 0.25,
         "brain": 1.5,
         "letter": "x",
+        "grade": ord("B"),
         "text": "é\udcff",
         "numbers": np.array([1, 2]),
         "pair": (3, -4),
@@ -118,7 +120,8 @@ def test_values_convert_both_ways():
         "-128 18446744073709551615 0.25 1.5 x 3 2 -4 1.5 7 102340 (1,2) 1500 cpu c"
     )
     back = rpc.rpc_async("sim", "app::echo", (given,)).wait()
-    for field in "small large single brain letter text tags blanks point delay path".split():
+    numbers = ("small", "large", "single", "brain", "grade", "point")
+    for field in (*numbers, "letter", "text", "tags", "blanks", "delay", "path"):
         assert getattr(back, field) == given[field]
     assert (back.numbers, back.pair, back.mood) == ([1.0, 2.0], [3, -4], 7)
     assert back.device == torch.device("cpu")
@@ -155,6 +158,7 @@ def test_a_wrong_call_says_what_is_right():
         ({"single": 1e300}, r"\.single, f32"),
         ({"small": 1.5}, r"\.small, i8"),
         ({"numbers": [1, "2"]}, r"\.numbers\[1\], f64"),
+        ({"numbers": iter([1])}, "make a list of it"),
         ({"tags": "ab"}, r"\.tags, set"),
         ({"pair": [1]}, "it has 1 items"),
         ({"mixed": [None]}, r"\.mixed\[0\], variant"),
@@ -223,7 +227,7 @@ def test_cpp_calls_what_python_has_exported():
     assert rpc.rpc_sync("sim", "app::ask_for_words", (12,)) == "01234567891011"
     with pytest.raises(tensorcall.RemoteError, match=r"another signature.*\(tensor\) -> i64"):
         rpc.rpc_sync("sim", "app::ask_policy_wrongly", (state,))
-    with pytest.raises(tensorcall.RemoteError, match="the result of policy.act, i64 cannot take"):
+    with pytest.raises(TypeError, match="the result of policy.act, i64 cannot take"):
         rpc.rpc_sync("sim", "app::ask_policy", (torch.ones(1),))
     with pytest.raises(tensorcall.UsageError, match="before init_rpc"):
         rpc.export("late")(step_there)
@@ -273,6 +277,27 @@ def test_queues_names_and_barriers_cross():
     assert [reply.wait() for reply in replies[:2]] == [2, 2]
     with pytest.raises(tensorcall.ProtocolError, match="not registered"):
         replies[2].wait()
+
+
+class Point(NamedTuple):
+    x: int
+
+
+class Place(NamedTuple):
+    x: int
+
+
+class Colour(enum.Enum):
+    RED = 7
+
+
+@in_job(1)
+def test_a_value_keeps_its_own_class_among_alternatives():
+    queue = rpc.Queue(1, dict[Point, Mood | Colour | Point | Place])
+    for value in (Colour.RED, Mood.CROSS, Place(2), Point(2)):
+        queue.push({Point(1): value})
+        ((key, arrived),) = queue.pop().items()
+        assert (type(key), type(arrived), arrived) == (Point, type(value), value)
 
 
 def local_run(make_optimizer, steps, max_norm=None):

@@ -99,7 +99,7 @@ TEST_CASE("Gradients come back from every worker of a broadcast") {
   const at::Tensor x = at::ones({2}).requires_grad_();
   const rpc::autograd::Context context;
   context.backward({at::stack(rpc::wait_all(rpc::broadcast<&times_rank>({1, 2}, x))).sum()});
-  CHECK(context.gradient(x).equal(at::full({2}, 3.0)));
+  CHECK(rpc::autograd::gradient(context.id(), x).equal(at::full({2}, 3.0)));
 }
 
 TEST_CASE("wait_any gives the first future that has a value or an error") {

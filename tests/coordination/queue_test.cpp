@@ -178,7 +178,7 @@ TEST_CASE("A queue's items are values, with their tensors, references and gradie
   const rpc::autograd::Context context;
   queue.push(x * 3);
   context.backward({queue.pop().sum()});
-  CHECK(context.gradient(x).equal(at::full({2}, 3.0)));
+  CHECK(rpc::autograd::gradient(context.id(), x).equal(at::full({2}, 3.0)));
 }
 
 TEST_CASE("A pop that is given up takes nothing, and the order holds") {
@@ -269,6 +269,19 @@ TEST_CASE("A dead worker's waits leave the queue") {
   empty.push(7);
   CHECK(empty.pop() == 7);
   CHECK((full.pop() == 0 && full.size() == 0));
+}
+
+TEST_CASE("A push that finds its window full is never sent, and pops still are") {
+  end_shared_cluster();
+  LocalCluster workers(2, [](Setup& worker) { worker.options.limits.max_queued_bytes = 64 << 10; });
+  workers[1].publish("texts", workers[1].make_queue<std::string>(1));
+  const auto queue = workers[0].lookup<rpc::Queue<std::string>>("texts");
+  const std::string large(40 << 10, 'x');
+  queue.push("first");
+  const std::vector waiting{queue.push_async(large), queue.push_async(large)};
+  CHECK_FAILS(queue.push("last", 1ms), rpc::OverloadedError, "for 1 ms");
+  CHECK((queue.pop() == "first" && queue.pop() == large && queue.pop() == large));
+  rpc::wait_all(waiting);
 }
 
 TEST_CASE("An item that is too large for its consumer stays in the queue") {

@@ -1,6 +1,8 @@
 #include <atomic>
 #include <numeric>
 
+#include <c10/util/ScopeExit.h>
+
 #include <tensorcall/autograd/autograd.h>
 
 #include "support/probes.h"
@@ -74,6 +76,26 @@ rpc::Stream<rpc::RRef<Tracked>> objects(int64_t end) {
   }
 }
 
+rpc::Stream<at::Tensor> end_on_meta(int64_t good) {
+  for (int64_t i = 0; i < good; ++i) {
+    co_yield at::ones({1});
+  }
+  co_yield at::empty({1}, at::kMeta);
+}
+
+/// Its local makes a call when it is destroyed.
+rpc::Stream<int64_t> say_goodbye(Gate started, Gate ended, bool waits) {
+  const auto goodbye = c10::make_scope_exit([&] { rpc::rpc_sync<&open_gate>(0, ended); });
+  const auto never = pass_later(started);
+  if (waits) {
+    co_await never;
+  }
+  static_cast<void>(eventually(&rpc::this_call::cancelled));
+  for (;;) {
+    co_yield 0;
+  }
+}
+
 rpc::Stream<int64_t> relay(int next, int64_t end) {
   return rpc::rpc_stream<&fail_after>(next, end);
 }
@@ -141,6 +163,7 @@ void serve(Setup& worker) {
   add_probes(worker);
   worker.registry.add<&made, &count, &fail_after, &words_after, &refill, &powers, &grad_modes>()
       .add<&objects, &relay, &drain, &until_cancelled, &add_up, &hold_a_stream>()
+      .add<&end_on_meta, &say_goodbye>()
       .add_constructor<Ticker>()
       .add<&Ticker::ticks, &Ticker::ticks_after, &Ticker::bump, &Ticker::first_own_tick>()
       .add<kBoxes>([](int value) -> rpc::Stream<std::unique_ptr<int>> {
@@ -221,6 +244,8 @@ TEST_CASE("A stream's exception arrives after the values before it") {
   CHECK_FAILS(read_into(fitting, rpc::rpc_stream<&refill>(1, std::vector<int64_t>{1, 2, 9 << 20})),
               rpc::Error, "max_message_bytes");
   CHECK(fitting.size() == 2);
+  CHECK_FAILS(read_into(fitting, rpc::rpc_stream<&end_on_meta>(1, 100)), rpc::Error, "meta");
+  CHECK(fitting.size() == 102);
 }
 
 TEST_CASE("A slow reader holds the producer back, and holds no thread") {
@@ -282,6 +307,13 @@ TEST_CASE("Dropping a stream runs its destructors, wherever its code is") {
     const auto stream = rpc::rpc_stream<&until_cancelled>(1, gate);
     CHECK(reached(1, gate));
   }
+  SECTION("with calls to make") {
+    const Gate ended = Gate::make();
+    auto stream = rpc::rpc_stream<&say_goodbye>(1, gate, ended, GENERATE(false, true));
+    CHECK(reached(1, gate));
+    stream = {};
+    CHECK(pass_later(ended).wait_for(kPatience));
+  }
   SECTION("in a pop, which then takes nothing") {
     const rpc::Queue<int64_t> queue(4);
     const auto waiting = [] { return rpc::current_agent().stats().queues.back().waiting_pops; };
@@ -311,7 +343,7 @@ TEST_CASE("Gradients flow through a stream's values, and modes stay with its cod
   const rpc::autograd::Context context;
   const auto values = all_of(rpc::rpc_stream<&powers>(1, x, 3));
   context.backward({(values[0] + values[2]).sum()});
-  CHECK(context.gradient(x).equal(at::full({2}, 1.0 + 3 * 4)));
+  CHECK(rpc::autograd::gradient(context.id(), x).equal(at::full({2}, 1.0 + 3 * 4)));
 
   std::vector<bool> expected(600, false);
   expected[0] = true;

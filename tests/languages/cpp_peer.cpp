@@ -36,6 +36,7 @@ struct Everything {
   float single;
   c10::BFloat16 brain;
   char letter;
+  enum class Grade : char { Good = 'B' } grade;
   std::string text;
   std::vector<double> numbers;
   std::array<int16_t, 2> pair;
@@ -215,10 +216,12 @@ int main(int /*argc*/, char** argv) try {
       .add<&Env::step, &Env::play>()
       .add<&make_weight, &apply_weight, &fetch_step, &hand_back, &forward_states, &meet>()
       .add<&ask_policy, &ask_policy_wrongly, &ask_for_review, &ask_for_words, &train_both>();
-  rpc::init_rpc(
+  rpc::Agent agent = rpc::init_rpc(
       argv[1], registry,
-      {.rank = std::stoi(argv[2]), .world_size = std::stoi(argv[3]), .init_method = argv[4]})
-      .shutdown();
+      {.rank = std::stoi(argv[2]), .world_size = std::stoi(argv[3]), .init_method = argv[4]});
+  // A worker that has begun to stop joins no barrier.
+  agent.barrier({.tag = "end", .timeout = rpc::Duration::zero()});
+  agent.shutdown();
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

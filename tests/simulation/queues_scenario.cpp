@@ -7,10 +7,10 @@
 namespace tensorcall::test {
 namespace queue_schedules {
 
-enum class Fate : uint8_t { Stored, NotStored, Unknown };
+enum class Pushed : uint8_t { Stored, NotStored, Unknown };
 
 struct Books {
-  std::map<int64_t, Fate> pushed;
+  std::map<int64_t, Pushed> pushed;
   std::multiset<int64_t> popped;
   int64_t last_item = 0;
 };
@@ -31,18 +31,18 @@ T wait_or_cancel(const Future<T>& call) {
 
 void push_one(const Queue<int64_t>& queue, Books& books) {
   const int64_t item = ++books.last_item;
-  Fate fate = Fate::Stored;
+  Pushed pushed = Pushed::Stored;
   const Outcome outcome = attempt([&] {
     try {
       wait_or_cancel(impatient(queue).push_async(item));
     } catch (const Error& error) {
-      fate = may_have_been_stored(error) ? Fate::Unknown : Fate::NotStored;
+      pushed = may_have_been_stored(error) ? Pushed::Unknown : Pushed::NotStored;
       throw;
     }
   });
-  books.pushed[item] = fate;
+  books.pushed[item] = pushed;
   schedule().check_end(outcome, {End::Value, End::Timeout, End::Cancelled});
-  if (fate == Fate::NotStored) {
+  if (pushed == Pushed::NotStored) {
     schedule().reach("a push that was withdrawn");
   }
 }
@@ -94,11 +94,11 @@ void queues_scenario(Schedule& run) {
     });
     run.check(drained.mentions("closed and empty"), "a closed queue ends, whoever has died");
   }
-  for (const auto& [item, fate] : books.pushed) {
+  for (const auto& [item, pushed] : books.pushed) {
     const size_t times = books.popped.count(item);
-    run.check(times <= (fate == Fate::NotStored ? 0 : 1),
+    run.check(times <= (pushed == Pushed::NotStored ? 0 : 1),
               "no item comes twice, or after a refusal");
-    run.check(times == 1 || fate != Fate::Stored || run.has_losses(), "a stored item arrives");
+    run.check(times == 1 || pushed != Pushed::Stored || run.has_losses(), "a stored item arrives");
   }
   queues.clear();
   run.settle();

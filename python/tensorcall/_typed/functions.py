@@ -163,18 +163,20 @@ def encode(kind: wire.Type, value: Any, subject: str) -> wire.Pieces:
 def read_once(read: Callable[[native.Input], Any]) -> Callable[[native.Input], Any]:
     """Reading uses a message up, and several threads may wait for one future."""
     lock = threading.Lock()
-    outcome: list[tuple[Any, BaseException | None]] = []
+    value: list[Any] = []
+    # The exception itself would hold the frames that hold the future, where no collector looks.
+    failure: list[str] = []
 
     def read_or_repeat(source: native.Input) -> Any:
         with lock:
-            if not outcome:
+            if failure:
+                raise ProtocolError(f"the value could not be read: {failure[0]}")
+            if not value:
                 try:
-                    outcome.append((read(source), None))
-                except BaseException as error:  # noqa: BLE001
-                    outcome.append((None, error))
-        value, raised = outcome[0]
-        if raised is not None:
-            raise raised
-        return value
+                    value.append(read(source))
+                except BaseException as error:
+                    failure.append(repr(error))
+                    raise
+        return value[0]
 
     return read_or_repeat

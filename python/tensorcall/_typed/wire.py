@@ -107,6 +107,8 @@ def _is_numpy(value: Any, kind: str) -> bool:
 
 
 def _as_key(value: Any) -> Any:
+    if hasattr(value, "_fields"):
+        return value._make(map(_as_key, value))
     if isinstance(value, list | tuple):
         return tuple(map(_as_key, value))
     if isinstance(value, dict):
@@ -226,11 +228,12 @@ class Converted(Type):
         return self._from_carrier(self.parts[0].read(source))
 
 
-def enum_type(name: str, number: Type, kind: Callable[[int], Any] = int) -> Type:
+def enum_type(name: str, number: Type, kind: type[Any] = int) -> Type:
     def to_number(value: Any) -> Any:
         return value.value if isinstance(value, enum.Enum) else value
 
-    return Converted(name, number, enum.Enum, to_number, kind)
+    carrier = _NUMBERS["i8"] if number.name == "char" else number
+    return Converted(name, carrier, enum.Enum if kind is int else kind, to_number, kind)
 
 
 def complex_type(name: str, part: Type) -> Type:
@@ -362,6 +365,8 @@ def _items_of(kind: Type, value: Any) -> Sequence[Any]:
         return value
     if isinstance(value, str | Mapping):
         raise kind.mismatch(value)
+    if isinstance(value, Iterator):  # An alternative that it does not fit would use it up.
+        raise kind.mismatch(value, "make a list of it")
     try:
         return list(value)
     except TypeError:
@@ -371,9 +376,7 @@ def _items_of(kind: Type, value: Any) -> Sequence[Any]:
 class Fields(Tuple):
     """A struct. It takes a mapping with just its fields, or an object that has them."""
 
-    def __init__(
-        self, name: str, fields: Mapping[str, Type], kind: Callable[..., Any] = Struct
-    ) -> None:
+    def __init__(self, name: str, fields: Mapping[str, Type], kind: type[Any] = Struct) -> None:
         super().__init__(name, list(fields.values()))
         self._fields = fields
         self._kind = kind
@@ -396,6 +399,8 @@ class Fields(Tuple):
         return self._kind(**{field: part.read(source) for field, part in self._fields.items()})
 
     def prefers(self, value: Any) -> bool:
+        if self._kind is not Struct and not isinstance(value, Mapping | Struct):
+            return isinstance(value, self._kind)
         if isinstance(value, Mapping):
             return value.keys() == self._fields.keys()
         own = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)

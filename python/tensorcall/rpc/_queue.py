@@ -1,12 +1,14 @@
 """A bounded queue that any worker can push to and pop from."""
 
+import contextlib
 import functools
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
 
 from tensorcall._core import native
-from tensorcall._errors import UsageError
+from tensorcall._errors import CancelledError, Error, UsageError
 from tensorcall._futures import Future
 from tensorcall._typed import annotations, functions, parsing, wire
 from tensorcall.rpc._agent import WorkerInfo
@@ -52,18 +54,18 @@ class Queue(Generic[T]):
     def pop(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
         """Waits for the oldest item. Raises a QueueClosedError once the queue is closed and empty.
 
-        A pop that times out or is interrupted takes nothing.
+        A pop that times out, or whose wait Ctrl-C ends, takes nothing.
         """
-        outcome = self._pop(timeout)
+        pop = _Pop(self, timeout)
         try:
-            return outcome.wait()  # type: ignore[no-any-return]
+            return pop.outcome.wait()  # type: ignore[no-any-return]
         except BaseException:
-            self._undo_pop(outcome)
+            pop.undo()
             raise
 
     def pop_async(self, timeout: float = UNSET_RPC_TIMEOUT) -> Future[T]:
-        """Cancel a future whose item is no longer wanted, since dropping it does not."""
-        return _PopFuture(self._pop(timeout), self)
+        """It takes nothing if its future is cancelled, or is dropped with its item unread."""
+        return _PopFuture(_Pop(self, timeout))
 
     def size(self) -> int:
         """Returns how many items it holds."""
@@ -85,21 +87,6 @@ class Queue(Generic[T]):
     def _push(self, item: T, timeout: float) -> native.Outcome:
         return native.push(self._reference, functions.encode(self._kind, item, "item"), timeout)
 
-    def _pop(self, timeout: float) -> native.Outcome:
-        outcome = native.pop(self._reference, timeout)
-        outcome.read_with(functions.read_once(functools.partial(functions.read_all, self._kind)))
-        return outcome
-
-    def _undo_pop(self, outcome: native.Outcome) -> None:
-        """Cancels it, or returns the item if that has come just as the wait was given up."""
-        if outcome.cancel():
-            return
-        try:
-            item = outcome.wait()
-        except Exception:  # noqa: BLE001
-            return
-        native.put_back(self._reference, functions.encode(self._kind, item, "item"), None)
-
     def _reduce_for_rpc(self) -> Any:
         return _adopt_sent, (self._reference, self._kind.name, self._item_type)
 
@@ -111,13 +98,62 @@ class Queue(Generic[T]):
         return f"queue<{'pickle' if item_type in (Any, object) else name_of(item_type)}>"
 
 
-class _PopFuture(Future[T]):
-    def __init__(self, outcome: native.Outcome, queue: Queue[T]) -> None:
-        super().__init__(outcome)
+class _Claim:
+    """Gives a popped item to whichever comes first: its readers, or the thread that returns it."""
+
+    def __init__(self, kind: wire.Type) -> None:
+        self._read = functions.read_once(functools.partial(functions.read_all, kind))
+        self._lock = threading.Lock()
+        self._is_decided = False
+        self._returner: int | None = None
+        self.returned: list[Any] = []
+
+    def take_back(self) -> bool:
+        with self._lock:
+            is_first, self._is_decided = not self._is_decided, True
+            if is_first:
+                self._returner = threading.get_ident()
+            return is_first
+
+    def __call__(self, source: native.Input) -> Any:
+        with self._lock:
+            self._is_decided = True
+        if self._returner is None:
+            return self._read(source)
+        if self._returner == threading.get_ident():
+            self.returned[:] = [self._read(source)]
+        raise CancelledError("the pop was cancelled; no item was taken")
+
+
+class _Pop:
+    def __init__(self, queue: Queue[Any], timeout: float) -> None:
         self._queue = queue
+        self._claim = _Claim(queue._kind)
+        self.outcome = native.pop(queue._reference, timeout)
+        self.outcome.read_with(self._claim)
+
+    def undo(self) -> None:
+        """Cancels it, or returns an item that has come and that nobody has read."""
+        if self.outcome.cancel() or not self._claim.take_back():
+            return
+        with contextlib.suppress(Exception):
+            self.outcome.wait()
+        for item in self._claim.returned:
+            pieces = functions.encode(self._queue._kind, item, "item")
+            native.put_back(self._queue._reference, pieces, None)
+
+
+class _PopFuture(Future[T]):
+    def __init__(self, pop: _Pop) -> None:
+        self._pop = pop
+        super().__init__(pop.outcome)
 
     def _give_up(self) -> None:
-        self._queue._undo_pop(self._outcome)
+        self._pop.undo()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Error):  # This worker may have stopped.
+            self._pop.undo()
 
 
 def _adopt(reference: native.Reference, kind: wire.Type, item_type: Any = None) -> Queue[Any]:
