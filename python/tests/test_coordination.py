@@ -9,7 +9,7 @@ import threading
 
 import pytest
 import torch
-from jobs import PATIENCE, in_job, open_gate, wait_for_gate, wait_until
+from jobs import PATIENCE, in_job, join, open_gate, run_ranks, wait_for_gate, wait_until
 
 import tensorcall
 from tensorcall import autograd, rpc
@@ -259,3 +259,25 @@ def test_broadcast_pickles_once_and_wait_any_finds_the_first():
     rpc.rpc_async(2, open_gate)
     assert rpc.wait_any(waits) == 1
     rpc.rpc_sync(1, open_gate)
+
+
+def test_a_broadcast_by_name_fails_only_the_futures_of_the_dead():
+    def double(number: int) -> int:
+        return 2 * number
+
+    def work(rank, init_method):
+        rpc.export("double")(double)
+        join(rank, 2, init_method)
+        if rank == 1:
+            threading.Event().wait()
+        with pytest.raises(tensorcall.PeerLostError):
+            rpc.rpc_sync(1, signal.raise_signal, (signal.SIGKILL,))
+        (alone,) = rpc.broadcast([1], "double", (2,))
+        dead, alive = rpc.broadcast([1, 0], "double", (2,))
+        assert alive.wait() == 4
+        for future in (alone, dead):
+            with pytest.raises(tensorcall.PeerLostError):
+                future.wait()
+        rpc.shutdown(graceful=False)
+
+    run_ranks(2, work, killed=[1])

@@ -57,7 +57,7 @@ void pop_one(const Queue<int64_t>& queue, Books& books) {
 
 void queues_scenario(Schedule& run) {
   using namespace queue_schedules;
-  run.start(nullptr);
+  run.start([](Setup& /*worker*/) {});
   const int capacity = 1 + run.below(3);
   std::vector<int> publishers;
   std::vector<Queue<int64_t>> queues(run.size());

@@ -1,5 +1,6 @@
 """The functions that a worker has registered by name, and their signatures."""
 
+import contextlib
 import difflib
 import functools
 import re
@@ -8,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorcall._core import native
-from tensorcall._errors import ProtocolError
+from tensorcall._errors import Error, ProtocolError
 from tensorcall._typed import parsing, wire
 
 _SYNC = 0
@@ -130,6 +131,21 @@ def listing_of(worker: str | int, timeout: float | None = None) -> Listing:
         source = native.call(_SYNC, worker, _LIST.name, _LIST.signature, [], timeout)
         listing = _listings[worker] = Listing(worker, life, read_all(_LIST.result, source))
     return listing
+
+
+def first_listing(workers: list[str | int], timeout: float) -> Listing | list[native.Outcome]:
+    """Returns that of any of the workers. If none answers, it returns each one's failed call."""
+    for worker in workers:
+        if worker in _listings and _listings[worker].life == native.life_of(worker):
+            return _listings[worker]
+    calls = native.broadcast(workers, _LIST.name, _LIST.signature, [], timeout)
+    waiting = list(zip(workers, calls, strict=True))
+    while waiting:
+        worker, call = waiting.pop(native.first_done([one for _, one in waiting], None) or 0)
+        with contextlib.suppress(Error):
+            call.wait()
+            return listing_of(worker, timeout)
+    return calls
 
 
 def forget_listings() -> None:

@@ -11,7 +11,6 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from tensorcall._core import native
-from tensorcall._errors import PeerLostError
 from tensorcall._futures import Future
 from tensorcall._typed import functions
 from tensorcall.rpc._agent import (
@@ -147,7 +146,10 @@ def broadcast(
         return [Future(one) for one in native.broadcast(targets, name, None, request, timeout)]
     if not targets:
         return []
-    function, pieces = functions.choose(_any_listing(targets, timeout).find(func), args, kwargs)
+    listing = functions.first_listing(targets, timeout)
+    if isinstance(listing, list):
+        return [Future(failed) for failed in listing]
+    function, pieces = functions.choose(listing.find(func), args, kwargs)
     check_mode(ASYNC, function)
     kind = function.readable_result
     outcomes = native.broadcast(targets, function.name, function.signature, pieces, timeout)
@@ -200,14 +202,6 @@ def _pickled(func: Any, args: Any, kwargs: Any) -> tuple[str, Any]:
     name = getattr(func, "__qualname__", None)
     request = _default_pickler.serialize((func, () if args is None else args, kwargs or {}))
     return name if type(name) is str else type(func).__name__, request
-
-
-def _any_listing(workers: list[str | int], timeout: float) -> functions.Listing:
-    """A worker that has died fails only its own call."""
-    for worker in workers[:-1]:
-        with contextlib.suppress(PeerLostError):
-            return functions.listing_of(worker, timeout)
-    return functions.listing_of(workers[-1], timeout)
 
 
 def _all_gather(
