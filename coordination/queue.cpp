@@ -17,24 +17,24 @@ namespace {
 /// After its timeout, a push waits this long for the owner to say whether it has stored the item.
 constexpr std::chrono::seconds kPatienceWithOwner{5};
 
-/// A second base of the error of a push that the owner has not answered.
-struct MayBeStored {};
+/// The error of a push that the owner has not answered ends in this. As text, it also reaches the
+/// caller of a handler that lets the error escape.
+constexpr std::string_view kMayBeStored = "; the item may have been stored";
 
 template <class E>
-struct Unanswered final : E, MayBeStored {
-  explicit Unanswered(const E& error)
-      : E(std::string(error.what()) + "; the item may have been stored", error.worker()) {}
-};
+E unanswered(const E& error) {
+  return E(error.what() + std::string(kMayBeStored), error.worker());
+}
 
 std::exception_ptr error_of_push(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const TimeoutError& thrown) {
-    return std::make_exception_ptr(Unanswered(thrown));
+    return std::make_exception_ptr(unanswered(thrown));
   } catch (const PeerLostError& thrown) {
-    return std::make_exception_ptr(Unanswered(thrown));
+    return std::make_exception_ptr(unanswered(thrown));
   } catch (const CancelledError& thrown) {
-    return std::make_exception_ptr(Unanswered(thrown));
+    return std::make_exception_ptr(unanswered(thrown));
   } catch (...) {
     return error;
   }
@@ -257,7 +257,7 @@ const FuturePtr& finish_queue_call(const FuturePtr& call) {
     wait_as_part_of_call(call);
   } catch (const CancelledError& error) {
     if (!call->done()) {
-      throw Unanswered(error);
+      throw unanswered(error);
     }
   }
   return call;
@@ -274,7 +274,7 @@ void close_queue(const RefTarget& queue) {
 }  // namespace detail
 
 bool may_have_been_stored(const std::exception& error) {
-  return dynamic_cast<const detail::MayBeStored*>(&error) != nullptr;
+  return std::string_view(error.what()).ends_with(detail::kMayBeStored);
 }
 
 }  // namespace tensorcall

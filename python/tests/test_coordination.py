@@ -57,8 +57,7 @@ def test_a_stream_gives_its_values_and_then_its_exception():
     for generator in (fail_after, count_slowly):
         stream, seen = rpc.rpc_stream(1, generator, (300,)), []
         with pytest.raises(KeyError, match="dry"):
-            for value in stream:
-                seen.append(value)
+            seen.extend(stream)
         assert (seen, list(stream)) == (list(range(300)), [])
     with pytest.raises(TypeError, match="needs a generator"):
         next(rpc.rpc_stream(1, abs, (1,)))

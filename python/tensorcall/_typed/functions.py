@@ -133,19 +133,25 @@ def listing_of(worker: str | int, timeout: float | None = None) -> Listing:
     return listing
 
 
-def first_listing(workers: list[str | int], timeout: float) -> Listing | list[native.Outcome]:
-    """Returns that of any of the workers. If none answers, it returns each one's failed call."""
+def find_on_any(
+    workers: list[str | int], name: str, timeout: float
+) -> tuple[list[Function], list[native.Outcome]]:
+    """Finds the name on the first worker to show it. If none answers, returns each one's failure."""
     for worker in workers:
-        if worker in _listings and _listings[worker].life == native.life_of(worker):
-            return _listings[worker]
+        listing = _listings.get(worker)
+        if listing and listing.life == native.life_of(worker):
+            with contextlib.suppress(ProtocolError):
+                return listing.find(name), []
     calls = native.broadcast(workers, _LIST.name, _LIST.signature, [], timeout)
     waiting = list(zip(workers, calls, strict=True))
+    answered = None
     while waiting:
         worker, call = waiting.pop(native.first_done([one for _, one in waiting], None) or 0)
         with contextlib.suppress(Error):
             call.wait()
-            return listing_of(worker, timeout)
-    return calls
+            answered = listing_of(worker, timeout)
+            return answered.find(name), []
+    return (answered.find(name), []) if answered else ([], calls)
 
 
 def forget_listings() -> None:

@@ -12,7 +12,8 @@ import pathlib
 import reprlib
 import struct
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,19 +25,8 @@ from tensorcall._errors import ProtocolError
 
 Pieces = list[Any]
 
-NUMBER_FORMATS = {
-    **{
-        "i8": "b",
-        "i16": "h",
-        "i32": "i",
-        "i64": "q",
-        "u8": "B",
-        "u16": "H",
-        "u32": "I",
-        "u64": "Q",
-    },
-    **{"f16": "e", "f32": "f", "f64": "d"},
-}
+_NUMBER_NAMES = ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "f32", "f64")
+_NUMBER_FORMATS = dict(zip(_NUMBER_NAMES, "bhiqBHIQefd", strict=True))
 
 
 class Mismatch(TypeError):
@@ -237,7 +227,7 @@ def enum_type(name: str, number: Type, kind: type[Any] = int) -> Type:
 
 
 def complex_type(name: str, part: Type) -> Type:
-    def to_pair(value: Any) -> tuple[float, float]:
+    def to_pair(value: Any) -> tuple[Any, Any]:
         if not isinstance(value, numbers.Complex):
             raise TypeError("it is not a number")
         return value.real, value.imag
@@ -404,7 +394,7 @@ class Fields(Tuple):
         if isinstance(value, Mapping):
             return value.keys() == self._fields.keys()
         own = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
-        return set(own or getattr(value, "__dict__", ())) == self._fields.keys()
+        return {*(own or getattr(value, "__dict__", {}))} == self._fields.keys()
 
 
 class List(Type):
@@ -448,7 +438,7 @@ class List(Type):
 
 
 class SetOf(List):
-    natural = Set
+    natural = AbstractSet
 
     def read(self, source: native.Input) -> Any:
         return set(map(_as_key, super().read(source)))
@@ -504,7 +494,7 @@ def _from_char_code(code: int) -> str:
 
 STRING = Text("string")
 PICKLE = Pickle("pickle")
-_NUMBERS = {name: Number(name, code) for name, code in NUMBER_FORMATS.items()}
+_NUMBERS = {name: Number(name, code) for name, code in _NUMBER_FORMATS.items()}
 
 # The types whose names have no parts.
 PLAIN: dict[str, Type] = {

@@ -43,7 +43,7 @@ def lookup(name: str, expected: Any = None, timeout: float = UNSET_RPC_TIMEOUT) 
         )
     is_whole = typing.get_origin(expected) is Queue
     wanted = annotations.type_of(expected) if is_whole else None
-    published, reference = native.lookup(name, wanted and wanted.name, timeout)
+    published, reference = native.lookup(name, wanted.name if wanted else None, timeout)
     handle = typing.cast(RefType | QueueType, wanted or parsing.parse(published)).adopt(reference)
     if expected is not None and not isinstance(
         handle, kind := typing.get_origin(expected) or expected

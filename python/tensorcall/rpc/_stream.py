@@ -1,7 +1,6 @@
 """The reader's end of a stream."""
 
-from types import TracebackType
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from tensorcall._core import native
 from tensorcall._futures import Future
@@ -69,5 +68,5 @@ class Stream(Generic[T]):
     def __enter__(self) -> "Stream[T]":
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()

@@ -146,10 +146,10 @@ def broadcast(
         return [Future(one) for one in native.broadcast(targets, name, None, request, timeout)]
     if not targets:
         return []
-    listing = functions.first_listing(targets, timeout)
-    if isinstance(listing, list):
-        return [Future(failed) for failed in listing]
-    function, pieces = functions.choose(listing.find(func), args, kwargs)
+    overloads, failures = functions.find_on_any(targets, func, timeout)
+    if failures:
+        return [Future(failure) for failure in failures]
+    function, pieces = functions.choose(overloads, args, kwargs)
     check_mode(ASYNC, function)
     kind = function.readable_result
     outcomes = native.broadcast(targets, function.name, function.signature, pieces, timeout)
