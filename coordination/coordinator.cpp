@@ -1,9 +1,8 @@
 #include <tensorcall/coordination/coordinator.h>
-#include <tensorcall/coordination/queue_state.h>
 
 namespace tensorcall::detail {
 
-uint64_t Coordinator::add(const std::shared_ptr<Service>& part) {
+uint64_t Coordinator::add(const std::shared_ptr<Part>& part) {
   const std::scoped_lock lock(mutex_);
   parts_.emplace(++added_, part);
   return added_;
@@ -14,8 +13,8 @@ void Coordinator::remove(uint64_t number) {
   parts_.erase(number);
 }
 
-std::vector<std::shared_ptr<Service>> Coordinator::parts() const {
-  std::vector<std::shared_ptr<Service>> live;
+std::vector<std::shared_ptr<Coordinator::Part>> Coordinator::parts() const {
+  std::vector<std::shared_ptr<Part>> live;
   const std::scoped_lock lock(mutex_);
   for (const auto& [number, weak] : parts_) {
     if (auto part = weak.lock()) {
@@ -25,11 +24,9 @@ std::vector<std::shared_ptr<Service>> Coordinator::parts() const {
   return live;
 }
 
-void Coordinator::close_queues() const {
+void Coordinator::on_leaving() const {
   for (const auto& part : parts()) {
-    if (auto* queue = dynamic_cast<QueueState*>(part.get())) {
-      queue->close_for_good();
-    }
+    part->on_leaving();
   }
 }
 

@@ -60,6 +60,8 @@ Item item_for(const RefTarget& queue, ItemWriter write) {
   return {make_bundle(write, 0, agent_of(queue)->coordinator().messenger().limits())};
 }
 
+constinit std::atomic<uint64_t> tickets_given = 0;
+
 /// One push or pop. It is settled with the owner at most once, by whichever comes first of its
 /// reply, its deadline and its cancellation. Any thread may call any method.
 class QueueCall {
@@ -125,11 +127,9 @@ class QueueCall {
   const Duration timeout;
   const Deadline deadline;
   const Rank owner;
-  const uint64_t ticket = ++tickets_;
+  const uint64_t ticket = ++tickets_given;
 
  private:
-  static inline std::atomic<uint64_t> tickets_ = 0;
-
   const FunctionInfo& operation_;
   std::atomic<Cause> cause_ = Cause::None;
   RefHandlePtr queue_;
@@ -252,7 +252,7 @@ FuturePtr put_back_in_queue(const RefTarget& queue, ItemWriter write) {
   return call_queue<&QueueState::put_back>(queue, CallStyle::Barrier, item_for(queue, write));
 }
 
-const FuturePtr& finish_queue_call(const FuturePtr& call) {
+FuturePtr finish_queue_call(FuturePtr call) {
   try {
     wait_as_part_of_call(call);
   } catch (const CancelledError& error) {

@@ -19,7 +19,7 @@ FuturePtr pop_from_queue(const RefTarget& queue, Decoder decode);
 /// Returns an item that was popped and cannot be used to the head of the queue, even a closed one.
 FuturePtr put_back_in_queue(const RefTarget& queue, ItemWriter write);
 /// Waits for a push or a pop, and returns it. If the wait is interrupted, the work is cancelled.
-const FuturePtr& finish_queue_call(const FuturePtr& call);
+FuturePtr finish_queue_call(FuturePtr call);
 size_t size_of_queue(const RefTarget& queue);
 void close_queue(const RefTarget& queue);
 

@@ -1,4 +1,3 @@
-#include <tensorcall/coordination/coordinator.h>
 #include <tensorcall/coordination/queue_state.h>
 
 namespace tensorcall::detail {
@@ -157,7 +156,7 @@ void QueueState::close() {
   update([&](Effects& /*effects*/) { is_closed_ = true; });
 }
 
-void QueueState::close_for_good() {
+void QueueState::on_leaving() {
   update([&](Effects& /*effects*/) { is_closed_ = is_closed_for_good_ = true; });
 }
 

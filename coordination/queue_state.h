@@ -5,8 +5,8 @@
 #include <memory>
 #include <mutex>
 
-#include <tensorcall/agent/calls/service.h>
 #include <tensorcall/agent/typed/registry.h>
+#include <tensorcall/coordination/coordinator.h>
 #include <tensorcall/coordination/items.h>
 
 namespace tensorcall::detail {
@@ -19,7 +19,7 @@ namespace tensorcall::detail {
 ///
 /// The methods take turns, which keeps each caller's in order. Losses and stats come from outside
 /// the turns, so `mutex_` guards the state too. Nothing is completed or destroyed under it.
-class QueueState final : public Service {
+class QueueState final : public Coordinator::Part {
  public:
   enum class Pushed : uint8_t { Stored, Withdrawn, Closed };
 
@@ -42,7 +42,7 @@ class QueueState final : public Service {
   void close();
 
   /// Closes the queue, and lets no pop wait for a loan, since no peer can settle one any more.
-  void close_for_good();
+  void on_leaving() override;
   void set_name(const std::string& name);
 
   /// What was lent to the peer is dropped, since it may have been used.

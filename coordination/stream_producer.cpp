@@ -5,7 +5,6 @@
 #include <tensorcall/agent/calls/call_name.h>
 #include <tensorcall/agent/runtime/cancellation.h>
 #include <tensorcall/base/fork.h>
-#include <tensorcall/coordination/coordinator.h>
 #include <tensorcall/coordination/stream.h>
 #include <tensorcall/coordination/stream_producer.h>
 #include <tensorcall/wire/exclusive.h>

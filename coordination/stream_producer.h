@@ -4,8 +4,8 @@
 #include <memory>
 #include <mutex>
 
-#include <tensorcall/agent/calls/service.h>
 #include <tensorcall/agent/typed/registry.h>
+#include <tensorcall/coordination/coordinator.h>
 #include <tensorcall/coordination/generator.h>
 #include <tensorcall/coordination/items.h>
 
@@ -23,7 +23,8 @@ bool is_end_of_stream(const Bundle& item);
 ///
 /// Any thread may call any method. `mutex_` guards what follows it, and nothing is completed or
 /// destroyed under it.
-class StreamProducer final : public Service, public std::enable_shared_from_this<StreamProducer> {
+class StreamProducer final : public Coordinator::Part,
+                             public std::enable_shared_from_this<StreamProducer> {
  public:
   static void add_to(Registry& registry);
 

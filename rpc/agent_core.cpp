@@ -123,7 +123,7 @@ void AgentCore::shutdown(Duration timeout) {
     monitor_.on_shutdown();
     gatherer_.refuse_new_rounds();
     if (group_) {
-      coordinator_.close_queues();
+      coordinator_.on_leaving();
     }
     graceful_stop_.run(deadline);
   }

@@ -7,6 +7,7 @@
 #include <tensorcall/agent/group/graceful_stop.h>
 #include <tensorcall/autograd/contexts.h>
 #include <tensorcall/coordination/coordinator.h>
+#include <tensorcall/coordination/name_service.h>
 #include <tensorcall/rref/references.h>
 
 namespace tensorcall::detail {

@@ -59,7 +59,10 @@ at::Tensor to_send(py::handle tensor) {
 // The library makes a computed tensor that arrives outside a context look computed. Programs
 // written for torch expect a leaf.
 py::object as_received(at::Tensor tensor) {
-  return wrap(tensor.retains_grad() ? tensor.detach().requires_grad_() : std::move(tensor));
+  if (tensor.retains_grad()) {
+    tensor = tensor.detach().requires_grad_();
+  }
+  return wrap(std::move(tensor));
 }
 
 Reference::~Reference() {
