@@ -11,7 +11,7 @@ from torch_flags import worker_parser
 @ray.remote
 class Server:
     def count_to(self, end: int) -> Iterator[int]:
-        yield from range(1, end + 1)
+        yield from (number for number in range(1, end + 1))  # Ray needs `send`.
 
 
 def values_by_stream(values: int, _: Budget) -> list[float]:

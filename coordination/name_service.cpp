@@ -23,6 +23,13 @@ void check_name(const std::string& name) {
   }
 }
 
+/// A queue that lives on its publisher shows in the stats under its name.
+void label_queue(const Publication& publication, const std::string& name) {
+  if (publication.type.starts_with("queue<") && publication.handle->object()) {
+    publication.handle->object()->value_of_type(typeid(QueueState)).as<QueueState>().set_name(name);
+  }
+}
+
 template <auto F>
 FuturePtr ask_about_name(Runtime& agent, Destination to, const std::string& name) {
   Call call(agent.shared_from_this(), to, make_header(ServiceId::Server, 0), function_info<F>(),
@@ -61,7 +68,7 @@ void NameService::add_to(Registry& registry) {
 void NameService::publish(const std::string& name, Publication publication) {
   runtime_.check_running();
   check_name(name);
-  const RefHandlePtr handle = publication.handle;
+  const RefHandlePtr& handle = publication.handle;
   if (!handle || handle->agent().get() != &runtime_) {
     throw UsageError("cannot publish " + quoted_name(name) + ": its reference or queue " +
                      (handle ? "belongs to another agent" : "is empty"));
@@ -91,14 +98,11 @@ void NameService::publish(const std::string& name, Publication publication) {
     throw;
   }
   const uint64_t serial = ++serials_;
-  const bool is_queue = publication.type.starts_with("queue<");
-  entry->second = {std::move(publication), serial};
+  entry->second = {publication, serial};
   hints_[{name, members_.own_rank()}] = serial;
   announce_change(lock);
   tell_all({name, serial, true});
-  if (is_queue && handle->object()) {
-    handle->object()->value_of_type(typeid(QueueState)).as<QueueState>().set_name(name);
-  }
+  label_queue(publication, name);
 }
 
 std::optional<Rank> NameService::ask_members(const std::string& name) {
@@ -141,6 +145,7 @@ void NameService::unpublish(const std::string& name) {
   hints_.erase({name, members_.own_rank()});
   lock.unlock();
   tell_all({name, entry.mapped().serial, false});
+  label_queue(entry.mapped().publication, "");
 }
 
 std::optional<Publication> NameService::find_own(const std::string& name) const {

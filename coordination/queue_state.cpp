@@ -48,7 +48,6 @@ Value QueueState::make(Runtime& agent, size_t capacity) {
   const auto queue = std::make_shared<QueueState>(agent, capacity);
   const std::scoped_lock lock(queue->mutex_);
   queue->number_ = agent.coordinator().add(queue);
-  queue->name_ = "#" + std::to_string(queue->number_);
   return {queue, &value_type<QueueState>()};
 }
 
@@ -179,8 +178,8 @@ void QueueState::on_stop() {
 
 void QueueState::add_stats(Stats& stats) const {
   const std::scoped_lock lock(mutex_);
-  stats.queues.push_back(
-      {name_, capacity_, items_.size(), pushes_.size(), pops_.size(), is_closed_});
+  stats.queues.push_back({name_.empty() ? "#" + std::to_string(number_) : name_, capacity_,
+                          items_.size(), pushes_.size(), pops_.size(), is_closed_});
 }
 
 }  // namespace tensorcall::detail

@@ -23,6 +23,7 @@ int takes_future(rpc::Future<int> future);
 int takes_pointers(std::vector<int*> pointers);
 int changes_argument(int& number);
 Guarded* returns_pointer();
+rpc::Stream<int> numbers();
 constexpr rpc::Function<"named", void()> named;
 
 void misuse(rpc::Registry& registry, const rpc::RRef<Guarded>& guarded,
@@ -49,6 +50,10 @@ void misuse(rpc::Registry& registry, const rpc::RRef<Guarded>& guarded,
   rpc::rpc_sync<&Guarded::size>(1);
   // Says: this is not a method of the object's class
   text.rpc_sync<&Guarded::size>();
+  // Says: call a stream with rpc_stream
+  rpc::rpc_async<&numbers>(1);
+  // Says: rpc_stream needs a function that returns a Stream
+  rpc::rpc_stream<&takes_number>(1, 2);
   // Says: a Function needs add<f>(body)
   registry.add<named>();
 }

@@ -39,6 +39,21 @@ rpc::Future<bool> keeps_stream_across_await(Gate gate) {
   co_return current(device(0)) == other.stream();
 }
 
+/// Yields a new tensor for each odd value, and one that it keeps changing for each even one.
+rpc::Stream<at::Tensor> yield_on_other_stream(int end, int64_t size) {
+  const OtherStream other(device(0));
+  const at::Tensor kept = pending(0, size, device(0));
+  for (int value = 0; value < end; value += 2) {
+    co_yield kept;
+    kept.add_(2);
+    co_yield pending(value + 1, size, device(0));
+  }
+}
+
+rpc::Queue<at::Tensor> make_tensor_queue() {
+  return rpc::Queue<at::Tensor>(2);
+}
+
 Tensors make_tensors(double value) {
   return {{"a", {pending(value, 5, device(0)), pending(value, 100'000, device(1))}}};
 }
@@ -78,6 +93,7 @@ void serve(Setup& worker) {
   worker.registry
       .add<&made_on_other_stream, &is_on_default_stream, &promised_on_other_stream, &make_tensors>()
       .add<&Total::add, &Total::get, &Journal::note, &Journal::numbers, &faults_of_late_device>()
+      .add<&yield_on_other_stream, &make_tensor_queue>()
       .add_constructor<Total>()
       .add_constructor<Journal>();
 }
@@ -124,6 +140,30 @@ TEST_CASE("An argument on a device may be changed or freed as soon as it is sent
   CHECK(holds(x.fill_(2), 2));
   x.reset();
   CHECK(arrived.get());
+}
+
+TEST_CASE("Streams, queues and broadcasts follow the work on their tensors", "[streams]") {
+  const Watched group;
+  const int to = GENERATE(0, kSwapped, kCrossed);
+  const int64_t size = SMALL_OR_LARGE;
+  const OtherStreams others;
+  int expected = 0;
+  for (const at::Tensor& value : rpc::rpc_stream<&yield_on_other_stream>(to, 8, size)) {
+    CHECK(holds(value, expected++));
+  }
+  CHECK(expected == 8);
+
+  const auto queue = rpc::rpc_sync<&make_tensor_queue>(to);
+  const auto early = queue.pop_async();
+  queue.push(pending(1, size, device(0)));
+  queue.push(pending(2, size, device(0)));
+  CHECK(holds(early.get(), 1));
+  CHECK(holds(queue.pop(), 2));
+
+  const at::Tensor x = pending(3, size, device(0));
+  const auto arrivals = rpc::broadcast<&arrives_with>({to, kSwapped, kCrossed}, x, 3.0);
+  x.fill_(4);
+  CHECK(rpc::wait_all(arrivals) == std::vector{true, true, true});
 }
 
 TEST_CASE("A result is sent with what its stream has yet to compute", "[streams]") {

@@ -44,6 +44,45 @@ TEST_CASE("tensorcall-status prints a job, escaped, and takes no token as an arg
   CHECK_THAT(lost.output, ContainsSubstring("worker1  lost"));
 }
 
+TEST_CASE("Streams, queues and names show in the status and in a trace", "[tools]") {
+  static constexpr Function<"zeros", Stream<int>()> kZeros;
+  const FreePort port;
+  const ScratchFolder scratch;
+  {
+    LocalCluster workers(2, [&](Setup& worker) {
+      worker.registry.add<kZeros>([]() -> Stream<int> {
+        for (;;) {
+          co_yield 0;
+        }
+      });
+      worker.options.init_method = port.init_method();
+      worker.options.trace = scratch / "trace";
+    });
+    auto zeros = workers[0].rpc_stream<kZeros>(1);
+    zeros.next().get();
+    workers[1].publish("jobs\n", workers[1].make_queue<int>(3));
+    workers[0].lookup<Queue<int>>("jobs\n").push(1);
+    const auto status = [&](const std::string& flag) {
+      return Program({STATUS_PROGRAM, port.init_method(), "--timeout=30", flag}).finish().output;
+    };
+    CHECK_THAT(status("--details"), ContainsSubstring("worker1  jobs\\x0a  1/3") &&
+                                        ContainsSubstring("PUBLISHES\nworker1  jobs\\x0a\n") &&
+                                        ContainsSubstring("next of zeros"));
+    CHECK_THAT(
+        status("--prometheus"),
+        ContainsSubstring("\ntensorcall_open_streams{worker=\"worker1\"} 1\n") &&
+            ContainsSubstring("\ntensorcall_queue_capacity{worker=\"worker1\",queue=\"jobs"));
+    workers[1].unpublish("jobs\n");
+  }
+  CHECK(Program({TRACE_PROGRAM, scratch / "trace"}).finish().exit_code == 0);
+  const Timeline timeline(read_file(scratch / "trace/timeline.json"));
+  for (const char* name : {"next of zeros", "Queue::push", "lookup"}) {
+    CAPTURE(name);
+    CHECK_FALSE(timeline.find("worker0", "call", name).empty());
+    CHECK_FALSE(timeline.find("worker1", "handler", name).empty());
+  }
+}
+
 #ifdef PIPELINE_PROGRAM
 TEST_CASE("An unknown log level is refused by name", "[tools]") {
   const Finished run =
