@@ -26,13 +26,6 @@ def actors() -> list[rpc.WorkerInfo]:
     return [worker for worker in rpc.get_workers() if worker != rpc.get_worker_info()]
 
 
-def call_actors(name: str, *args: object) -> list[rpc.Future[None]]:
-    try:
-        return rpc.broadcast(actors(), name, args=args)
-    except tensorcall.PeerLostError:  # None lived to say what the function's signature is.
-        return []
-
-
 class Learner:
     def __init__(self, task: Task, flags: argparse.Namespace) -> None:
         self.task = task
@@ -54,7 +47,7 @@ class Learner:
             self.trainer.update(batch)
             self.weights = self.trainer.weights()
             # Nothing waits for the replies, so a frozen or dead actor holds nobody up.
-            call_actors("impala.load", self.weights)
+            rpc.broadcast(actors(), "impala.load", args=(self.weights,))
 
             progress.record(batch)
             if progress.wants_test:
@@ -64,7 +57,7 @@ class Learner:
                 write_tensors(flags.checkpoint, self.trainer.state() | progress.state())
 
         # An actor that has not been told takes the learner's end for a death, and waits for another.
-        for told in call_actors("impala.stop"):
+        for told in rpc.broadcast(actors(), "impala.stop"):
             with contextlib.suppress(tensorcall.Error):  # It is dead, or has left already.
                 told.wait()
         rollouts.close()

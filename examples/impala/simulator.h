@@ -9,8 +9,9 @@
 
 #include "impala/messages.h"
 
-struct mjModel_;
-struct mjData_;
+// These are MuJoCo's names.
+struct mjModel_;  // NOLINT(readability-identifier-naming)
+struct mjData_;   // NOLINT(readability-identifier-naming)
 
 namespace impala {
 

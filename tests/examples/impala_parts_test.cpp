@@ -13,10 +13,10 @@
 #include "impala/tensor_file.h"
 #include "support/files.h"
 
-namespace examples::testing::impala_parts {
+namespace impala {
 namespace {
 
-using namespace impala;
+using namespace examples::testing;
 using namespace tensorcall::test;
 using Catch::Matchers::ContainsSubstring;
 using Catch::Matchers::WithinAbs;
@@ -139,12 +139,12 @@ TEST_CASE("A restored trainer takes the same next step as the one that was saved
 }
 
 TEST_CASE("A chart scales to its highest value, and escapes its title", "[examples]") {
-  const Chart chart{
+  const examples::Chart chart{
       .title = "a<b", .step_name = "update", .trend = {"score", {-5, 1900}}, .target = 1500};
   CHECK_THAT(to_text(chart, 22, false), ContainsSubstring("\n2000 |        ........\n") &&
                                             ContainsSubstring("\n 400 |        ########\n"));
   CHECK_THAT(to_svg(chart), ContainsSubstring(">2000<") && ContainsSubstring(">a&lt;b<"));
-  CHECK(progress_bar(-5, 480) == "[------------------------] -5 of 480");
+  CHECK(examples::progress_bar(-5, 480) == "[------------------------] -5 of 480");
 }
 
 #ifdef PYTHON_HAS_GYMNASIUM
@@ -202,4 +202,4 @@ TEST_CASE("impala's hopper moves, earns and falls as Gymnasium's does", "[exampl
 #endif
 
 }  // namespace
-}  // namespace examples::testing::impala_parts
+}  // namespace impala
