@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <iterator>
 #include <memory>
 #include <type_traits>
 #include <utility>
@@ -59,12 +61,10 @@ class AgentView {
 
   /// Does `rpc_async` for each of a range of targets, but encodes and copies the arguments once.
   template <auto F, class Targets = std::vector<Target>, class... Args>
-  std::vector<Future<detail::ResultOf<F>>> broadcast(const Targets& targets,
+  std::vector<Future<detail::ResultOf<F>>> broadcast(Targets&& targets,
                                                      const Args&... arguments) const {
     std::vector<Target> listed;
-    for (const auto& target : targets) {
-      listed.emplace_back(target);
-    }
+    std::ranges::copy(targets, std::back_inserter(listed));
     const auto replies = detail::broadcast(
         core(), listed, detail::function_info<F>(), detail::result_decoder<F>(),
         [&](Writer& out) { detail::SignatureFor<F>::write_arguments(out, arguments...); });

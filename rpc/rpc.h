@@ -52,9 +52,8 @@ detail::ResultOf<F> rpc_stream(const Target& target, Args&&... arguments) {
 }
 
 template <auto F, class Targets = std::vector<Target>, class... Args>
-std::vector<Future<detail::ResultOf<F>>> broadcast(const Targets& targets,
-                                                   const Args&... arguments) {
-  return current_agent().broadcast<F>(targets, arguments...);
+std::vector<Future<detail::ResultOf<F>>> broadcast(Targets&& targets, const Args&... arguments) {
+  return current_agent().broadcast<F>(std::forward<Targets>(targets), arguments...);
 }
 
 template <class T>

@@ -1,4 +1,5 @@
 #include <malloc.h>
+#include <ranges>
 
 #include <tensorcall/autograd/autograd.h>
 
@@ -63,6 +64,9 @@ TEST_CASE("A broadcast encodes once, and gives each worker a value of its own") 
     CHECK(weights.tensor.sum().item<int64_t>() == size);
   }
   CHECK(all_references_end());
+  const auto is_odd = [](int rank) { return rank % 2 == 1; };
+  CHECK(rpc::broadcast<&sum>(std::views::iota(0, 3) | std::views::filter(is_odd), 1, 2).size() ==
+        1);
   CHECK(rpc::broadcast<&sum>(std::vector<std::string>(), 1, 2).empty());
 
   const Gate gate = Gate::make();
