@@ -139,6 +139,7 @@ TEST_CASE("A queue keeps its items in order, and a push waits for room") {
   const Numbers queue = rpc::rpc_sync<&make<int64_t>>(1, 2);
   CHECK(queue.owner().name == "worker1");
   std::vector<rpc::Future<void>> pushes;
+  pushes.reserve(5);
   for (int64_t item = 0; item < 5; ++item) {
     pushes.push_back(queue.push_async(item));
   }

@@ -383,7 +383,8 @@ TEST_CASE("A method's stream takes turns at its object, and keeps it alive") {
   CHECK(eventually([] { return stats_of(1).open_streams == 1; }));
   CHECK(rpc::rpc_sync<&live_objects>(1) == 1);
   rpc::rpc_sync<&open_gate>(1, gate);
-  CHECK(all_of(std::move(late)).size() == 1);
+  const auto rest = all_of(std::move(late));
+  CHECK(rest.size() == 1);
   CHECK(is_cleaned_up(1));
 }
 
