@@ -10,7 +10,8 @@ test_sanitized() {
   esac
   build_dir+=-$kind
   werror=OFF  # Instrumented code draws false warnings from the optimiser.
-  cmake_flags+=("-DCMAKE_CXX_FLAGS=$flags -fno-omit-frame-pointer" '-DCMAKE_CXX_FLAGS_RELEASE=-O0 -g1'
+  # Without NDEBUG, some classes in libtorch's headers have other members than in its library.
+  cmake_flags+=("-DCMAKE_CXX_FLAGS=$flags -fno-omit-frame-pointer" '-DCMAKE_CXX_FLAGS_RELEASE=-O0 -g1 -DNDEBUG'
     '-DTENSORCALL_BUILD_'{TOOLS,EXAMPLES,BENCH}'=OFF')
   # UBSan checks a cast in libtorch's headers against the type information of c10::DynamicType, which
   # libtorch does not export. No value of ours has that type.

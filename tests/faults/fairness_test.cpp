@@ -55,12 +55,16 @@ TEST_CASE("One caller's backlog at an object does not starve another's call", "[
   const Gate gate = Gate::make();
   served = 0;
   shop.rpc_async<&Shop::close_until>(gate);
+  REQUIRE(reached_here(gate));
   for (int i = 0; i < 200; ++i) {
     shop.rpc_async<&Shop::number>();
   }
   REQUIRE(eventually([&] { return queued_on(workers[1], 0) == 200; }));
   const auto single = workers[0].rpc_async<&number_at>(2, shop);
   REQUIRE(eventually([&] { return queued_on(workers[1], 2) == 1; }));
+  // The call counts as queued a moment before it is at the object. The next message comes after
+  // that.
+  workers[2].rpc_sync<&sum>(1, 1, 2);
   open_gate(gate);
   CHECK(single.get() <= 2);
 }
