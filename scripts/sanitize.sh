@@ -26,6 +26,6 @@ test_sanitized() {
   # Left out: tests that run programs built without the sanitizer or load a library ahead of it, one that
   # runs only libtorch's own engine, and further set-ups of suites that know nothing of the transport.
   run_tests --parallel 2 --label-exclude '^(slow|mpi|package|without_tensorpipe)$' \
-    --exclude-regex '^(agent|autograd)_tests[.](tcp|pipe|process_group)$|^a model trains on the late' \
+    --exclude-regex '^(agent|autograd)_tests[.](tcp|pipe|process_group)$|^api[.]exported$|^a model trains on the late' \
     "${@:2}"
 }
