@@ -381,6 +381,7 @@ void Server::on_stop() {
 void Server::release() {
   std::vector<Value> objects;
   const std::scoped_lock lock(mutex_);
+  objects.reserve(open_.size());
   for (Request* request : open_) {
     objects.push_back(std::exchange(request->promiser_, {}));
   }

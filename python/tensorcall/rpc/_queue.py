@@ -56,16 +56,16 @@ class Queue(Generic[T]):
 
         A pop that times out, or whose wait Ctrl-C ends, takes nothing.
         """
-        pop = _Pop(self, timeout)
+        pop = _Pop(self)
         try:
-            return pop.outcome.wait()  # type: ignore[no-any-return]
+            return pop.start(timeout).wait()  # type: ignore[no-any-return]
         except BaseException:
             pop.undo()
             raise
 
     def pop_async(self, timeout: float = UNSET_RPC_TIMEOUT) -> Future[T]:
         """It takes nothing if its future is cancelled, or is dropped with its item unread."""
-        return _PopFuture(_Pop(self, timeout))
+        return _PopFuture(_Pop(self), timeout)
 
     def size(self) -> int:
         """Returns how many items it holds."""
@@ -126,27 +126,32 @@ class _Claim:
 
 
 class _Pop:
-    def __init__(self, queue: Queue[Any], timeout: float) -> None:
+    def __init__(self, queue: Queue[Any]) -> None:
         self._queue = queue
         self._claim = _Claim(queue._kind)
-        self.outcome = native.pop(queue._reference, timeout)
-        self.outcome.read_with(self._claim)
+        self._outcome: native.Outcome | None = None
+
+    def start(self, timeout: float) -> native.Outcome:
+        self._outcome = native.pop(self._queue._reference, timeout)
+        self._outcome.read_with(self._claim)
+        return self._outcome
 
     def undo(self) -> None:
         """Cancels it, or returns an item that has come and that nobody has read."""
-        if self.outcome.cancel() or not self._claim.take_back():
+        if self._outcome is None or self._outcome.cancel() or not self._claim.take_back():
             return
+        self._outcome.read_with(self._claim)  # Ctrl-C may have cut `start` short.
         with contextlib.suppress(Exception):
-            self.outcome.wait()
+            self._outcome.wait()
         for item in self._claim.returned:
             pieces = functions.encode(self._queue._kind, item, "item")
             native.put_back(self._queue._reference, pieces, None)
 
 
 class _PopFuture(Future[T]):
-    def __init__(self, pop: _Pop) -> None:
+    def __init__(self, pop: _Pop, timeout: float) -> None:
         self._pop = pop
-        super().__init__(pop.outcome)
+        super().__init__(pop.start(timeout))
 
     def _give_up(self) -> None:
         self._pop.undo()
