@@ -1,3 +1,4 @@
+#include <tensorcall/agent/calls/client.h>
 #include <tensorcall/coordination/coordinator.h>
 #include <tensorcall/coordination/name_service.h>
 #include <tensorcall/coordination/queue_state.h>
@@ -171,13 +172,9 @@ Publication NameService::lookup(const std::string& name, Duration timeout) {
     }
     const auto [hint, serial] = *found;
     lock.unlock();
-    const Duration time_left =
-        deadline == kNoDeadline
-            ? Duration::zero()
-            : std::max(std::chrono::ceil<Duration>(deadline - Clock::now()), Duration{1});
     try {
       if (auto publication = take_result<std::optional<Publication>>(
-              ask_about_name<kFindName>(runtime_, {hint.second, time_left}, name))) {
+              ask_about_name<kFindName>(runtime_, {hint.second, time_until(deadline)}, name))) {
         return std::move(*publication);
       }
     } catch (const PeerLostError&) {  // NOLINT(bugprone-empty-catch): another may publish it.

@@ -107,6 +107,16 @@ class QueueCall {
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the owner will find this worker gone.
   }
 
+  /// Tells the owner that the call is given up. Returns false if it has been settled already.
+  bool withdraw(Cause cause) {
+    RefHandlePtr queue = claim(cause);
+    if (!queue) {
+      return false;
+    }
+    settle(std::move(queue), /*is_taken=*/false);
+    return true;
+  }
+
   const std::string& owner_name() const { return agent->coordinator().members().name(owner); }
 
   std::exception_ptr error_from_giving_up(const std::string& consequence) const {
@@ -188,8 +198,7 @@ RefHandlePtr make_queue(Runtime& agent, int64_t capacity) {
 RefTarget for_blocking_call(RefTarget queue) {
   const CallScope& scope = current_scope();
   if (!queue.timeout && scope.agent == agent_of(queue) && scope.deadline != kNoDeadline) {
-    queue.timeout =
-        std::max(std::chrono::ceil<Duration>(scope.deadline - Clock::now()), Duration{1});
+    queue.timeout = time_until(scope.deadline);
   }
   return queue;
 }
@@ -205,14 +214,7 @@ FuturePtr push_to_queue(const RefTarget& queue, ItemWriter write) {
       std::move(request).send(result_decoder<&QueueState::push>(), queue.handle);
   auto outcome = std::make_shared<FutureState>(push->agent);
   outcome->set_awaited(reply);
-  push->arm(*outcome, push, [](QueueCall& call, QueueCall::Cause cause) {
-    RefHandlePtr handle = call.claim(cause);
-    const bool is_first = handle != nullptr;
-    if (is_first) {
-      call.settle(std::move(handle), /*is_taken=*/false);
-    }
-    return is_first;
-  });
+  push->arm(*outcome, push, &QueueCall::withdraw);
   reply->on_done([push, &reply = *reply, outcome] { conclude_push(*push, reply, *outcome); });
   return outcome;
 }
@@ -226,11 +228,9 @@ FuturePtr pop_from_queue(const RefTarget& queue, Decoder decode) {
   outcome->set_awaited(reply);
   const std::weak_ptr<FutureState> weak = outcome;
   const auto give_up = [weak](QueueCall& call, QueueCall::Cause cause) {
-    RefHandlePtr handle = call.claim(cause);
-    if (!handle) {
+    if (!call.withdraw(cause)) {
       return false;
     }
-    call.settle(std::move(handle), /*is_taken=*/false);
     if (const FuturePtr awaited = weak.lock()) {
       awaited->set_error(call.error_from_giving_up("no item was taken"));
     }

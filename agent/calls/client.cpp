@@ -6,16 +6,12 @@
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
-namespace {
 
-/// Returns zero for no deadline, and otherwise at least a microsecond.
 Duration time_until(Deadline deadline) {
   return deadline == kNoDeadline
              ? Duration::zero()
              : std::max(std::chrono::ceil<Duration>(deadline - Clock::now()), Duration{1});
 }
-
-}  // namespace
 
 Failure timeout_after(Duration timeout) {
   return {ErrorKind::Timeout, "timed out after " + to_text(timeout)};

@@ -16,6 +16,8 @@
 
 namespace tensorcall::detail {
 
+/// Returns zero for no deadline, and otherwise at least a microsecond.
+Duration time_until(Deadline deadline);
 Failure timeout_after(Duration timeout);
 
 /// The calling side. It sends each call once the callee has room for it, and keeps it in a table
