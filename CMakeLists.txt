@@ -49,7 +49,8 @@ set_target_properties(tensorcall PROPERTIES
   VISIBILITY_INLINES_HIDDEN ON
   WINDOWS_EXPORT_ALL_SYMBOLS ON)
 target_compile_features(tensorcall PUBLIC cxx_std_20)
-target_compile_options(tensorcall PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition>)
+target_compile_options(tensorcall PRIVATE
+  $<$<CXX_COMPILER_ID:GNU>:-fno-semantic-interposition> $<$<PLATFORM_ID:Linux>:-fno-plt>)
 target_compile_definitions(tensorcall PRIVATE
   TENSORCALL_WITH_TENSORPIPE=$<BOOL:${TENSORCALL_WITH_TENSORPIPE}>
   TENSORCALL_WITH_CUDA=$<BOOL:${TENSORCALL_WITH_CUDA}>

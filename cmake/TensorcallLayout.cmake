@@ -4,7 +4,7 @@
 set(TENSORCALL_FOLDERS
   base
   wire
-  transport transport/connection transport/rendezvous transport/link transport/bulk
+  transport transport/connection transport/rendezvous transport/bulk transport/link
   transport/tensorpipe transport/process_group transport/collectives
   agent/runtime agent/typed agent/calls agent/group agent agent/batching agent/telemetry
   rref

@@ -11,6 +11,14 @@ std::vector<FuturePtr> broadcast(const std::shared_ptr<Runtime>& agent,
                                  const std::vector<Target>& targets, const FunctionInfo& function,
                                  Decoder decode, c10::function_ref<void(Writer&)> write) {
   const Coordinator& coordinator = agent->coordinator();
+  std::vector<Call> calls;
+  std::vector<Rank> callees;
+  calls.reserve(targets.size());
+  for (const Target& target : targets) {
+    callees.push_back(
+        calls.emplace_back(Call::function(agent, target, function, CallStyle::Async)).callee());
+  }
+
   std::list<DeviceMap> maps;
   std::list<Writer> encodings;
   const auto encoding_for = [&](c10::ArrayRef<DevicePair> map) -> Writer& {
@@ -22,17 +30,14 @@ std::vector<FuturePtr> broadcast(const std::shared_ptr<Runtime>& agent,
     out.set_device_map(maps.emplace_back(map.vec()));
     write(out);
     out.check_size();
-    coordinator.messenger().snapshot(out.message());
+    coordinator.messenger().snapshot(out.message(), callees);
     for (Blob& blob : out.message().blobs) {
       blob.may_change = false;  // From here on only messages hold it.
     }
     return out;
   };
 
-  std::vector<Call> calls;
-  calls.reserve(targets.size());
-  for (const Target& target : targets) {
-    Call& call = calls.emplace_back(Call::function(agent, target, function, CallStyle::Async));
+  for (Call& call : calls) {
     Writer& out = call.arguments();
     Writer& encoding = encoding_for(out.device_map());
     if (call.callee() == coordinator.members().own_rank() &&

@@ -89,10 +89,11 @@ class Exposition {
                                         {"process_group", traffic.process_group_messages}}) {
       counter("sent_messages_total", "Messages sent to peers.", self + label("way", way), messages);
     }
-    for (const auto& [way, bytes] :
-         {std::pair("pipe", traffic.pipe_bytes), {"direct_read", traffic.direct_bytes}}) {
-      counter("sent_bulk_bytes_total", "Bytes sent beside the links.", self + label("way", way),
-              bytes);
+    for (const auto& [way, bytes] : {std::pair("pipe", traffic.pipe_bytes),
+                                     {"direct_read", traffic.direct_bytes},
+                                     {"link", traffic.link_bytes}}) {
+      counter("sent_bulk_bytes_total", "Bytes sent of messages that fit no frame.",
+              self + label("way", way), bytes);
     }
     for (const auto& [way, bytes] :
          {std::pair("device_channel", traffic.device_bytes), {"staged", traffic.staged_bytes}}) {

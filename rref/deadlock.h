@@ -17,7 +17,7 @@ namespace tensorcall::detail {
 class DeadlockDetector {
  public:
   DeadlockDetector(const Runtime& runtime, const Membership& members, Messenger& messenger,
-                   const Client& client, const Server& server)
+                   const Client& client, Server& server)
       : runtime_(runtime),
         members_(members),
         messenger_(messenger),
@@ -34,7 +34,7 @@ class DeadlockDetector {
   const Membership& members_;
   Messenger& messenger_;
   const Client& client_;
-  const Server& server_;
+  Server& server_;
 };
 
 }  // namespace tensorcall::detail

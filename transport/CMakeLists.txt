@@ -1,8 +1,10 @@
 target_sources(tensorcall PRIVATE
   heartbeat.cpp
   path.cpp
+  shared_file.cpp
   bulk/buffer_pool.cpp
   bulk/manifest.cpp
+  bulk/shared_snapshot.cpp
   bulk/staging.cpp
   collectives/collectives.cpp
   connection/connection.cpp
@@ -64,6 +66,7 @@ if(TENSORCALL_WITH_TENSORPIPE)
     bulk/direct_reads.cpp
     connection/multiplexer.cpp
     connection/port.cpp
+    link/incoming_bulk.cpp
     link/link.cpp
     link/link_writer.cpp
     link/links.cpp

@@ -26,6 +26,8 @@ enum class ControlKind : uint8_t {
   ReadRefused,
   ChannelQuestion,
   ChannelAnswer,
+  /// Its body is a manifest, whose bulk follows it on the socket.
+  Bulk,
 };
 
 template <class T>

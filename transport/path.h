@@ -21,7 +21,7 @@ enum class LinkKind : uint8_t {
 
 /// What carries large tensors, and those of devices. Later versions may have up to 32 kinds.
 enum class TensorChannel : uint8_t {
-  /// A TensorPipe pipe over a socket.
+  /// A socket: that of a TensorPipe pipe, or for a message of middling size that of the link.
   Basic,
   /// Cross-memory attach: threads of the receiver copy straight out of the sender's memory.
   Cma,
@@ -60,11 +60,13 @@ struct Traffic {
   uint64_t process_group_messages = 0;
   /// The link messages that went straight into shared memory.
   uint64_t ring_messages = 0;
-  /// Bytes of large messages that a peer on this host has copied out of this process.
+  /// Bytes of large messages that a peer on this host has copied out of this process, or mapped.
   uint64_t direct_bytes = 0;
   /// Bytes of devices' tensors that went through a channel between devices, and by way of the host.
   uint64_t device_bytes = 0;
   uint64_t staged_bytes = 0;
+  /// Bytes of the messages of middling size that went over a link's socket.
+  uint64_t link_bytes = 0;
 };
 
 namespace detail {

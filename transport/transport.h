@@ -29,6 +29,9 @@ struct TransportConfig {
   bool encrypt = true;
 };
 
+/// What a thread does once it has stopped polling.
+enum class AfterPolling : uint8_t { Work, Sleep };
+
 /// Moves messages between the workers of a group. Any thread may call any method.
 ///
 /// A message arrives once, unless its peer is reported lost. Messages that share a lane keep their
@@ -59,6 +62,8 @@ class Transport {
   /// Returns whether the transport can send the message's blobs straight from their devices. If
   /// not, they must be copied to the host first.
   virtual bool carries_from_device(Rank /*to*/, const Message& /*message*/) { return false; }
+  /// Returns whether the peer would map a shared snapshot, and not copy it.
+  virtual bool shares_snapshots_with(Rank /*peer*/) { return false; }
   /// Sends to another worker without blocking. Blobs must not change until they have been sent.
   virtual void send(Rank to, Message message) = 0;
 
@@ -67,7 +72,7 @@ class Transport {
   /// be polled receives on its own threads regardless.
   virtual void begin_polling() {}
   virtual void poll() {}
-  virtual void end_polling() {}
+  virtual void end_polling(AfterPolling /*next*/) {}
 
   /// Drops every connection, waiting for no peer. The receiver is not called once this returns.
   virtual void close() = 0;

@@ -40,6 +40,16 @@ std::span<char> FrameParser::space() {
   return {buffer_.data() + end_, buffer_.size() - end_};
 }
 
+size_t FrameParser::take(std::span<char> room) {
+  const size_t size =
+      std::string_view(buffer_.data() + begin_, end_ - begin_).copy(room.data(), room.size());
+  begin_ += size;
+  if (begin_ == end_) {
+    begin_ = end_ = 0;  // These bytes are no reason for the buffer to grow.
+  }
+  return size;
+}
+
 std::optional<Message> FrameParser::next(size_t max_body) {
   const size_t available = end_ - begin_;
   const char* frame = buffer_.data() + begin_;

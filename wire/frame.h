@@ -37,6 +37,8 @@ class FrameParser {
   void commit(size_t size) { end_ += size; }
   /// Returns the next whole message, if any. A body over `max_body` is a ProtocolError.
   std::optional<Message> next(size_t max_body = kMaxFrameBodyBytes);
+  /// Moves bytes that follow the last message and are no frame into `room`, and returns how many.
+  size_t take(std::span<char> room);
 
  private:
   Bytes buffer_;

@@ -17,7 +17,7 @@ namespace tensorcall::detail {
 static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
 
 /// Workers of two versions refuse each other.
-inline constexpr uint32_t kWireVersion = 5;
+inline constexpr uint32_t kWireVersion = 6;
 
 /// The number by which the library knows a worker. In a fixed group it is the worker's rank. In a
 /// dynamic group a member gets a new number each time it joins, whatever rank its users see.
@@ -100,6 +100,8 @@ struct Message {
   Fence fence = {};
   /// Only the sending transport reads this. It says that the receiver may not know the sender yet.
   bool precedes_introduction = false;
+  /// The sending transport may hold it back for a moment, so that it shares a write with the next.
+  bool can_wait = false;
   /// A message that was refused arrives all the same, so that its call can fail. Its blobs have no
   /// memory, and of a large body only the start and the attachments are there.
   Refusal refusal = Refusal::None;

@@ -6,6 +6,12 @@
 #include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
+namespace {
+
+// Most calls end long before their deadlines, and a timer for each would be a tenth of their cost.
+constexpr std::chrono::milliseconds kSweepDelay{100};
+
+}  // namespace
 
 Duration time_until(Deadline deadline) {
   return deadline == kNoDeadline
@@ -131,8 +137,8 @@ FuturePtr Client::send(Call& call, Decoder decode, std::shared_ptr<const void> h
   Message request = messenger_.finish(std::move(out), to, scope);
   messenger_.charge(to, window, request);
   start({future, decode, &call.operation_, to, timeout, call.started_, std::move(held),
-         std::move(borrowed), c10::InferenceMode::is_enabled()},
-        deadline, std::move(request));
+         std::move(borrowed), c10::InferenceMode::is_enabled(), deadline},
+        std::move(request));
   if (inherits && blocks_a_handler) {
     scope.cancellation->pass_on_to(future);
   }
@@ -168,18 +174,18 @@ void Client::on_credit(Rank /*peer*/) {
   room_changed_.notify_all();
 }
 
-void Client::start(Pending call, Deadline deadline, Message request) {
+void Client::start(Pending&& call, Message&& request) {
   ++unfinished_;
-  const uint64_t id = ++started_;
   const Rank peer = call.peer;
-  call.future->set_call(id);
   call.may_be_overtaken = !fits_frame(request) || request.header.lane != 0;
   call.bytes = request.total_bytes();
+  std::unique_lock lock(mutex_);
+  const uint64_t id = ++started_;
+  call.future->set_call(id);
   if (TraceSink* tracer = runtime_.tracer()) [[unlikely]] {
     tracer->record(TraceKind::CallBegin, call.started, peer, id, call.bytes, call.operation->name);
   }
-  std::unique_lock lock(mutex_);
-  // Both flags are set before the table is swept, so a call is either refused here or swept.
+  // Both flags are set before `fail_all`, so a call is either refused here or failed there.
   if (runtime_.stopped() || members_.is_lost(peer)) {
     call.bytes = 0;
     count(id, call, nullptr, Clock::now());
@@ -188,11 +194,42 @@ void Client::start(Pending call, Deadline deadline, Message request) {
          runtime_.stopped() ? failure_from_stop() : members_.failure_from_loss(peer));
     return;
   }
-  call.timer = runtime_.timers().schedule(deadline, [this, id] { expire(id); });
+  if (call.deadline - call.started < 10 * kSweepDelay) {
+    start_timer(id, call);
+  } else if (!is_sweep_scheduled_) {
+    runtime_.timers().schedule(call.started + kSweepDelay, [this] { sweep(); });
+    is_sweep_scheduled_ = true;
+  }
   pending_.emplace(id, std::move(call));
   lock.unlock();
   request.header.id = id;
   messenger_.send(peer, std::move(request));
+  runtime_.caller_spinner().note_call();
+}
+
+void Client::start_timer(uint64_t id, Pending& call) {
+  call.timer = runtime_.timers().schedule(call.deadline, [this, id] { expire(id); });
+}
+
+void Client::sweep() {
+  const std::scoped_lock lock(mutex_);
+  is_sweep_scheduled_ = false;
+  while (swept_ < started_) {
+    if (const auto found = pending_.find(++swept_);
+        found != pending_.end() && !found->second.timer) {
+      start_timer(found->first, found->second);
+    }
+  }
+}
+
+Client::Pending Client::extract(std::unordered_map<uint64_t, Pending>::iterator entry) {
+  if (entry->second.timer) {
+    runtime_.timers().cancel(*entry->second.timer);
+  }
+  if (pending_.size() == 1) {
+    swept_ = started_;
+  }
+  return std::move(pending_.extract(entry).mapped());
 }
 
 void Client::on_message(Inbound message) {
@@ -214,7 +251,7 @@ void Client::on_message(Inbound message) {
   } catch (const ProtocolError& error) {
     failure = {ErrorKind::Protocol, error.what()};
   }
-  if (Clock::now() >= call->timer.first) {
+  if (Clock::now() >= call->deadline) {
     failure = timeout_after(call->timeout);  // The callee has only beaten the timer to it.
   }
   fail(std::move(*call), failure);
@@ -275,8 +312,7 @@ std::optional<Client::Pending> Client::take(uint64_t id, const Inbound* reply) {
     return std::nullopt;
   }
   count(id, found->second, reply, now);
-  runtime_.timers().cancel(found->second.timer);
-  return std::move(pending_.extract(found).mapped());
+  return extract(found);
 }
 
 void Client::fail_all(std::optional<Rank> peer, const Failure& failure) {
@@ -285,8 +321,7 @@ void Client::fail_all(std::optional<Rank> peer, const Failure& failure) {
   for (auto next = pending_.begin(); next != pending_.end();) {
     if (const auto entry = next++; !peer || entry->second.peer == *peer) {
       count(entry->first, entry->second, nullptr, Clock::now());
-      runtime_.timers().cancel(entry->second.timer);
-      calls.push_back(std::move(pending_.extract(entry).mapped()));
+      calls.push_back(extract(entry));
     }
   }
   lock.unlock();

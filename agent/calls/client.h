@@ -67,7 +67,9 @@ class Client final : public Service {
     /// This is null unless the call's tensors go without a copy.
     std::shared_ptr<BorrowedMemory> borrowed = nullptr;
     bool in_inference_mode = false;
-    Timers::Id timer = {};
+    Deadline deadline = kNoDeadline;
+    /// A call whose deadline is far gets its timer from a sweep, if it is still pending then.
+    std::optional<Timers::Id> timer = {};
     uint64_t bytes = 0;
     /// The request is large, or in a lane where it may wait for a large one.
     bool may_be_overtaken = false;
@@ -79,7 +81,13 @@ class Client final : public Service {
   /// Waits for room in the callee's window. Returns the reason if the call must not be sent.
   std::optional<Failure> wait_for_room(const Call& call, Window window, Deadline deadline,
                                        Duration& time_left);
-  void start(Pending call, Deadline deadline, Message request);
+  void start(Pending&& call, Message&& request);
+
+  /// These two need the lock.
+  void start_timer(uint64_t id, Pending& call);
+  Pending extract(std::unordered_map<uint64_t, Pending>::iterator entry);
+  /// Gives the calls that have started since the last sweep their timers.
+  void sweep();
 
   void expire(uint64_t id);
   /// Ends a call that is cancelled or has timed out, and tells its callee.
@@ -104,6 +112,9 @@ class Client final : public Service {
   std::atomic<size_t> unfinished_ = 0;
   mutable std::mutex mutex_;
   std::unordered_map<uint64_t, Pending> pending_;
+  /// No call up to this id needs a sweep.
+  uint64_t swept_ = 0;
+  bool is_sweep_scheduled_ = false;
   CallCounters counters_;
   std::mutex room_mutex_;
   std::condition_variable room_changed_;

@@ -38,7 +38,7 @@ Writer Messenger::make_writer() const {
   return out;
 }
 
-Message Messenger::finish(Writer out, Rank to, const CallScope& scope) {
+Message Messenger::finish(Writer&& out, Rank to, const CallScope& scope) {
   fence_device_tensors(to, out.message());
   std::vector<Section> sections;
   for (size_t id = kLastAttachingService; id >= kFirstAttachingService; --id) {
@@ -47,6 +47,9 @@ Message Messenger::finish(Writer out, Rank to, const CallScope& scope) {
     }
   }
   Message message = std::move(out).take();
+  if (sections.empty() && message.blobs.empty()) {
+    return message;
+  }
   const Bytes trailer = sections.empty() ? Bytes() : pack(sections);
   try {
     add_trailer(message, trailer);
@@ -59,6 +62,13 @@ Message Messenger::finish(Writer out, Rank to, const CallScope& scope) {
     throw;
   }
   return message;
+}
+
+void Messenger::snapshot(Message& message, std::span<const Rank> receivers) const {
+  const auto sharers = std::ranges::count_if(receivers, [this](Rank rank) {
+    return rank != members_.own_rank() && transport_.shares_snapshots_with(rank);
+  });
+  buffers_->snapshot(message, sharers > 1 ? Sharing::Shared : Sharing::Private);
 }
 
 void Messenger::fence_device_tensors(Rank to, Message& message) const {

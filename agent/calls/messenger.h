@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include <tensorcall/agent/calls/membership.h>
 #include <tensorcall/agent/calls/service.h>
 #include <tensorcall/agent/runtime/runtime.h>
@@ -23,9 +25,9 @@ class Messenger final : public Service {
   Writer make_writer() const;
   /// Finishes such a message, whose size has been checked: adds the services' attachments, and
   /// copies the tensors that could still change. If it returns, the message must be sent.
-  Message finish(Writer out, Rank to, const CallScope& scope);
-  /// Copies the tensors that could still change, for a message that is to be sent several times.
-  void snapshot(Message& message) const { buffers_->snapshot(message); }
+  Message finish(Writer&& out, Rank to, const CallScope& scope);
+  /// Copies the tensors that could still change, for a message that is to be sent to all of these.
+  void snapshot(Message& message, std::span<const Rank> receivers) const;
   /// Orders the sending of the devices' tensors after the work on this thread's streams. `finish`
   /// does this too.
   void fence_device_tensors(Rank to, Message& message) const;

@@ -56,7 +56,7 @@ const Value& object_of_this_call() {
   return *handler_of_this_thread.object;
 }
 
-Request::Request(Server& server, Inbound message)
+Request::Request(Server& server, Inbound&& message)
     : server_(server),
       message_(std::move(message)),
       terms_(read_terms(message_.in)),
@@ -88,10 +88,11 @@ void Server::on_message(Inbound message) {
     return;
   }
   const RequestPtr request = open(std::move(message));
-  serve(request, [request](Result result) { request->server_.reply(*request, std::move(result)); });
+  // Whoever calls a request's `Finish` keeps the request alive.
+  serve(request, [this, &open = *request](Result result) { reply(open, std::move(result)); });
 }
 
-RequestPtr Server::open(Inbound message) {
+RequestPtr Server::open(Inbound&& message) {
   auto fresh = std::make_shared<Cancellation>();
   auto request = std::make_shared<Request>(*this, std::move(message));
   CallScope& scope = request->scope_;
@@ -100,11 +101,16 @@ RequestPtr Server::open(Inbound message) {
   trace(TraceKind::RequestBegin, *request, request->message_.bytes);
   {
     const std::scoped_lock lock(mutex_);
-    // A cancellation that has overtaken the request is in the table already.
-    scope.cancellation =
-        cancellations_.try_emplace({scope.caller, request->id()}, std::move(fresh)).first->second;
-    request->index_among_open_ = open_.size();
-    open_.push_back(request.get());
+    request->older_ = std::exchange(newest_, request.get());
+    if (request->older_ != nullptr) {
+      request->older_->newer_ = request.get();
+    }
+    scope.cancellation = std::move(fresh);
+    if (const auto early = cancellations_.find({scope.caller, request->id()});
+        early != cancellations_.end()) {
+      scope.cancellation = early->second;
+      index_requests();
+    }
   }
   request->set_deadline(deadline_after(Duration(request->terms_.timeout), request->arrived_));
   if (request->terms_.borrows &&
@@ -293,7 +299,9 @@ void Server::reply(Request& request, Result result, uint64_t lane) {
 }
 
 void Server::acknowledge(const Request& request) {
-  messenger_.send(request.from(), {make_header(ServiceId::Client, ReplyKind::Value, request.id())});
+  Message message{make_header(ServiceId::Client, ReplyKind::Value, request.id())};
+  message.can_wait = true;
+  messenger_.send(request.from(), std::move(message));
 }
 
 void Server::close(Request& request) {
@@ -303,10 +311,13 @@ void Server::close(Request& request) {
   const auto started = std::min(request.started_.load(std::memory_order_relaxed), now);
   {
     const std::scoped_lock lock(mutex_);
-    cancellations_.erase({request.from(), request.id()});
-    open_.back()->index_among_open_ = request.index_among_open_;
-    open_[request.index_among_open_] = open_.back();
-    open_.pop_back();
+    if (request.is_indexed_) {
+      cancellations_.erase({request.from(), request.id()});
+    }
+    (request.newer_ != nullptr ? request.newer_->older_ : newest_) = request.older_;
+    if (request.older_ != nullptr) {
+      request.older_->newer_ = request.newer_;
+    }
     counters_.count({request.function_.load(std::memory_order_relaxed), request.from(),
                      request.succeeded_, request.bytes_sent_, request.message_.bytes,
                      now - request.arrived_, started - request.arrived_});
@@ -317,11 +328,22 @@ void Server::close(Request& request) {
     request.set_deadline(kNoDeadline);
   }
   messenger_.give_back(request.from(), request.message_.charge);
+  runtime_.pool_spinner().note_call();
+}
+
+void Server::index_requests() {
+  for (Request* next = newest_; next != nullptr && !next->is_indexed_; next = next->older_) {
+    if (!next->outlives_caller_) {
+      cancellations_.try_emplace({next->from(), next->id()}, next->scope_.cancellation);
+    }
+    next->is_indexed_ = true;
+  }
 }
 
 void Server::on_cancellation(const CallId& call, CancelKind kind) {
   using enum CancelKind;
   std::unique_lock lock(mutex_);
+  index_requests();
   auto found = cancellations_.find(call);
   if (found == cancellations_.end()) {
     if (kind == Cancel || kind == Expire) {
@@ -342,7 +364,9 @@ void Server::on_cancellation(const CallId& call, CancelKind kind) {
 
 void Server::outlive_caller(Request& request) {
   request.set_deadline(kNoDeadline);
-  forget_cancellation({request.from(), request.id()});
+  const std::scoped_lock lock(mutex_);
+  request.outlives_caller_ = true;
+  cancellations_.erase({request.from(), request.id()});
 }
 
 void Server::forget_cancellation(const CallId& call) {
@@ -350,8 +374,9 @@ void Server::forget_cancellation(const CallId& call) {
   cancellations_.erase(call);
 }
 
-std::shared_ptr<Cancellation> Server::cancellation_of(Rank caller, uint64_t call) const {
+std::shared_ptr<Cancellation> Server::cancellation_of(Rank caller, uint64_t call) {
   const std::scoped_lock lock(mutex_);
+  index_requests();
   const auto found = cancellations_.find({caller, call});
   return found == cancellations_.end() ? nullptr : found->second;
 }
@@ -359,6 +384,7 @@ std::shared_ptr<Cancellation> Server::cancellation_of(Rank caller, uint64_t call
 void Server::on_peer_lost(Rank peer) {
   resume_held(peer);
   std::unique_lock lock(mutex_);
+  index_requests();
   const std::map theirs(cancellations_.lower_bound({peer, 0}),
                         cancellations_.lower_bound({peer + 1, 0}));
   counters_.retire(peer);
@@ -371,6 +397,7 @@ void Server::on_peer_lost(Rank peer) {
 void Server::on_stop() {
   resume_held(std::nullopt);
   std::unique_lock lock(mutex_);
+  index_requests();
   const auto all = cancellations_;
   lock.unlock();
   for (const auto& [call, cancellation] : all) {
@@ -381,8 +408,7 @@ void Server::on_stop() {
 void Server::release() {
   std::vector<Value> objects;
   const std::scoped_lock lock(mutex_);
-  objects.reserve(open_.size());
-  for (Request* request : open_) {
+  for (Request* request = newest_; request != nullptr; request = request->older_) {
     objects.push_back(std::exchange(request->promiser_, {}));
   }
 }
@@ -431,7 +457,7 @@ void Server::trace(TraceKind kind, const Request& request, uint64_t amount) cons
 void Server::add_stats(Stats& stats) const {
   std::vector<OpenCall> open;
   std::unique_lock lock(mutex_);
-  for (const Request* request : open_) {
+  for (const Request* request = newest_; request != nullptr; request = request->older_) {
     const bool is_queued = request->started_.load(std::memory_order_relaxed) == kNoDeadline;
     open.push_back({request->function_.load(std::memory_order_acquire), request->from(),
                     is_queued ? CallState::Queued : CallState::Running, request->arrived_});

@@ -28,7 +28,7 @@ using Finish = std::function<void(Result)>;
 class Request : public std::enable_shared_from_this<Request> {
  public:
   /// Only `Server::open` may call this.
-  Request(Server& server, Inbound message);
+  Request(Server& server, Inbound&& message);
   Request(const Request&) = delete;
   Request& operator=(const Request&) = delete;
   ~Request();
@@ -72,7 +72,12 @@ class Request : public std::enable_shared_from_this<Request> {
   std::atomic<Clock::time_point> started_ = kNoDeadline;
   uint64_t bytes_sent_ = 0;
   bool succeeded_ = false;
-  size_t index_among_open_ = 0;
+
+  // The server's lock guards these.
+  Request* older_ = nullptr;
+  Request* newer_ = nullptr;
+  bool is_indexed_ = false;
+  bool outlives_caller_ = false;
 };
 
 using RequestPtr = std::shared_ptr<Request>;
@@ -93,7 +98,7 @@ class Server final : public Service {
   void on_message(Inbound message) override;
 
   // A request goes through these in order.
-  RequestPtr open(Inbound message);
+  RequestPtr open(Inbound&& message);
   /// Does `find_handler`, `submit` and `run` for a function or constructor.
   void serve(const RequestPtr& request, Finish finish);
   /// Reads what `Call::name_handler` wrote. Returns the reason if no handler matches.
@@ -110,7 +115,8 @@ class Server final : public Service {
   /// Sends a snapshot of the result. Unless that is a failure, this runs a user's codec.
   void reply(Request& request, Result result, uint64_t lane = 0);
 
-  /// Replies with nothing. This alone may be called while another thread runs the handler.
+  /// Replies with nothing, along with the next message if one is likely. This alone may be called
+  /// while another thread runs the handler.
   void acknowledge(const Request& request);
   /// Frees a request from its deadline and its caller, for work that others may come to need. It
   /// must come before `gate`.
@@ -118,7 +124,7 @@ class Server final : public Service {
   /// Names a request in the stats and the trace. `operation` must live for ever.
   void count_as(Request& request, const FunctionInfo& operation) const;
   /// Returns null if that request is over, or outlives its caller.
-  std::shared_ptr<Cancellation> cancellation_of(Rank caller, uint64_t call) const;
+  std::shared_ptr<Cancellation> cancellation_of(Rank caller, uint64_t call);
 
   /// Returns whether the caller's window of replies has room, or waiting for that is of no use.
   bool replies_fit(Rank caller) const;
@@ -139,6 +145,8 @@ class Server final : public Service {
 
   void close(Request& request);
   void on_cancellation(const CallId& call, CancelKind kind);
+  /// Puts the open requests into `cancellations_`. It needs the lock.
+  void index_requests();
   void forget_cancellation(const CallId& call);
   /// Resumes the work that was held for one caller, or for any, if there is room now.
   void resume_held(std::optional<Rank> caller);
@@ -154,8 +162,11 @@ class Server final : public Service {
   const Registry& registry_;
 
   mutable std::mutex mutex_;
+  /// The open requests form a list, which ends in this one.
+  Request* newest_ = nullptr;
+  /// Few requests are ever looked up, so they get their entries only when one is. A cancellation
+  /// that has overtaken its request waits here too.
   std::map<CallId, std::shared_ptr<Cancellation>> cancellations_;
-  std::vector<Request*> open_;
   CallCounters counters_;
   /// This is apart from `mutex_`, because it is taken under the pool's lock and the turns' lock.
   std::mutex held_mutex_;

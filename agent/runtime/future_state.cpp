@@ -225,10 +225,16 @@ FuturePtr count_down(const std::vector<FuturePtr>& states, bool fails_with_the_f
     std::atomic<size_t> remaining;
   };
   auto all = std::make_shared<FutureState>(states.empty() ? nullptr : states.back()->agent());
-  all->set_awaited(WaitNode::Nodes(states.begin(), states.end()));
-  const std::shared_ptr<Countdown> countdown(new Countdown{all, states.size()});
+  // One count stands for this loop, so that the futures which have succeeded need none.
+  const std::shared_ptr<Countdown> countdown(new Countdown{all, 1});
   const CallScope& scope = current_scope();
+  WaitNode::Nodes awaited;
   for (const FuturePtr& state : states) {
+    if (state->done() && !state->error()) {
+      continue;
+    }
+    ++countdown->remaining;
+    awaited.emplace_back(state);
     state->add_waiter(scope);
     state->on_done([countdown, state, fails_with_the_first] {
       if (auto error = state->error(); error && fails_with_the_first) {
@@ -238,7 +244,8 @@ FuturePtr count_down(const std::vector<FuturePtr>& states, bool fails_with_the_f
       }
     });
   }
-  if (states.empty()) {
+  all->set_awaited(std::move(awaited));
+  if (--countdown->remaining == 0) {
     all->set_value({});
   }
   return all;

@@ -65,6 +65,7 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   bool spin_until(c10::function_ref<bool()> ready, Deadline deadline) {
     return caller_spinner_.spin_until(ready, deadline);
   }
+  Spinner& caller_spinner() { return caller_spinner_; }
   Spinner& pool_spinner() { return pool_spinner_; }
 
   /// Returns null unless a trace is being recorded.

@@ -13,6 +13,9 @@ namespace tensorcall::detail {
 /// often comes sooner than a sleeping thread could be woken. Where that keeps failing, because the
 /// work is long or the cores are taken, it is tried less and less often.
 ///
+/// The two sides of a burst of calls wait longer for each other. So each call earns the spinner
+/// about as much time as the call itself takes, to be used on top of that moment.
+///
 /// Any thread may use it. The counters only steer, so races on them do no harm.
 class Spinner {
  public:
@@ -32,6 +35,7 @@ class Spinner {
 
   explicit Spinner(Transport& transport) : transport_(transport) {}
 
+  void note_call();
   /// Returns whether `ready` came true. It starts no new round once the deadline has passed.
   bool spin_until(c10::function_ref<bool()> ready, Deadline deadline = kNoDeadline);
 
@@ -40,7 +44,10 @@ class Spinner {
 
   Transport& transport_;
   std::atomic<bool> busy_ = false;
+  /// The last yield has found no other thread on its core. This belongs to the thread that spins.
+  bool has_core_ = false;
   std::atomic<int> patience_ = 0;
+  std::atomic<Clock::duration> earned_ = {};
   std::atomic<int> penalty_ = 0;
   std::atomic<int> skips_left_ = 0;
 };

@@ -15,7 +15,7 @@ struct PolledTransport : Transport {
   tensorcall::Traffic traffic() const override { return {}; }
 
   void begin_polling() override { ++pollers; }
-  void end_polling() override { --pollers; }
+  void end_polling(AfterPolling /*next*/) override { --pollers; }
   void poll() override {
     if (++polls == failing_poll) {
       throw std::bad_alloc();

@@ -43,7 +43,7 @@ void probe(const rpc::Options& options) {
   }
   agent.shutdown();
   const rpc::Traffic traffic = agent.stats().traffic;
-  const bool piped = traffic.pipe_bytes + traffic.direct_bytes > 0;
+  const bool piped = traffic.pipe_bytes + traffic.direct_bytes + traffic.link_bytes > 0;
   std::cout << "worker" + std::to_string(rank) + " used " +
                    (piped ? "tensorpipe" : "process_group") + " at" + endpoints + "\n";
 }

@@ -17,9 +17,9 @@ bool pipes_everything();
 /// Whether workers on one host may use something other than TCP.
 bool allows_shortcuts();
 
-/// What a worker has sent beside its links.
+/// What a worker has sent of messages that fit no frame.
 inline uint64_t bulk_bytes(const Stats& stats) {
-  return stats.traffic.pipe_bytes + stats.traffic.direct_bytes;
+  return stats.traffic.pipe_bytes + stats.traffic.direct_bytes + stats.traffic.link_bytes;
 }
 
 }  // namespace tensorcall::test

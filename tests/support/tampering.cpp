@@ -28,7 +28,7 @@ class TamperedTransport final : public detail::Transport {
   void drop_peer(Rank peer, const std::string& cause) override { inner_->drop_peer(peer, cause); }
   void begin_polling() override { inner_->begin_polling(); }
   void poll() override { inner_->poll(); }
-  void end_polling() override { inner_->end_polling(); }
+  void end_polling(detail::AfterPolling next) override { inner_->end_polling(next); }
   Traffic traffic() const override { return inner_->traffic(); }
 
   void close() override {

@@ -29,14 +29,17 @@ struct LinkEnd final : Link::Owner {
 
   /// The thread never ticks, so a lost wakeup leaves it asleep.
   void start_thread() {
-    poller.end_polling();
-    poller.start(std::chrono::hours(1), [] {});
+    poller.end_polling(AfterPolling::Sleep);
+    poller.start(std::chrono::hours(1), [] {}, [this] { link.flush(); });
   }
 
   void on_link_open(Link& /*link*/) override { is_open = true; }
   void on_link_message(Rank /*from*/, Message message) override {
     received.push_back(std::move(message));
     ++count;
+  }
+  Message make_room_for(Rank /*from*/, Manifest manifest) override {
+    return make_room(std::move(manifest), *buffers, max_message_bytes);
   }
   void on_link_broken(Rank /*peer*/, uint64_t /*generation*/) override { is_broken = true; }
   void on_link_failed(Rank /*peer*/, const std::string& cause) override {
@@ -45,6 +48,8 @@ struct LinkEnd final : Link::Owner {
   }
   void on_ring_failed(Rank /*peer*/) override { failure = "the ring could not be opened"; }
 
+  const std::shared_ptr<BufferPool> buffers = std::make_shared<BufferPool>(0);
+  uint64_t max_message_bytes = UINT32_MAX;
   Poller poller;
   Link link;
   bool is_open = false;

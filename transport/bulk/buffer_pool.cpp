@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <future>
 #include <malloc.h>
 #include <new>
 #include <sys/mman.h>
@@ -22,6 +23,8 @@ constexpr std::chrono::seconds kLongestIdleTime{3};
 // up.
 constexpr size_t kLeastBytesToReplace = size_t{32} << 20U;
 constexpr size_t kLeastBytesToTrim = size_t{16} << 20U;
+constexpr size_t kLeastBytesToShare = kHugePageBytes;
+constexpr size_t kLeastBytesForTwoThreads = size_t{8} << 20U;
 
 /// Rounds up by at most an eighth, so that tensors of similar sizes reuse each other's buffers.
 size_t capacity_for(size_t size) {
@@ -49,6 +52,27 @@ void* allocate_buffer(size_t capacity) {
   return data;
 }
 
+struct CopyRange {
+  char* to;
+  const char* from;
+  size_t size;
+};
+
+/// One core cannot fill the memory bus, so a second thread helps with a large copy.
+void copy_all(const std::vector<CopyRange>& ranges, size_t total) {
+  std::atomic<size_t> next = 0;
+  const auto copy = [&] {
+    for (size_t index = next++; index < ranges.size(); index = next++) {
+      std::memcpy(ranges[index].to, ranges[index].from, ranges[index].size);
+    }
+  };
+  // With both policies, a thread that the system refuses is no error.
+  const auto helper = total >= kLeastBytesForTwoThreads
+                          ? std::async(std::launch::async | std::launch::deferred, copy)
+                          : std::future<void>();
+  copy();
+}
+
 }  // namespace
 
 struct BufferPool::Buffer {
@@ -57,12 +81,14 @@ struct BufferPool::Buffer {
   std::weak_ptr<BufferPool> pool;
   uint64_t depth = fork_depth();
   Clock::time_point idle_since = {};
+  /// If not null, this owns the memory.
+  std::unique_ptr<SharedSnapshot> shared = nullptr;
 };
 
 void BufferPool::Free::operator()(Buffer* buffer) const {
   if (buffer->capacity < kHugePageBytes) {
     ::operator delete(buffer->data, kBufferAlignment);
-  } else if (buffer->data != nullptr) {
+  } else if (buffer->data != nullptr && !buffer->shared) {
     ::munmap(buffer->data, buffer->capacity);
   }
   delete buffer;
@@ -70,7 +96,7 @@ void BufferPool::Free::operator()(Buffer* buffer) const {
 
 Blob BufferPool::allocate(size_t size) {
   const size_t capacity = capacity_for(size);
-  BufferPtr buffer = take_idle(capacity);
+  BufferPtr buffer = take_idle(capacity, Sharing::Private);
   if (!buffer) {
     if (size_t freed = 0; capacity >= kLeastBytesToReplace) {
       free_oldest([&](const Buffer& idle) {
@@ -80,6 +106,29 @@ Blob BufferPool::allocate(size_t size) {
     buffer.reset(new Buffer{nullptr, capacity, weak_from_this()});
     allocate_with([&] { buffer->data = allocate_buffer(capacity); });
   }
+  return blob_over(std::move(buffer), size);
+}
+
+Blob BufferPool::allocate_shared(size_t size) {
+  const size_t capacity = capacity_for(size);
+  BufferPtr buffer = take_idle(capacity, Sharing::Shared);
+  if (!buffer) {
+    auto shared = SharedSnapshot::create(capacity);
+    if (!shared) {
+      return {};
+    }
+    buffer.reset(new Buffer{shared->data(), capacity, weak_from_this()});
+    buffer->shared = std::move(shared);
+  }
+  return blob_over(std::move(buffer), size);
+}
+
+const SharedSnapshot* BufferPool::shared_snapshot_of(const Blob& blob) {
+  const auto* buffer = blob.storage.data_ptr().cast_context<Buffer>(&give_back);
+  return buffer != nullptr && blob.offset == 0 ? buffer->shared.get() : nullptr;
+}
+
+Blob BufferPool::blob_over(BufferPtr buffer, size_t size) {
   void* data = buffer->data;
   c10::DataPtr pointer(data, buffer.release(), &give_back, c10::kCPU);
   return {c10::Storage(c10::Storage::use_byte_size_t(), size, std::move(pointer),
@@ -125,14 +174,32 @@ void BufferPool::free_oldest(c10::function_ref<bool(const Buffer&)> is_due) {
   }
 }
 
-void BufferPool::snapshot(Message& message) {
+void BufferPool::snapshot(Message& message, Sharing sharing) {
+  std::vector<std::pair<Blob*, Blob>> copies;
+  std::vector<CopyRange> ranges;
+  size_t total = 0;
   for (Blob& blob : message.blobs) {
-    if (blob.may_change && !is_exclusive(blob.storage)) {
-      Blob copy = allocate(blob.size);
-      std::memcpy(copy.data(), blob.data(), blob.size);
-      copy.target = blob.target;
-      blob = std::move(copy);
+    const bool shares =
+        sharing == Sharing::Shared && !blob.is_on_device() && blob.size >= kLeastBytesToShare;
+    const bool could_change = blob.may_change && !is_exclusive(blob.storage);
+    Blob copy = shares ? allocate_shared(blob.size) : Blob();
+    if (!copy.storage && could_change) {
+      copy = allocate(blob.size);
     }
+    if (copy.storage) {
+      const size_t half = blob.size / 2;
+      ranges.push_back({copy.data(), blob.data(), half});
+      ranges.push_back({copy.data() + half, blob.data() + half, blob.size - half});
+      total += blob.size;
+      copy.target = blob.target;
+      copies.emplace_back(&blob, std::move(copy));
+    }
+  }
+  if (!copies.empty()) {
+    copy_all(ranges, total);
+  }
+  for (auto& [blob, copy] : copies) {
+    *blob = std::move(copy);
   }
 }
 
@@ -141,11 +208,14 @@ size_t BufferPool::idle_bytes() const {
   return idle_bytes_;
 }
 
-BufferPool::BufferPtr BufferPool::take_idle(size_t capacity) {
+BufferPool::BufferPtr BufferPool::take_idle(size_t capacity, Sharing sharing) {
   const std::scoped_lock lock(mutex_);
   // The newest is the likeliest to be in a cache.
   const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const BufferPtr& buffer) {
-    return buffer->capacity == capacity;
+    return buffer->capacity == capacity &&
+           (buffer->shared
+                ? sharing == Sharing::Shared && !buffer->shared->is_mapped_by_a_receiver()
+                : sharing == Sharing::Private);
   });
   if (found == idle_.rend()) {
     return nullptr;

@@ -9,9 +9,12 @@
 #include <c10/util/FunctionRef.h>
 
 #include <tensorcall/base/time.h>
-#include <tensorcall/wire/message.h>
+#include <tensorcall/transport/bulk/shared_snapshot.h>
 
 namespace tensorcall::detail {
+
+/// Whether several workers on this host are to read one snapshot.
+enum class Sharing : uint8_t { Private, Shared };
 
 /// Memory for large tensors that are received or copied.
 ///
@@ -31,8 +34,11 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   /// Gives the buffers that have been idle for some seconds back to the system.
   void free_stale();
 
-  /// Replaces each blob whose memory anything else could still change by a copy.
-  void snapshot(Message& message);
+  /// Replaces each blob whose memory anything else could still change by a copy. A shared copy of
+  /// 2 MiB or more is a SharedSnapshot, if one can be had.
+  void snapshot(Message& message, Sharing sharing = Sharing::Private);
+  /// Returns null unless the blob is the whole of such a copy.
+  static const SharedSnapshot* shared_snapshot_of(const Blob& blob);
 
   size_t idle_bytes() const;
 
@@ -43,7 +49,10 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   };
   using BufferPtr = std::unique_ptr<Buffer, Free>;
 
-  BufferPtr take_idle(size_t capacity);
+  /// The result has no storage if the system refuses.
+  Blob allocate_shared(size_t size);
+  static Blob blob_over(BufferPtr buffer, size_t size);
+  BufferPtr take_idle(size_t capacity, Sharing sharing);
   /// Frees idle buffers, the oldest first, for as long as `is_due` says so.
   void free_oldest(c10::function_ref<bool(const Buffer&)> is_due);
   static void give_back(void* context);

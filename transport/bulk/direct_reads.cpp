@@ -15,8 +15,6 @@
 namespace tensorcall::detail {
 namespace {
 
-// Beside the tensors there is room for the flags of the calls that borrow them.
-constexpr uint64_t kMostDirectBytes = (uint64_t{2} << 20U) + 32 * kIntactFlagBytes;
 // Below this, waking a second thread costs what it saves.
 constexpr uint64_t kLeastBytesToHalve = uint64_t{4} << 20U;
 constexpr size_t kCopyThreads = 2;
@@ -30,9 +28,13 @@ iovec in_other_process(uint64_t address, size_t size) {
   return {reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
 }
 
-uint64_t bulk_bytes_of(const Message& message) {
-  return message.total_bytes() -
-         (message.body.size() > kMaxInlineTensorBytes ? 0 : message.body.size());
+/// Returns how much of a message's bulk its receiver has to copy.
+uint64_t bytes_to_copy(const Message& message) {
+  uint64_t bytes = bulk_bytes_of(message);
+  for (const Blob& blob : message.blobs) {
+    bytes -= BufferPool::shared_snapshot_of(blob) != nullptr ? blob.size : 0;
+  }
+  return bytes;
 }
 
 }  // namespace
@@ -45,6 +47,8 @@ struct ReadOffer {
   uint64_t marker_address;
   uint64_t marker;
   bool is_direct;
+  /// The blobs that are shared snapshots, by their index.
+  std::map<uint64_t, SharedFile::Address> shared = {};
 };
 
 /// The reading of one offer. Two threads may `copy_range` at once.
@@ -59,12 +63,31 @@ struct DirectReads::Copy {
     message =
         make_room(std::move(offer.manifest), *config.buffers, config.limits.max_message_bytes);
     pieces = bulk_of(message, kMostBytesInCall);
+    if (message.refusal == Refusal::None) {
+      map_shared_snapshots();
+    }
     for (const BulkPiece& piece : pieces) {
       size += piece.size;
     }
     return pieces.size() == offer.addresses.size();
   } catch (const std::exception&) {
     return false;  // The message comes again through a pipe, where the same error is reported.
+  }
+
+  /// A snapshot that cannot be mapped is copied like any other blob.
+  void map_shared_snapshots() {
+    for (const auto& [index, address] : offer.shared) {
+      Blob& blob = message.blobs.at(index);
+      if (auto mapped = SharedSnapshot::map(address, blob.size)) {
+        for (BulkPiece& piece : pieces) {
+          const auto offset =
+              reinterpret_cast<uintptr_t>(piece.data) - reinterpret_cast<uintptr_t>(blob.data());
+          piece.size = offset < blob.size ? 0 : piece.size;
+        }
+        mapped->target = blob.target;
+        blob = std::move(*mapped);
+      }
+    }
   }
 
   bool finds_marker() const {
@@ -137,6 +160,12 @@ void DirectReads::allow(Rank rank) {
   peer.is_allowed = true;
 }
 
+bool DirectReads::is_allowed(Rank rank) {
+  Peer& peer = peers_[rank];
+  const std::scoped_lock lock(peer.mutex);
+  return peer.is_allowed;
+}
+
 bool DirectReads::forbid(Rank rank) {
   Peer& peer = peers_[rank];
   const std::scoped_lock lock(peer.mutex);
@@ -154,13 +183,18 @@ std::optional<Message> DirectReads::offer(Rank to, uint64_t serial, Message& mes
   if (pieces.size() > kMostPiecesInOffer) {
     return std::nullopt;
   }
-  const uint64_t bytes = bulk_bytes_of(message);
-  const bool is_direct = peer.direct_bytes + bytes <= kMostDirectBytes;
+  const uint64_t bytes = bytes_to_copy(message);
+  const bool is_direct = peer.direct_bytes + bytes <= kMostPromptBulkBytes;
   ReadOffer offer{::getpid(),  take_manifest(message),
                   {},          reinterpret_cast<uint64_t>(&peer.marker),
                   peer.marker, is_direct};
   for (const BulkPiece& piece : pieces) {
     offer.addresses.push_back(reinterpret_cast<uint64_t>(piece.data));
+  }
+  for (size_t index = 0; index < message.blobs.size(); ++index) {
+    if (const SharedSnapshot* shared = BufferPool::shared_snapshot_of(message.blobs[index])) {
+      offer.shared.emplace(index, shared->address());
+    }
   }
   Message result = control_message(ControlKind::ReadOffer, offer, serial);
   result.header.lane = message.header.lane;
@@ -181,7 +215,7 @@ DirectReads::Outcome DirectReads::take_back(Rank from, uint64_t serial) {
     Reader::fail("it answers an offer that was never made");
   }
   if (offer.mapped().channel == TensorChannel::DirectRead) {
-    peer.direct_bytes -= bulk_bytes_of(*offer.mapped().message);
+    peer.direct_bytes -= bytes_to_copy(*offer.mapped().message);
   }
   return std::move(offer.mapped());
 }
@@ -190,22 +224,25 @@ void DirectReads::read(Rank from, Bytes offer, Done done) {
   const std::shared_ptr<Copy> copy(
       new Copy{peers_[from], unpack<ReadOffer>(std::move(offer)), std::move(done)});
   if (!copy->offer.is_direct && start_threads()) {
-    queue([this, copy] { copy_in_background(copy); }, /*is_urgent=*/false);
+    queue([this, copy] { copy_in_background(copy, copy->prepare(config_)); }, /*is_urgent=*/false);
     return;
   }
-  if (copy->prepare(config_)) {
-    copy->copy_range(0, copy->size);
-  } else {
+  if (!copy->prepare(config_)) {
     copy->has_failed = true;
+  } else if (copy->size > kMostPromptBulkBytes && start_threads()) {  // A snapshot was not mapped.
+    queue([this, copy] { copy_in_background(copy, /*has_room=*/true); }, /*is_urgent=*/false);
+    return;
+  } else {
+    copy->copy_range(0, copy->size);
   }
   copy->done(copy->finish());
 }
 
-void DirectReads::copy_in_background(const std::shared_ptr<Copy>& copy) {
+void DirectReads::copy_in_background(const std::shared_ptr<Copy>& copy, bool has_room) {
   const auto finish = [this, copy] {
     post_([copy, outcome = copy->finish()]() mutable { copy->done(std::move(outcome)); });
   };
-  if (!copy->prepare(config_)) {
+  if (!has_room) {
     copy->has_failed = true;
   } else if (copy->size < kLeastBytesToHalve) {
     copy->copy_range(0, copy->size);

@@ -27,10 +27,12 @@ namespace tensorcall::detail {
 /// copies the first few itself. Small calls wait behind that, so all else is left to two threads of
 /// this class, which share a large message because one core cannot fill the memory bus.
 ///
+/// A blob that is a SharedSnapshot is mapped, and not copied.
+///
 /// TensorPipe's channel for the same copy is not used, since it lets all processes of the user
 /// trace this one, where Yama would forbid that.
 ///
-/// Any thread may `offer`. All else happens on the poller's loop.
+/// Any thread may `offer` and ask `is_allowed`. All else happens on the poller's loop.
 class DirectReads {
  public:
   struct Outcome {
@@ -49,6 +51,7 @@ class DirectReads {
 
   /// Starts making offers to a peer on this host.
   void allow(Rank rank);
+  bool is_allowed(Rank rank);
   /// Stops that, and returns whether it had been allowed. The offers that are out stay valid.
   bool forbid(Rank rank);
   /// Takes the message and returns the offer to send in its place, or else leaves it alone. The
@@ -81,7 +84,7 @@ class DirectReads {
 
   /// Returns whether there is a thread to run a job.
   bool start_threads();
-  void copy_in_background(const std::shared_ptr<Copy>& copy);
+  void copy_in_background(const std::shared_ptr<Copy>& copy, bool has_room);
   void queue(std::function<void()> job, bool is_urgent);
   void run_jobs();
 

@@ -110,6 +110,11 @@ void allocate_bulk(const Manifest& manifest, BufferPool& buffers, Message& messa
 
 }  // namespace
 
+uint64_t bulk_bytes_of(const Message& message) {
+  const bool has_large_body = is_bulk(message.body.size() + message.skipped_body_bytes);
+  return message.total_bytes() - (has_large_body ? 0 : message.body.size());
+}
+
 Manifest take_manifest(Message& message) {
   Manifest manifest{std::bit_cast<std::array<uint64_t, 3>>(message.header), {}, 0, {}};
   if (is_bulk(message.body.size())) {

@@ -9,6 +9,11 @@
 
 namespace tensorcall::detail {
 
+/// Handing a message to another thread takes longer than moving a megabyte. So this much bulk at a
+/// time is moved by the threads that small calls use, and is the most that those wait behind. There
+/// is room for the flags of the calls that borrow it.
+inline constexpr uint64_t kMostPromptBulkBytes = (uint64_t{2} << 20U) + 32 * kIntactFlagBytes;
+
 /// Where a blob goes that leaves or reaches a device.
 struct BlobPlace {
   /// The receiver's device, as `code_of` encodes it.
@@ -27,6 +32,9 @@ struct Manifest {
   /// There is a place for each blob, or none at all if every blob stays on a CPU.
   std::vector<std::optional<BlobPlace>> blob_places = {};
 };
+
+/// Returns how many of the message's bytes its manifest leaves out.
+uint64_t bulk_bytes_of(const Message& message);
 
 /// Moves a small body out of the message, into its manifest.
 Manifest take_manifest(Message& message);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <numeric>
 #include <sys/socket.h>
 #include <system_error>
 
@@ -12,6 +13,10 @@ namespace {
 constexpr size_t kSmallestBuffer = size_t{4} << 10U;
 // This much makes a system call worth its cost, and still lies in a core's own cache.
 constexpr size_t kLargestBuffer = size_t{256} << 10U;
+// The peer decrypts one piece while the next is encrypted here. It idles during the first, and this
+// side during the last, so what is to be sent goes in this many.
+constexpr size_t kEncryptedPieces = 8;
+constexpr size_t kSmallestPiece = size_t{64} << 10U;
 constexpr size_t kMostPartsInWrite = 64;
 
 /// Returns how many bytes a socket has moved.
@@ -105,14 +110,17 @@ size_t Connection::write(std::span<const std::string_view> parts) try {
   if (!flush()) {
     return 0;
   }
+  const size_t total =
+      std::transform_reduce(parts.begin(), parts.end(), size_t{0}, std::plus(), std::ranges::size);
+  const size_t piece = std::clamp(total / kEncryptedPieces, kSmallestPiece, kLargestBuffer);
   size_t taken = 0;
   for (const std::string_view whole : parts) {
     // A part that is a little too long is not cut, or its end would need a write of its own.
-    const bool fits = taken + whole.size() <= kLargestBuffer + kSmallestBuffer;
-    const std::string_view part = fits ? whole : whole.substr(0, kLargestBuffer - taken);
+    const bool fits = taken + whole.size() <= piece + kSmallestBuffer;
+    const std::string_view part = fits ? whole : whole.substr(0, piece - taken);
     tls_->encrypt(part, output_);
     taken += part.size();
-    if (taken >= kLargestBuffer) {
+    if (taken >= piece) {
       break;
     }
   }

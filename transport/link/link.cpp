@@ -1,6 +1,9 @@
+#include <algorithm>
+
 #include <tensorcall/base/error.h>
 #include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/link.h>
+#include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -9,6 +12,7 @@ namespace {
 // second has gathered.
 constexpr uint64_t kBytesPerAcknowledgment = uint64_t{16} << 10U;
 constexpr uint64_t kBytesPerUrgentAcknowledgment = uint64_t{1} << 20U;
+constexpr size_t kBytesOfFewMessages = 512;
 
 }  // namespace
 
@@ -20,6 +24,27 @@ Link::Link(Owner& owner, Poller& poller, Rank self, Rank peer)
       socket_writer_([this](const Descriptor& socket, bool wanted) {
         poller_.watch_writes(socket, *this, wanted);
       }) {}
+
+bool Link::send(const Message& message) {
+  if (!message.can_wait || !writer_.is_on_socket()) {
+    return writer_.send(message);
+  }
+  socket_writer_.send_later(message);
+  if (!poller_.flush_soon()) {
+    flush();
+  }
+  return false;
+}
+
+bool Link::send_bulk(Message& message) {
+  // Bulk is held until it is acknowledged, which can take a tick. A call that has lent memory which
+  // its tensor does not own could not time out before then.
+  const auto can_be_held = [](const Blob& blob) {
+    return owns_its_memory(blob.storage) || blob.size == kIntactFlagBytes;
+  };
+  return writer_.is_on_socket() && std::ranges::all_of(message.blobs, can_be_held) &&
+         socket_writer_.send_bulk(message);
+}
 
 void Link::attach(std::shared_ptr<Connection> connection) {
   detach();
@@ -43,7 +68,9 @@ void Link::detach() {
     std::exchange(connection_, nullptr)->shut_down();
   }
   is_resumed_ = false;
-  socket_parser_ = {};  // The peer sends a frame that was cut off again.
+  // The peer sends a message that was cut off again.
+  socket_parser_ = {};
+  incoming_.reset();
 }
 
 void Link::close() {
@@ -58,7 +85,7 @@ void Link::on_ready(bool readable, bool writable) {
   try {
     // No event announces the bytes that a connection has taken from its socket.
     for (bool is_due = readable; is_due && connection_;) {
-      is_due = receive_from_socket() && connection_ && connection_->has_input();
+      is_due = receive_from_socket() && connection_ && (connection_->has_input() || incoming_);
     }
   } catch (const ConnectionBroken&) {
     const uint64_t generation = connection_->terms().generation;
@@ -72,10 +99,13 @@ void Link::on_ready(bool readable, bool writable) {
   }
 }
 
-int Link::poll_ring() try {
+int Link::poll_ring(Poller::Helping helping) try {
   ring_->ask_for_waking(false);
   delivered_ = 0;
-  receive_from_ring();
+  const size_t most_bytes = helping == Poller::Helping::Few ? kBytesOfFewMessages : SIZE_MAX;
+  if (receive_from_ring(most_bytes) && delivered_ == 0) {
+    receive_from_ring();
+  }
   return delivered_;
 } catch (const std::exception& error) {
   owner_.on_link_failed(peer_, error.what());
@@ -87,7 +117,7 @@ bool Link::request_wakeup() {
   return !ring_->has_data();
 }
 
-void Link::on_tick() {
+bool Link::on_tick() {
   // The peer keeps the last batch of a burst, which can be large, until all of it is acknowledged.
   if (std::exchange(had_burst_, false)) {
     reported_ = received_;
@@ -101,6 +131,7 @@ void Link::on_tick() {
   if (ring_is_watched_ && !std::exchange(ring_was_used_, false) && request_wakeup()) {
     watch_ring(false);
   }
+  return std::exchange(had_bulk_, false);
 }
 
 void Link::watch_ring(bool wanted) {
@@ -110,9 +141,9 @@ void Link::watch_ring(bool wanted) {
 }
 
 void Link::drain() {
-  for (const auto receive : {&Link::receive_from_socket, &Link::receive_from_ring}) {
+  for (const bool is_ring : {false, true}) {
     try {
-      while ((this->*receive)()) {
+      while (is_ring ? receive_from_ring() : receive_from_socket()) {
       }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its end was expected.
     }
@@ -120,13 +151,37 @@ void Link::drain() {
 }
 
 bool Link::receive_from_socket() {
-  const size_t size = connection_ ? connection_->read(socket_parser_.space()) : 0;
-  socket_parser_.commit(size);
-  while (auto message = socket_parser_.next()) {
-    on_socket_frame(std::move(*message));
+  if (!connection_) {
+    return false;
+  }
+  const size_t size = connection_->read(incoming_ ? incoming_->room() : socket_parser_.space());
+  had_bulk_ |= incoming_ && size != 0;
+  incoming_ ? incoming_->commit(size) : socket_parser_.commit(size);
+  while (take_from_parser()) {
   }
   acknowledge();
   return size != 0;
+}
+
+bool Link::take_from_parser() {
+  if (!incoming_) {
+    auto message = socket_parser_.next();
+    if (message) {
+      on_socket_frame(std::move(*message));
+    }
+    return message.has_value();
+  }
+  if (!incoming_->is_whole()) {
+    const size_t size = socket_parser_.take(incoming_->room());
+    incoming_->commit(size);
+    return size != 0;
+  }
+  received_ += incoming_->stream_bytes();
+  Message message = std::move(*incoming_).take();
+  incoming_.reset();
+  acknowledge();  // So the peer has let go of a call's tensors by the time that it has the reply.
+  owner_.on_link_message(peer_, std::move(message));
+  return true;
 }
 
 void Link::on_socket_frame(Message message) {
@@ -137,7 +192,13 @@ void Link::on_socket_frame(Message message) {
     socket_writer_.resume(message.header.id);
     return;
   }
-  received_ += kFramePrefixBytes + message.body.size();
+  const size_t frame_bytes = kFramePrefixBytes + message.body.size();
+  if (state_ == State::OnSocket && is_control(message, ControlKind::Bulk)) {
+    incoming_.emplace(owner_.make_room_for(peer_, unpack<Manifest>(std::move(message.body))),
+                      frame_bytes);
+    return;
+  }
+  received_ += frame_bytes;
   if (is_control(message, ControlKind::Acknowledgment)) {
     socket_writer_.acknowledge(message.header.id);
   } else if (state_ == State::Choosing) {
@@ -162,12 +223,13 @@ void Link::acknowledge() {
   is_urgent ? socket_writer_.send(message) : socket_writer_.send_later(message);
 }
 
-bool Link::receive_from_ring() {
+bool Link::receive_from_ring(size_t most_bytes) {
   if (state_ != State::OnRing || !ring_->has_data()) {
     return false;
   }
   ring_was_used_ = true;
-  ring_parser_.commit(ring_->read_some(ring_parser_.space()));
+  const std::span<char> space = ring_parser_.space();
+  ring_parser_.commit(ring_->read_some(space.first(std::min(space.size(), most_bytes))));
   if (ring_->writer_needs_waking()) {
     writer_.wake_peer();
   }

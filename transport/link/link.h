@@ -1,8 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
+#include <tensorcall/transport/link/incoming_bulk.h>
 #include <tensorcall/transport/link/link_writer.h>
 #include <tensorcall/transport/link/poller.h>
 #include <tensorcall/transport/path.h>
@@ -16,7 +18,9 @@ namespace tensorcall::detail {
 /// The lower rank may first offer a ring. If the other can map it, messages go through that, and
 /// the socket only wakes the other side and shows its death.
 ///
-/// Any thread may `send`. All else happens on the poller's loop.
+/// A link without a ring also carries a little bulk, each message's right behind its manifest.
+///
+/// Any thread may `send` and `send_bulk`. All else happens on the poller's loop.
 class Link final : private Poller::Watcher, private Poller::RingWatcher {
  public:
   class Owner {
@@ -24,6 +28,8 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
     virtual ~Owner() = default;
     virtual void on_link_open(Link& link) = 0;
     virtual void on_link_message(Rank from, Message message) = 0;
+    /// Does what `make_room` does, for a message whose bulk follows on the link.
+    virtual Message make_room_for(Rank from, Manifest manifest) = 0;
     /// The connection of this generation has broken, and the link waits for another.
     virtual void on_link_broken(Rank peer, uint64_t generation) = 0;
     /// The peer has broken the protocol, so the link cannot go on.
@@ -36,10 +42,15 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   /// Goes on over this connection, in place of any other.
   void attach(std::shared_ptr<Connection> connection);
   /// Messages wait until the link is open. Returns whether the message took the ring.
-  bool send(const Message& message) { return writer_.send(message); }
+  bool send(const Message& message);
+  /// Returns whether the link has taken a message that fits no frame. If not, it is left alone.
+  bool send_bulk(Message& message);
+  /// Sends the messages that could wait.
+  void flush() { socket_writer_.flush(); }
   /// Delivers what has already arrived, as a last act before the link is closed.
   void drain();
-  void on_tick();
+  /// Returns whether bulk has arrived since the last tick, which shows that the peer lives.
+  bool on_tick();
   void close();
 
   Rank peer() const { return peer_; }
@@ -50,12 +61,14 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   enum class State : uint8_t { New, Choosing, OnSocket, OnRing, Closed };
 
   void on_ready(bool readable, bool writable) override;
-  int poll_ring() override;
+  int poll_ring(Poller::Helping helping) override;
   bool request_wakeup() override;
 
   /// Both return whether any bytes had arrived.
   bool receive_from_socket();
-  bool receive_from_ring();
+  bool receive_from_ring(size_t most_bytes = SIZE_MAX);
+  /// Takes the next frame or the rest of the bulk from the parser. Returns whether it was there.
+  bool take_from_parser();
   void on_socket_frame(Message message);
   void acknowledge();
   void offer_ring();
@@ -73,7 +86,9 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   std::shared_ptr<Connection> connection_;
   bool is_resumed_ = false;
   FrameParser socket_parser_;
-  /// The bytes of the whole frames that sockets have brought, and how many the peer has heard of.
+  std::optional<IncomingBulk> incoming_;
+  bool had_bulk_ = false;
+  /// The bytes of the whole messages that sockets have brought, and how many the peer knows of.
   uint64_t received_ = 0;
   uint64_t reported_ = 0;
   bool had_burst_ = false;

@@ -5,7 +5,7 @@
 namespace tensorcall::detail {
 
 bool LinkWriter::send(const Message& message) {
-  if (!is_on_socket_.load(std::memory_order_acquire)) {
+  if (!is_on_socket()) {
     Lock lock(mutex_);
     if (ring_ != nullptr) {
       const FramePrefix prefix = frame_prefix(message);

@@ -17,6 +17,8 @@ class LinkWriter {
 
   /// Never blocks: what does not fit is queued. Returns whether the link is open on a ring.
   bool send(const Message& message);
+  /// Returns whether the link is open, and has no ring.
+  bool is_on_socket() const { return is_on_socket_.load(std::memory_order_acquire); }
   /// Sends what `send` has held back, and all later messages, on the ring or, if null, the socket.
   void open(Ring* ring);
 

@@ -42,6 +42,22 @@ bool Links::send(Rank to, const Message& message) {
   return link && link->send(message);
 }
 
+bool Links::send_bulk(Rank to, Message& message) {
+  const std::shared_ptr<Link> link = existing_link(to);
+  if (!link || !link->send_bulk(message)) {
+    return false;
+  }
+  routes_[to].heartbeat.note_sent();
+  routes_[to].has_carried_bulk = true;
+  return true;
+}
+
+void Links::flush() {
+  for (const auto& [peer, link] : watched_) {
+    link->flush();
+  }
+}
+
 void Links::on_connection(std::shared_ptr<Connection> connection) {
   const Rank peer = connection->terms().peer;
   if (const std::shared_ptr<Link> link = link_to(peer, /*dials=*/false)) {
@@ -73,6 +89,16 @@ void Links::on_link_open(Link& link) {
 LinkKind Links::kind(Rank peer) const {
   const Route* route = routes_.find(peer);
   return route == nullptr ? LinkKind::None : route->kind.load();
+}
+
+bool Links::has_carried_bulk(Rank peer) const {
+  const Route* route = routes_.find(peer);
+  return route != nullptr && route->has_carried_bulk;
+}
+
+Message Links::make_room_for(Rank from, Manifest manifest) {
+  routes_[from].has_carried_bulk = true;
+  return make_room(std::move(manifest), *config_.buffers, config_.limits.max_message_bytes);
 }
 
 void Links::on_link_message(Rank from, Message message) {
@@ -123,7 +149,9 @@ void Links::drop(Rank peer) {
 void Links::on_tick() {
   for (auto next = watched_.begin(); next != watched_.end();) {
     const Rank peer = next->first;
-    next->second->on_tick();
+    if (next->second->on_tick()) {
+      routes_[peer].heartbeat.note_heard();
+    }
     check_heartbeat(peer);
     next = watched_.upper_bound(peer);  // A loss changes the table.
   }

@@ -15,7 +15,7 @@ namespace tensorcall::detail {
 
 /// A worker's control links, one for each peer that either side has had something to send to.
 ///
-/// Any thread may `send`, `open`, and ask for a `kind`. All else happens on the poller's loop.
+/// Any thread may send, `open`, and call what is const. All else happens on the poller's loop.
 class Links final : private Link::Owner {
  public:
   /// What a link's connection says that it is for.
@@ -28,9 +28,12 @@ class Links final : private Link::Owner {
   void add_peer(Rank peer, Contact contact) { routes_[peer].contact = std::move(contact); }
   /// Returns whether the message went through a ring.
   bool send(Rank to, const Message& message);
+  /// Returns whether the link has taken a message that fits no frame. If not, it is left alone.
+  bool send_bulk(Rank to, Message& message);
   /// Makes the link if there is none, so that the peer's heartbeat is watched.
   void open(Rank to) { link_to(to, /*dials=*/true); }
   LinkKind kind(Rank peer) const;
+  bool has_carried_bulk(Rank peer) const;
 
   void on_connection(std::shared_ptr<Connection> connection);
   /// See `Port::Config`. The connection may have been for any purpose.
@@ -39,6 +42,8 @@ class Links final : private Link::Owner {
   void drain(Rank peer);
   /// Closes the link to a peer, for good.
   void drop(Rank peer);
+  /// Sends the messages that could wait.
+  void flush();
   /// The owner calls this at the interval of the heartbeats.
   void on_tick();
   /// Call this only after the loop has stopped.
@@ -49,6 +54,7 @@ class Links final : private Link::Owner {
     Contact contact;
     Heartbeat heartbeat;
     std::atomic<LinkKind> kind = LinkKind::None;
+    std::atomic<bool> has_carried_bulk = false;
     /// Why the last attempt to connect has failed, unless one has worked since.
     std::string trouble;
 
@@ -65,6 +71,7 @@ class Links final : private Link::Owner {
 
   void on_link_open(Link& link) override;
   void on_link_message(Rank from, Message message) override;
+  Message make_room_for(Rank from, Manifest manifest) override;
   void on_link_broken(Rank peer, uint64_t generation) override;
   void on_link_failed(Rank peer, const std::string& cause) override;
   void on_ring_failed(Rank peer) override;

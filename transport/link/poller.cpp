@@ -11,7 +11,15 @@
 namespace tensorcall::detail {
 namespace {
 
-constexpr timespec kNap{0, 50'000};
+constexpr std::chrono::microseconds kBurstNap{50};
+constexpr std::chrono::microseconds kStandbyNap{250};
+// The own thread stands by while pollers come at least this often in each of those naps.
+constexpr unsigned kLeastPollersPerNap = 3;
+constexpr unsigned kNapsBeforeStandby = 4;
+// So it does while this many messages come in each. No call that waits for its reply adds up to
+// that.
+constexpr unsigned kLeastMessagesPerNap = 64;
+constexpr int kLeastMessagesInFlood = 16;
 
 Descriptor open_epoll() {
   return open_withheld("epoll_create", [] { return ::epoll_create1(EPOLL_CLOEXEC); });
@@ -28,15 +36,14 @@ int control(const Descriptor& epoll, int operation, const Descriptor& fd, uint32
 Poller::Poller() : events_(open_epoll()), sleep_(open_epoll()) {
   check_call(control(events_, EPOLL_CTL_ADD, wake_signal_.descriptor(), EPOLLIN), "epoll_ctl");
   check_call(control(sleep_, EPOLL_CTL_ADD, events_, EPOLLIN), "epoll_ctl");
-  check_call(control(sleep_, EPOLL_CTL_ADD, stop_signal_.descriptor(), EPOLLIN), "epoll_ctl");
 }
 
 Poller::~Poller() {
   stop();
 }
 
-void Poller::start(Duration interval, std::function<void()> tick) {
-  thread_ = std::thread([this, interval, tick = std::move(tick)] { run(interval, tick); });
+void Poller::start(Duration interval, std::function<void()> tick, std::function<void()> flush) {
+  thread_ = std::thread(&Poller::run, this, interval, std::move(tick), std::move(flush));
 }
 
 void Poller::stop() {
@@ -45,7 +52,7 @@ void Poller::stop() {
     stopped_ = true;
   }
   if (thread_.joinable()) {
-    stop_signal_.notify();
+    own_signal_.notify();
     thread_.join();
   }
 }
@@ -83,32 +90,73 @@ std::vector<std::function<void()>> Poller::take_tasks() {
   return std::exchange(tasks_, {});
 }
 
-void Poller::begin_polling() {
-  const std::scoped_lock lock(pollers_mutex_);
-  ++pollers_;
-  hand_sockets_to_pollers(busy_sockets_ > 0);
+bool Poller::flush_soon() {
+  if (!stands_by_) {
+    return false;
+  }
+  wants_flush_ = true;
+  return stands_by_;
 }
 
-void Poller::end_polling() {
-  {
-    const std::scoped_lock lock(pollers_mutex_);
-    if (--pollers_ != 0) {
-      return;
-    }
-    hand_sockets_to_pollers(false);
+void Poller::begin_polling() {
+  ++pollers_;
+  arrivals_.store(arrivals_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  if (busy_sockets_ > 0 && !pollers_have_sockets_) {
+    assign_sockets();
   }
-  const std::scoped_lock lock(loop_mutex_);
-  if (stopped_ || prepare_to_sleep()) {
+}
+
+void Poller::end_polling(AfterPolling next) {
+  if (next == AfterPolling::Sleep) {
+    stands_by_ = false;
+  }
+  if (--pollers_ != 0 || (stands_by_ && !has_tasks_)) {
     return;
   }
-  dispatch_memory();
-  if (!prepare_to_sleep()) {  // A flood must not keep this thread from its own work.
-    wake_signal_.notify();
+  assign_sockets();
+  const std::scoped_lock lock(loop_mutex_);
+  if (stopped_) {
+    return;
+  }
+  if (next == AfterPolling::Work) {
+    stand_by_if_polled_often();
+  }
+  if (!prepare_to_sleep()) {
+    dispatch_memory(Helping::All);
+    if (!prepare_to_sleep()) {  // A flood must not keep this thread from its own work.
+      wake_signal_.notify();
+    }
   }
 }
 
-void Poller::hand_sockets_to_pollers(bool wanted) {
-  if (pollers_have_sockets_ != wanted) {
+void Poller::stand_by_if_polled_often() {
+  if (++departures_ == kLeastPollersPerNap * kNapsBeforeStandby) {
+    departures_ = 0;
+    const Deadline now = Clock::now();
+    if (now - std::exchange(departures_since_, now) < kStandbyNap * kNapsBeforeStandby &&
+        !stands_by_.exchange(true)) {
+      own_signal_.notify();
+    }
+  }
+}
+
+bool Poller::review_standby(Deadline now) {
+  const bool is_first = next_review_ == kNoDeadline;
+  if (!is_first && now < next_review_) {
+    return false;
+  }
+  next_review_ = now + kStandbyNap;
+  const bool has_pollers = arrivals_.exchange(0) >= kLeastPollersPerNap;
+  const bool has_flood = messages_.exchange(0) >= kLeastMessagesPerNap;
+  if (!has_pollers && !has_flood && !is_first) {
+    stands_by_ = false;
+  }
+  return has_pollers;
+}
+
+void Poller::assign_sockets() {
+  const std::scoped_lock lock(sockets_mutex_);
+  if (const bool wanted = pollers_ > 0 && busy_sockets_ > 0; pollers_have_sockets_ != wanted) {
     pollers_have_sockets_ = wanted;
     control(sleep_, EPOLL_CTL_MOD, events_, wanted ? 0 : uint32_t{EPOLLIN});
   }
@@ -119,27 +167,38 @@ void Poller::poll() {
     if (pollers_have_sockets_) {
       dispatch_sockets();
     }
-    dispatch_memory();
+    dispatch_memory(Helping::Few);
   }
 }
 
-void Poller::run(Duration interval, const std::function<void()>& tick) {
+void Poller::run(Duration interval, const std::function<void()>& tick,
+                 const std::function<void()>& flush) {
   c10::setThreadName("tensorcall-io");
   Deadline next_tick = Clock::now() + interval;
   for (bool may_sleep = false;;) {
-    const auto time = std::chrono::ceil<std::chrono::milliseconds>(next_tick - Clock::now());
-    if (pollfd sleep{sleep_.get(), POLLIN, 0}; napping_) {
-      ::ppoll(&sleep, 1, &kNap, nullptr);
-    } else if (epoll_event ignored{}; may_sleep && time.count() > 0) {
-      ::epoll_wait(sleep_.get(), &ignored, 1, static_cast<int>(time.count()));
+    const bool was_woken = !may_sleep || sleep(next_tick);
+    const Deadline now = Clock::now();
+    if (wants_flush_.exchange(false)) {
+      post(flush);
+    }
+    const bool is_polled = stands_by_ && (review_standby(now) || pollers_ != 0);
+    if (!stands_by_) {
+      next_review_ = kNoDeadline;
+      assign_sockets();
+    } else if (is_polled && !was_woken && now < next_tick) {
+      continue;  // A poller is better placed to take what has come, since it goes on to run it.
     }
     const std::scoped_lock lock(loop_mutex_);
     if (stopped_) {
       return;
     }
     dispatch_sockets();
-    napping_ = dispatch_memory() > 1;
-    if (const Deadline now = Clock::now(); now >= next_tick) {
+    const int messages = dispatch_memory(Helping::All);
+    napping_ = messages > 1;
+    if (messages >= kLeastMessagesInFlood && !stands_by_.exchange(true)) {
+      review_standby(now);
+    }
+    if (now >= next_tick) {
       next_tick = now + interval;
       tick();
       std::erase(rings_, nullptr);
@@ -148,13 +207,32 @@ void Poller::run(Duration interval, const std::function<void()>& tick) {
   }
 }
 
-bool Poller::prepare_to_sleep() {
-  if (pollers_ != 0 || napping_) {
-    return true;  // The last poller, or the own thread after its short sleep, comes here again.
+bool Poller::sleep(Deadline until) {
+  using std::chrono::nanoseconds;
+  // A standby that another thread has just ended leaves this one to arrange what follows it.
+  const bool looks_in = stands_by_ || wants_flush_ || next_review_ != kNoDeadline;
+  const nanoseconds time = napping_ && !stands_by_ ? kBurstNap
+                           : looks_in ? kStandbyNap
+                                      : std::max(nanoseconds(until - Clock::now()), nanoseconds(0));
+  const timespec timeout{time / std::chrono::seconds(1), (time % std::chrono::seconds(1)).count()};
+  std::array<pollfd, 2> sources{
+      {{sleep_.get(), POLLIN, 0}, {own_signal_.descriptor().get(), POLLIN, 0}}};
+  const bool was_woken = ::ppoll(sources.data(), sources.size(), &timeout, nullptr) != 0;
+  if (sources[1].revents != 0) {
+    own_signal_.reset();
   }
-  return std::ranges::all_of(
-             rings_, [](RingWatcher* ring) { return ring == nullptr || ring->request_wakeup(); }) &&
-         !has_tasks_;
+  return was_woken;
+}
+
+bool Poller::prepare_to_sleep() {
+  // The last poller, or the own thread after its short sleep, comes here again.
+  if (pollers_ != 0 || (napping_ && !stands_by_)) {
+    return true;
+  }
+  const auto request_wakeup = [](RingWatcher* ring) {
+    return ring == nullptr || ring->request_wakeup();
+  };
+  return (stands_by_ || std::ranges::all_of(rings_, request_wakeup)) && !has_tasks_;
 }
 
 void Poller::dispatch_sockets() {
@@ -170,13 +248,17 @@ void Poller::dispatch_sockets() {
   }
 }
 
-int Poller::dispatch_memory() {
+int Poller::dispatch_memory(Helping helping) {
   int messages = 0;
   // NOLINTNEXTLINE(modernize-loop-convert): a message can add to the list.
   for (size_t i = 0; i < rings_.size(); ++i) {
     if (rings_[i] != nullptr) {
-      messages += rings_[i]->poll_ring();
+      messages += rings_[i]->poll_ring(helping);
     }
+  }
+  if (messages != 0) {
+    messages_.store(messages_.load(std::memory_order_relaxed) + messages,
+                    std::memory_order_relaxed);
   }
   if (has_tasks_) {
     for (const auto& task : take_tasks()) {

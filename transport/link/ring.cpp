@@ -2,13 +2,8 @@
 #include <array>
 #include <atomic>
 #include <cstring>
-#include <fcntl.h>
-#include <filesystem>
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include <tensorcall/base/auth.h>
 #include <tensorcall/base/fork.h>
 #include <tensorcall/transport/link/ring.h>
 #include <tensorcall/wire/reader.h>
@@ -53,9 +48,10 @@ Ring::~Ring() {
   }
 }
 
-std::unique_ptr<Ring> Ring::map(const Descriptor& file, bool is_creator) {
+std::unique_ptr<Ring> Ring::map(const SharedFile& file, bool is_creator) {
   const auto lock = lock_out_fork();
-  void* memory = ::mmap(nullptr, sizeof(Memory), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  void* memory =
+      ::mmap(nullptr, sizeof(Memory), PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor(), 0);
   if (memory == MAP_FAILED) {
     return nullptr;
   }
@@ -64,40 +60,18 @@ std::unique_ptr<Ring> Ring::map(const Descriptor& file, bool is_creator) {
 }
 
 std::unique_ptr<Ring> Ring::create() {
-  const std::string name = "tensorcall-" + random_nonce();
-  Descriptor file =
-      open_withheld([&] { return ::memfd_create(name.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING); });
-  // Memory that shrank under a mapping would kill whoever touched it.
-  if (!file || ::ftruncate(file.get(), sizeof(Memory)) != 0 ||
-      ::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
-    return nullptr;
-  }
-  auto ring = map(file, true);
+  auto file = SharedFile::create(sizeof(Memory));
+  auto ring = file ? map(*file, true) : nullptr;
   if (ring) {
     ring->in_.reader_sleeps = ring->out_.reader_sleeps = 1;
-    ring->address_ = {::getpid(), file.get(), name};
     ring->file_ = std::move(file);
   }
   return ring;
 }
 
 std::unique_ptr<Ring> Ring::open(const Address& address) {
-  const std::string path =
-      "/proc/" + std::to_string(address.process) + "/fd/" + std::to_string(address.descriptor);
-  // In another PID namespace that is some other process's file, which must not even be opened.
-  if (std::error_code absent;
-      std::filesystem::read_symlink(path, absent) != "/memfd:" + address.name + " (deleted)") {
-    return nullptr;
-  }
-  const Descriptor file = open_withheld([&] { return ::open(path.c_str(), O_RDWR | O_CLOEXEC); });
-  // The system may have added seals of its own, as it does under vm.memfd_noexec.
-  const int seals = ::fcntl(file.get(), F_GET_SEALS);
-  struct stat status{};
-  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file.get(), &status) != 0 ||
-      status.st_size != sizeof(Memory)) {
-    return nullptr;
-  }
-  return map(file, false);
+  const auto file = SharedFile::open(address, sizeof(Memory));
+  return file ? map(*file, false) : nullptr;
 }
 
 size_t Ring::room(size_t wanted) {
@@ -146,6 +120,9 @@ bool Ring::reader_needs_waking() {
 }
 
 bool Ring::has_data() const {
+  // So a message's bytes come from the writer's core along with the counter, and not after it.
+  __builtin_prefetch(&in_.data[read_ % kRingBytes]);
+  __builtin_prefetch(&in_.data[(read_ + kCacheLineBytes) % kRingBytes]);
   return in_.written.load() != read_;
 }
 

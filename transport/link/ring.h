@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <span>
-#include <string>
 #include <string_view>
 
-#include <tensorcall/base/system.h>
+#include <tensorcall/transport/shared_file.h>
 
 namespace tensorcall::detail {
 
@@ -22,12 +22,7 @@ namespace tensorcall::detail {
 /// may write, and one may read.
 class Ring {
  public:
-  /// Where another process on this host finds the memory.
-  struct Address {
-    int32_t process = 0;
-    int32_t descriptor = 0;
-    std::string name;
-  };
+  using Address = SharedFile::Address;
 
   /// Both return null where the system does not allow it.
   static std::unique_ptr<Ring> create();
@@ -38,8 +33,8 @@ class Ring {
   ~Ring();
 
   /// Only a ring from `create` has an address, which is valid until `withdraw_address`.
-  const Address& address() const { return address_; }
-  void withdraw_address() { file_ = Descriptor(); }
+  const Address& address() const { return file_->address(); }
+  void withdraw_address() { file_.reset(); }
 
   /// Writes all the parts, or returns false and writes nothing.
   bool write_whole(std::initializer_list<std::string_view> parts);
@@ -60,7 +55,7 @@ class Ring {
   struct Memory;
 
   Ring(Memory* memory, bool is_creator);
-  static std::unique_ptr<Ring> map(const Descriptor& file, bool is_creator);
+  static std::unique_ptr<Ring> map(const SharedFile& file, bool is_creator);
   size_t room(size_t wanted);
   void put(std::string_view bytes);
 
@@ -68,8 +63,7 @@ class Ring {
   uint64_t fork_depth_;
   Direction& out_;
   Direction& in_;
-  Descriptor file_;
-  Address address_;
+  std::optional<SharedFile> file_;
 
   // The writing thread owns the first two counters, and the reading thread the third.
   uint64_t written_ = 0;

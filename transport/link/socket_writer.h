@@ -2,7 +2,9 @@
 
 #include <deque>
 #include <functional>
+#include <memory>
 #include <mutex>
+#include <vector>
 
 #include <tensorcall/base/time.h>
 #include <tensorcall/transport/connection/connection.h>
@@ -21,11 +23,16 @@ class SocketWriter {
 
   explicit SocketWriter(WatchWrites watch_writes) : watch_writes_(std::move(watch_writes)) {}
 
-  // None of these three blocks: what cannot be written now is queued.
+  // None of these blocks: what cannot be written now is queued.
   void send(const Message& message);
   void send_frames(std::string_view frames);
   /// The message goes with the next one that is sent.
   void send_later(const Message& message);
+  /// Sends what `send_later` has left.
+  void flush() { send_frames({}); }
+  /// Takes a message that fits no frame, and sends its bulk straight from its memory. Returns
+  /// false, and leaves the message alone, if small ones would then have too much to wait behind.
+  bool send_bulk(Message& message);
 
   /// Tells the peer over a new connection how much this side has received, and then waits for
   /// `resume`. The connection must live until `detach`.
@@ -42,6 +49,20 @@ class SocketWriter {
   enum class Output : uint8_t { Idle, Writing, Full, Detached };
   using Lock = std::unique_lock<std::mutex>;
 
+  /// Some frames, or a piece of a message's bulk.
+  struct Batch {
+    std::string_view bytes() const { return message ? bulk : frames; }
+
+    Bytes frames;
+    std::string_view bulk = {};
+    std::shared_ptr<const Message> message = nullptr;
+  };
+  /// Messages whose last holder may be a batch. They die after the lock is released.
+  using Freed = std::vector<std::shared_ptr<const Message>>;
+
+  /// Frees the first of the batches that end by this position, at most `count`. Returns how many.
+  size_t free_batches(uint64_t position, size_t count, Freed& freed);
+  /// Releases the lock.
   void flush(Lock& lock);
 
   const WatchWrites watch_writes_;
@@ -52,10 +73,13 @@ class SocketWriter {
   Bytes queued_;
   /// The batches that have left the queue, from position `first_position_` on. The first `next_`
   /// have been written, and `written_` bytes of the one after.
-  std::deque<Bytes> batches_;
+  std::deque<Batch> batches_;
   uint64_t first_position_ = 0;
+  uint64_t acknowledged_ = 0;
   size_t next_ = 0;
   size_t written_ = 0;
+  /// How much of the batches is bulk.
+  uint64_t bulk_bytes_ = 0;
   /// How many sends have come back to back, and when the last one ended.
   unsigned streak_ = 0;
   Clock::time_point last_send_;

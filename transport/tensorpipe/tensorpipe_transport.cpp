@@ -48,10 +48,12 @@ class TensorPipeTransport final : public Transport,
 
   void start(Transport::Receiver& receiver) override {
     receiver_ = &receiver;
-    poller_.start(Heartbeat::interval_for(config_.heartbeat_timeout), [this] {
+    const auto tick = [this] {
       links_.on_tick();
       config_.buffers->free_stale();
-    });
+    };
+    poller_.start(Heartbeat::interval_for(config_.heartbeat_timeout), tick,
+                  [this] { links_.flush(); });
   }
 
   void add_peer(Rank peer, const Contact& contact) override {
@@ -73,6 +75,10 @@ class TensorPipeTransport final : public Transport,
     return device_pipes_.carries(to, message);
   }
 
+  bool shares_snapshots_with(Rank peer) override {
+    return !config_.pipe_everything && direct_reads_.is_allowed(peer);
+  }
+
   void send(Rank to, Message message) override {
     // A pipe needs the two to know each other.
     const bool prefers_link = !config_.pipe_everything || message.precedes_introduction;
@@ -86,6 +92,12 @@ class TensorPipeTransport final : public Transport,
     if (const auto offer = prefers_link && !is_on_device ? direct_reads_.offer(to, serial, message)
                                                          : std::nullopt) {
       links_.send(to, *offer);
+      return;
+    }
+    if (const uint64_t bytes = message.total_bytes();
+        prefers_link && !is_on_device && links_.send_bulk(to, message)) {
+      socket_messages_.fetch_add(1, std::memory_order_relaxed);
+      link_bytes_.fetch_add(bytes, std::memory_order_relaxed);
       return;
     }
     links_.open(to);
@@ -106,7 +118,7 @@ class TensorPipeTransport final : public Transport,
 
   void begin_polling() override { poller_.begin_polling(); }
   void poll() override { poller_.poll(); }
-  void end_polling() override { poller_.end_polling(); }
+  void end_polling(AfterPolling next) override { poller_.end_polling(next); }
 
   void close() override {
     poller_.stop();
@@ -128,13 +140,18 @@ class TensorPipeTransport final : public Transport,
             .pipe_bytes = pipe_bytes_,
             .ring_messages = ring_messages,
             .direct_bytes = direct_bytes_,
-            .device_bytes = device_pipes_.device_bytes()};
+            .device_bytes = device_pipes_.device_bytes(),
+            .link_bytes = link_bytes_};
   }
 
   Path path_to(Rank peer) const override {
-    const ChannelSet* channels = channels_.find(peer);
-    return {links_.kind(peer),
-            channels == nullptr ? std::vector<TensorChannel>() : channels->list()};
+    const ChannelSet* used = channels_.find(peer);
+    Path path{links_.kind(peer), used == nullptr ? std::vector<TensorChannel>() : used->list()};
+    if (links_.has_carried_bulk(peer) &&
+        std::ranges::count(path.channels, TensorChannel::Basic) == 0) {
+      path.channels.insert(path.channels.begin(), TensorChannel::Basic);
+    }
+    return path;
   }
 
  private:
@@ -311,6 +328,7 @@ class TensorPipeTransport final : public Transport,
   std::atomic<uint64_t> pipe_messages_ = 0;
   std::atomic<uint64_t> pipe_bytes_ = 0;
   std::atomic<uint64_t> direct_bytes_ = 0;
+  std::atomic<uint64_t> link_bytes_ = 0;
 };
 
 }  // namespace
