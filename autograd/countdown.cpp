@@ -222,9 +222,24 @@ void Countdown::deliver(uint64_t index, at::Tensor gradient) {
   arrival.gradients.push_back(std::move(gradient));
 }
 
+size_t Countdown::queued_deliveries() const {
+  return graph_->arrivals.size();
+}
+
 bool Countdown::runnable() const {
   return !graph_->ready.empty() || !graph_->arrivals.empty() ||
          (graph_->marked.empty() && !graph_->last_steps.empty());
+}
+
+bool Countdown::next_step_is_foreign() const {
+  if (graph_->ready.empty()) {
+    return graph_->arrivals.empty();
+  }
+  Node& node = *graph_->ready.top();
+  return (dynamic_cast<const ReceiveNode*>(&node) == nullptr &&
+          dynamic_cast<const AccumulateGrad*>(&node) == nullptr) ||
+         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         !node.pre_hooks().empty() || !node.post_hooks().empty();
 }
 
 std::optional<Countdown::Departure> Countdown::step() {

@@ -37,8 +37,13 @@ class Countdown {
   void release_roots();
   /// Takes the one gradient of a marked send.
   void deliver(uint64_t index, at::Tensor gradient);
+  /// Returns how many deliveries no step has started on. Steps take them in order.
+  size_t queued_deliveries() const;
 
   bool runnable() const;
+  /// Returns whether the next step may run code other than this library's: an operator's, or a
+  /// hook.
+  bool next_step_is_foreign() const;
   /// Runs at most one node. It throws what the node or a hook throws.
   std::optional<Departure> step();
   /// Returns the name of the node that made `step` throw, or nothing if none was running.

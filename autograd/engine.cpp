@@ -1,6 +1,6 @@
 #include <atomic>
 
-#include <ATen/ops/zeros.h>
+#include <ATen/EmptyTensor.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <tensorcall/autograd/engine.h>
@@ -100,7 +100,7 @@ using StandInEngine = decltype(with_later_arguments_of<BasicStandIn>(&Engine::ex
 
 std::vector<std::function<void()>> run_in_graph_task(bool retain_graph,
                                                      c10::function_ref<void()> work) {
-  const at::Tensor input = at::zeros({});
+  static const auto& input = *new at::Tensor(at::detail::empty_cpu({}, at::kFloat));  // Never read.
   const NodePtr node = make_node<WorkNode>(work, input);
   StandInEngine::instance().execute_work(node, input, retain_graph);
   return std::move(static_cast<WorkNode&>(*node).callbacks);

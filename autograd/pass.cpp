@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <map>
 
 #include <tensorcall/autograd/pass.h>
 #include <tensorcall/autograd/running_pass.h>
 #include <tensorcall/wire/reader.h>
+#include <tensorcall/wire/sparse_parts.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -17,14 +19,30 @@ Failure explained(Failure failure) {
   return failure;
 }
 
+uint64_t bytes_of_gradient(const at::Tensor& gradient) {
+  if (!gradient.defined()) {
+    return 0;
+  }
+  if (gradient.layout() == at::kStrided) {
+    return gradient.nbytes();
+  }
+  uint64_t bytes = 0;
+  for (const at::Tensor& part : parts_of_sparse(gradient)) {
+    bytes += part.nbytes();
+  }
+  return bytes;
+}
+
 }  // namespace
 
-Pass::Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator, NestedPass run_nested)
+Pass::Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator, NestedPass run_nested,
+           uint64_t window_bytes)
     : tape_(std::move(tape)),
       self_(self),
       initiator_(initiator),
       run_nested_(std::move(run_nested)),
-      peers_{initiator} {}
+      peers_{initiator},
+      window_bytes_(window_bytes) {}
 
 void Pass::start(Roots roots, bool retain_graph) try {
   unfinished_.insert(self_);
@@ -65,12 +83,59 @@ void Pass::handle(Rank /*from*/, const Marked& report) {
   run_if_all_marked();
 }
 
-void Pass::handle(Rank /*from*/, Gradient gradient) {
+void Pass::handle(Rank from, Gradient gradient) {
   if (!countdown_) {
     Reader::fail("it is a gradient that nothing waits for");
   }
   phase_ = Phase::Running;
   countdown_->deliver(gradient.send, std::move(gradient.value));
+  queued_charges_.emplace_back(from, gradient.charge);
+  send_due_credits();
+}
+
+void Pass::handle(Rank from, Credit credit) {
+  const auto owed = uncredited_.find(from);
+  if (owed == uncredited_.end() || credit.bytes > owed->second) {
+    Reader::fail("it credits gradients that were never sent");
+  }
+  if ((owed->second -= credit.bytes) == 0) {
+    uncredited_.erase(owed);
+  }
+}
+
+bool Pass::is_held() const {
+  return std::ranges::any_of(uncredited_,
+                             [this](const auto& owed) { return owed.second >= window_bytes_; });
+}
+
+uint64_t Pass::charge_for(Rank to, const at::Tensor& gradient) {
+  uint64_t& uncharged = uncharged_[to];
+  uncharged += to == self_ ? 0 : bytes_of_gradient(gradient);
+  if (uncharged <= window_bytes_ / 4) {
+    return 0;
+  }
+  uncredited_[to] += uncharged;
+  return std::exchange(uncharged, 0);
+}
+
+void Pass::send_due_credits() {
+  const auto credit = [this](Rank to, uint64_t& charge) {
+    if (charge != 0) {
+      outbox_.push_back({to, Credit{std::exchange(charge, 0)}});
+    }
+  };
+  for (; queued_charges_.size() > countdown_->queued_deliveries(); queued_charges_.pop_front()) {
+    credit(queued_charges_.front().first, queued_charges_.front().second);
+  }
+  // Workers could hold each other in a circle. Every circle has a step up in rank, so a worker that
+  // is held keeps no lower rank waiting.
+  if (is_held()) {
+    for (auto& [sender, charge] : queued_charges_) {
+      if (sender < self_) {
+        credit(sender, charge);
+      }
+    }
+  }
 }
 
 void Pass::handle(Rank from, Finished /*finished*/) {
@@ -106,9 +171,11 @@ void Pass::step() try {
   take_step([&] { departure = countdown_->step(); });
   if (departure) {
     const Send& send = departure->send;
+    const uint64_t charge = charge_for(send.origin, departure->gradient);
     outbox_.push_back(
-        {send.origin, Gradient{send.index, std::move(departure->gradient)}, send.device});
+        {send.origin, Gradient{send.index, std::move(departure->gradient), charge}, send.device});
   }
+  send_due_credits();
 } catch (...) {
   const std::exception_ptr error = std::current_exception();
   const std::string node = countdown_->failed_node();
@@ -122,7 +189,8 @@ void Pass::at_end(std::function<void()> callback) {
 }
 
 void Pass::report_progress() {
-  if (phase_ != Phase::Running || !countdown_ || !countdown_->finished()) {
+  // A credit that came after the end would start the pass again.
+  if (phase_ != Phase::Running || !countdown_ || !countdown_->finished() || !uncredited_.empty()) {
     return;
   }
   countdown_.reset();

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -27,6 +29,9 @@ struct PassFailure {
 /// When none is left unreported, all counts are final and the initiator lets the gradients flow. So
 /// a worker that gets a gradient knows that marking is over.
 ///
+/// A worker runs no node while another has yet to start on a window's worth of its gradients. The
+/// windows belong to the pass, since a node may wait for another pass between the same workers.
+///
 /// One thread at a time may use it, with gradients off. No method throws: the pass fails instead.
 class Pass {
  public:
@@ -52,13 +57,18 @@ class Pass {
   struct Gradient {
     uint64_t send = 0;
     at::Tensor value;
+    /// Unless this is 0, the receiver answers with a `Credit` of as many bytes.
+    uint64_t charge = 0;
+  };
+  struct Credit {
+    uint64_t bytes = 0;
   };
   /// A worker tells the initiator that all its nodes have run.
   struct Finished {};
   /// A failure goes to the initiator, which passes it on to all the others.
   using Failed = PassFailure;
 
-  using Message = std::variant<Mark, Marked, Gradient, Finished, Failed>;
+  using Message = std::variant<Mark, Marked, Gradient, Finished, Failed, Credit>;
 
   struct Envelope {
     Rank to = 0;
@@ -67,14 +77,17 @@ class Pass {
     c10::Device device = c10::kCPU;
   };
 
-  Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator, NestedPass run_nested = {});
+  Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator, NestedPass run_nested = {},
+       uint64_t window_bytes = UINT64_MAX);
 
   /// Only the initiator calls this.
   void start(Roots roots, bool retain_graph);
   void receive(Rank from, Message message);
   void fail(PassFailure failure);
 
-  bool runnable() const { return countdown_ && countdown_->runnable(); }
+  bool runnable() const { return countdown_ && !is_held() && countdown_->runnable(); }
+  /// The pass must be runnable. See the Countdown's method.
+  bool next_step_is_foreign() const { return countdown_->next_step_is_foreign(); }
   /// Runs at most one node, which can be a user's code.
   void step();
   /// Makes `callback` a step that follows this worker's last node, unless the pass has failed.
@@ -103,6 +116,12 @@ class Pass {
   void handle(Rank from, Gradient gradient);
   void handle(Rank from, Finished finished);
   void handle(Rank from, Failed failed);
+  void handle(Rank from, Credit credit);
+
+  bool is_held() const;
+  /// Returns the charge of a gradient that is leaving.
+  uint64_t charge_for(Rank to, const at::Tensor& gradient);
+  void send_due_credits();
 
   bool is_initiator() const { return self_ == initiator_; }
   Countdown& countdown(bool retain_graph);
@@ -123,6 +142,13 @@ class Pass {
   std::set<Rank> peers_;
   std::optional<PassFailure> failure_;
   std::vector<Envelope> outbox_;
+
+  const uint64_t window_bytes_;
+  /// The bytes sent to each worker that no gradient has charged yet, and those not credited yet.
+  std::map<Rank, uint64_t> uncharged_;
+  std::map<Rank, uint64_t> uncredited_;
+  /// The sender and the charge of each gradient that is queued, or 0 once it has been credited.
+  std::list<std::pair<Rank, uint64_t>> queued_charges_;
 
   // The initiator's. It hears of a mark twice, from its sender and from its receiver, in any order.
   std::set<MarkId> heard_of_once_;

@@ -42,7 +42,7 @@ void check_ranks(const Pass::Message& message, const Membership& members) {
 }  // namespace
 
 void send_pass_message(Messenger& messenger, const PassAddress& address,
-                       const Pass::Envelope& envelope) {
+                       const Pass::Envelope& envelope, bool can_wait) {
   DeviceMap way_back;
   if (const auto* gradient = std::get_if<Pass::Gradient>(&envelope.message);
       gradient != nullptr && gradient->value.defined() &&
@@ -53,6 +53,7 @@ void send_pass_message(Messenger& messenger, const PassAddress& address,
   out.set_device_map(way_back);
   static std::atomic<uint64_t> sent = 0;  // Only a trace needs the id, to pair the two ends.
   out.message().header = make_header(ServiceId::Autograd, 0, ++sent);
+  out.message().can_wait = can_wait;
   out.write(address);
   out.write(envelope.message);
   out.check_size();
@@ -64,7 +65,8 @@ PassRunner::PassRunner(const PassHost& host, const PassAddress& address, std::sh
     : host_(host),
       address_(address),
       pass_(std::move(tape), host.members.own_rank(), creator_of(address.pass),
-            std::bind_front(std::cref(host.run_nested), address.context)),
+            std::bind_front(std::cref(host.run_nested), address.context),
+            host.messenger.limits().max_queued_bytes),
       attended_(creator_of(address.pass) == host.members.own_rank()) {}
 
 void PassRunner::lead(Roots roots, bool retain_graph, Duration timeout) {
@@ -127,8 +129,11 @@ void PassRunner::enqueue(Task event) {
 void PassRunner::work() {
   send_outbox();
   while (read_mail() || pass_.runnable()) {
-    if (pass_.runnable()) {
+    if (pass_.runnable() && pass_.next_step_is_foreign()) {
       run_nodes();
+    } else if (pass_.runnable()) {
+      pass_.step();  // It needs no graph task of libtorch's, which costs more than a small node.
+      send_outbox();
     }
   }
   pass_.report_progress();
@@ -178,9 +183,18 @@ bool PassRunner::read_mail() {
 
 void PassRunner::send_outbox() {
   for (auto outbox = pass_.take_outbox(); !outbox.empty(); outbox = pass_.take_outbox()) {
-    for (const Pass::Envelope& envelope : outbox) {
+    for (Pass::Envelope& envelope : outbox) {
+      const Pass::Envelope& last = outbox.back();
+      if (envelope.to == host_.members.own_rank() &&
+          std::holds_alternative<Pass::Marked>(envelope.message)) {
+        pass_.receive(envelope.to, std::move(envelope.message));
+        continue;
+      }
       try {
-        send_pass_message(host_.messenger, address_, envelope);
+        // A mark often goes to the initiator, and then its report can share its write.
+        send_pass_message(host_.messenger, address_, envelope,
+                          &envelope != &last && envelope.to == last.to &&
+                              std::holds_alternative<Pass::Marked>(last.message));
       } catch (...) {
         Failure failure = Failure::raised(std::current_exception());
         failure.message = "cannot send a gradient: " + failure.message;

@@ -26,9 +26,9 @@ struct PassHost {
   std::function<void(const PassAddress&)> on_success;
 };
 
-/// Throws a UsageError if the message is over the agent's limits.
+/// Throws a UsageError if the message is over the agent's limits. See `Message::can_wait`.
 void send_pass_message(Messenger& messenger, const PassAddress& address,
-                       const Pass::Envelope& envelope);
+                       const Pass::Envelope& envelope, bool can_wait = false);
 
 /// Joins a Pass to the agent's threads and transport. On the initiator, the thread that called
 /// `backward` does the work. Elsewhere a pool task does whenever there is some, and ends when there
