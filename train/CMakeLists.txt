@@ -25,6 +25,7 @@ target_sources(tensorcall PRIVATE
   optim/user_optimizers.cpp
   optim/worker_state.cpp
   ddp/bucket.cpp
+  ddp/host_sum.cpp
   ddp/reducer.cpp
   ddp/replica.cpp
   ddp/replica_group.cpp

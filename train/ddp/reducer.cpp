@@ -145,8 +145,10 @@ Reducer::Tally Reducer::sum_the_rest(const Share& share) {
     }
     if (next + 1 == buckets_.size()) {
       write_tally(bucket.trailer(), gradients, share);
+      group_.sum(bucket.flat());
+    } else {
+      sums_.push_back(group_.start_sum(bucket.flat()));
     }
-    sums_.push_back(group_.start_sum(bucket.flat()));
   }
   for (const ReplicaGroup::WorkPtr& sum : sums_) {
     group_.wait(sum);

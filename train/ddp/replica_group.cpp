@@ -3,11 +3,12 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include <tensorcall/base/environment.h>
 #include <tensorcall/base/error.h>
 #include <tensorcall/train/ddp/replica_group.h>
 #include <tensorcall/transport/process_group/group_failure.h>
 #include <tensorcall/transport/rendezvous/group_config.h>
-#include <tensorcall/wire/codec.h>
+#include <tensorcall/wire/pack.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -50,6 +51,26 @@ ReplicaGroup::ReplicaGroup(c10::intrusive_ptr<c10d::Backend> backend, c10::Devic
   if (!backend_) {
     throw UsageError("DistributedDataParallel was given a null process group");
   }
+  if (size() > 1 && size() <= HostSum::kMostRanks && backend_->getBackendName() == "gloo") {
+    share_memory();
+  }
+}
+
+void ReplicaGroup::share_memory() {
+  using Address = std::optional<SharedFile::Address>;
+  const size_t bytes = HostSum::file_size(size());
+  const bool is_wanted =
+      device_.is_cpu() && env_flag("TENSORCALL_SAME_HOST_SHORTCUTS").value_or(true);
+  auto file = is_wanted && rank() == 0 ? SharedFile::create(bytes) : std::nullopt;
+  const auto address =
+      unpack<Address>(gather_text(pack(file ? Address(file->address()) : std::nullopt)).front());
+  if (is_wanted && address && !file) {
+    file = SharedFile::open(*address, bytes);
+  }
+  host_sum_ = file ? HostSum::map(*file, rank(), size()) : nullptr;
+  if (std::ranges::min(gather_number(host_sum_ ? 1 : 0)) == 0) {
+    host_sum_.reset();
+  }
 }
 
 ReplicaGroup::WorkPtr ReplicaGroup::start_sum(const at::Tensor& tensor) {
@@ -61,6 +82,11 @@ ReplicaGroup::WorkPtr ReplicaGroup::start_sum(const at::Tensor& tensor) {
 
 void ReplicaGroup::wait(const WorkPtr& work) {
   attempt([&] { work->wait(); });
+}
+
+void ReplicaGroup::sum(const at::Tensor& tensor) {
+  const auto all_reduce = [&] { wait(start_sum(tensor)); };
+  host_sum_ && !failure_ ? host_sum_->sum(tensor, all_reduce) : all_reduce();
 }
 
 void ReplicaGroup::broadcast(const std::vector<at::Tensor>& tensors, int root, Write write) {

@@ -1,11 +1,14 @@
 #pragma once
 
 #include <exception>
+#include <memory>
 #include <string>
 #include <vector>
 
 #include <c10/util/FunctionRef.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include <tensorcall/train/ddp/host_sum.h>
 
 namespace tensorcall::detail {
 
@@ -18,7 +21,7 @@ class ReplicaGroup {
  public:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-  /// Messages of its own making are put on `device`.
+  /// All ranks make theirs together. Messages of its own making are put on `device`.
   ReplicaGroup(c10::intrusive_ptr<c10d::Backend> backend, c10::Device device);
 
   int rank() const { return backend_->getRank(); }
@@ -29,6 +32,8 @@ class ReplicaGroup {
   /// Starts to sum `tensor` over the ranks, in place.
   WorkPtr start_sum(const at::Tensor& tensor);
   void wait(const WorkPtr& work);
+  /// Does both, for a contiguous tensor. All ranks must choose alike between this and `start_sum`.
+  void sum(const at::Tensor& tensor);
 
   /// Whether a graph that has saved a tensor notices that the tensor has been overwritten.
   enum class Write : uint8_t { Seen, Unseen };
@@ -46,6 +51,8 @@ class ReplicaGroup {
   at::Tensor sum_sparse(const at::Tensor& gradient, const at::Tensor& parameter);
 
  private:
+  /// Makes `host_sum_` if all ranks can share memory.
+  void share_memory();
   std::vector<at::Tensor> gather_rows(const at::Tensor& rows, const std::vector<int64_t>& counts);
   void broadcast_together(at::TensorList tensors, int root, Write write);
   void attempt(c10::function_ref<void()> operation);
@@ -54,6 +61,7 @@ class ReplicaGroup {
   c10::intrusive_ptr<c10d::Backend> backend_;
   c10::Device device_;
   std::exception_ptr failure_;
+  std::unique_ptr<HostSum> host_sum_;
 };
 
 }  // namespace tensorcall::detail
