@@ -24,5 +24,7 @@ tensorcall_enable_warnings(bench_one_call)
 add_custom_target(bench)
 add_dependencies(bench bench_worker bench_data_parallel bench_floors bench_one_call)
 if(TARGET rl_cartpole)
-  add_dependencies(bench rl_cartpole)
+  tensorcall_add_program(bench_cartpole_alone
+    SOURCES cartpole_alone.cpp LIBRARIES bench_harness cartpole)
+  add_dependencies(bench rl_cartpole bench_cartpole_alone)
 endif()

@@ -1,9 +1,11 @@
 """Runs the processes that take the samples."""
 
+import importlib.util
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,12 @@ from plan import Contender, Library, Workload
 
 HERE = Path(__file__).resolve().parent
 RAY_PYTHON = HERE.parent / ".deps/ray/bin/python"
+MONARCH_PYTHON = HERE.parent / ".deps/monarch/bin/python"
+# Each of these starts whatever other processes it needs.
+SELF_CONTAINED = (
+    *(Library.GRPC, Library.FLOOR, Library.UCX),
+    *(Library.RAY, Library.MONARCH, Library.CARTPOLE_ALONE),
+)
 WORLD_SIZE = 2
 MIN_SAMPLES = 7
 GRACE_SECONDS = 120
@@ -45,25 +53,38 @@ def worker_environment(
     return {**environment_of(contender), "RANK": str(rank), "WORLD_SIZE": str(world_size)}
 
 
+def without_network(python: Path | str, script: str) -> list[str]:
+    """The script gets a network of its own with no route out, and its children end with it."""
+    return [
+        *("unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
+        *("sh", "-c", 'ip link set lo up && "$@"', "sh", str(python), str(HERE / script)),
+    ]
+
+
+def obstacle_to(library: Library, bin_dir: Path) -> str | None:
+    """Says why an optional contender cannot run."""
+    in_python = (Library.TENSORCALL_PYTHON, Library.PYTHON_TO_PYTHON, Library.PYTHON_TO_CPP)
+    if library in in_python and not importlib.util.find_spec("tensorcall"):
+        return "the Python package is not built"
+    needs = {
+        Library.GRPC: bin_dir / "bench_grpc",
+        Library.CARTPOLE: bin_dir / "rl_cartpole",
+        Library.RAY: RAY_PYTHON,
+        Library.MONARCH: MONARCH_PYTHON,
+        Library.UCX: "ucx_perftest",
+    }.get(library)
+    return f"{needs} is missing" if needs and not shutil.which(needs) else None
+
+
 def program_of(library: Library, bin_dir: Path, rank: int = 0) -> list[str]:
     in_python = [sys.executable, str(HERE / "python_worker.py")]
     return {
         Library.PYTHON_TO_PYTHON: in_python,
         Library.PYTHON_TO_CPP: [str(bin_dir / "bench_worker")] if rank else in_python,
-        # Ray gets a network of its own, with no route out.
-        Library.RAY: [
-            *(
-                "unshare",
-                "--map-root-user",
-                "--net",
-                "--pid",
-                "--fork",
-                "--kill-child",
-                "--mount-proc",
-            ),
-            *("sh", "-c", 'ip link set lo up && "$@"', "sh"),
-            *(str(RAY_PYTHON), str(HERE / "ray_worker.py")),
-        ],
+        Library.RAY: without_network(RAY_PYTHON, "ray_worker.py"),
+        Library.MONARCH: without_network(MONARCH_PYTHON, "monarch_worker.py"),
+        Library.UCX: without_network(sys.executable, "ucx_worker.py"),
+        Library.CARTPOLE_ALONE: [str(bin_dir / "bench_cartpole_alone")],
         Library.TENSORCALL: [str(bin_dir / "bench_worker")],
         Library.TENSORCALL_PYTHON: [
             sys.executable,
@@ -108,8 +129,8 @@ def run_job(
         # A file, because PyTorch's TCP store listens on every interface.
         command += ["--init-method", f"file://{folder}/store"]
         processes = WORLD_SIZE
-        if contender.library in (Library.GRPC, Library.FLOOR, Library.RAY):
-            processes = 1  # It starts its server.
+        if contender.library in SELF_CONTAINED:
+            processes = 1
         elif world_size > WORLD_SIZE:
             processes = 1  # Loading libtorch once saves most of a large job's time and memory.
             command += ["--fork", str(world_size)]
@@ -135,9 +156,12 @@ def run_job(
         return dict(zip(workloads, map(json.loads, lines), strict=True))
 
 
-def run_cartpole(contender: Contender, workload: Workload, bin_dir: Path, policy: Path) -> Samples:
+def run_cartpole(
+    contender: Contender, workload: Workload, bin_dir: Path, policy: Path | None = None
+) -> Samples:
     """One sample: the seconds a step over a whole run of the example, which saves its policy."""
-    command = [str(bin_dir / "rl_cartpole"), "--save", str(policy)]
+    command = [str(bin_dir / "rl_cartpole")]
+    command += ["--save", str(policy)] if policy else []
     command += ["--graph-per-step"] if workload.size else []
     try:
         result = subprocess.run(

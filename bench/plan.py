@@ -32,6 +32,10 @@ class Library(Enum):
     PYTHON_TO_PYTHON = auto()
     PYTHON_TO_CPP = auto()
     RAY = auto()
+    MONARCH = auto()
+    UCX = auto()
+    CARTPOLE = auto()
+    CARTPOLE_ALONE = auto()
 
 
 @dataclass(frozen=True)
@@ -118,14 +122,20 @@ GROWING = (
 
 # The least ratios that are wanted, by workload and set-up. Only ours encrypts on TCP.
 TARGETS = {
-    "echo-16B": {"host": 30, "tcp": 18},
-    "burst": {"host": 30, "tcp": 30},
+    "echo-16B": {"host": 200, "tcp": 25},
+    "burst": {"host": 120, "tcp": 30},
     "echo-1MiB": {"host": 3, "tcp": 1.1},
-    "echo-64MiB": {"host": 4, "tcp": 1},
-    "remote": {"host": 10, "tcp": 10},
-    "backward-1": {"host": 8, "tcp": 8},
+    "echo-64MiB": {"host": 4, "tcp": 1.2},
+    "remote": {"host": 50, "tcp": 20},
+    "backward-1": {"host": 20, "tcp": 12},
     "cartpole": {"host": 30},
     "cartpole-graphs": {"host": None},
+}
+
+# The rows of the first table, which sets each beside the fastest peer.
+OVERVIEW = {
+    "host": ("echo-16B", "echo-1MiB", "echo-64MiB", "burst", "remote", "backward-1"),
+    "tcp": ("echo-16B", "echo-1MiB", "echo-16MiB", "echo-64MiB"),
 }
 
 # For tensorcall alone, in a table of its own.
@@ -160,6 +170,23 @@ def floor(name: str, variant: str) -> Contender:
     return Contender(name, Library.FLOOR, ("--variant", variant))
 
 
+def ray(name: str, *flags: str) -> Contender:
+    return Contender(name, Library.RAY, flags, {"RAY_USAGE_STATS_ENABLED": "0"})
+
+
+def ucx(transports: str) -> Contender:
+    return Contender("UCX, active messages", Library.UCX, environment={"UCX_TLS": transports})
+
+
+# These move bare bytes, so they are no peers.
+FLOORS = (Library.FLOOR, Library.UCX)
+ON_HOST_BESIDE = (
+    floor("memcpy", "memcpy"),
+    ucx("sm,self"),
+    ray("Ray, an actor"),
+    ray("Ray, a compiled graph", "--compiled"),
+    Contender("Monarch", Library.MONARCH),
+)
 GRPC = Contender("gRPC C++", Library.GRPC)
 SOCKETS = (
     floor("socket, spinning", "spinning-socket"),
@@ -167,8 +194,14 @@ SOCKETS = (
 )
 
 SETUPS = (
-    Setup("host", "One host, default options", ON_HOST, pytorch(), (floor("memcpy", "memcpy"),)),
-    Setup("tcp", "TCP only", (*ON_TCP, PROCESS_GROUP), pytorch("--tcp-only"), (GRPC, *SOCKETS)),
+    Setup("host", "One host, default options", ON_HOST, pytorch(), ON_HOST_BESIDE),
+    Setup(
+        "tcp",
+        "TCP only",
+        (*ON_TCP, PROCESS_GROUP),
+        pytorch("--tcp-only"),
+        (*SOCKETS, ucx("tcp"), GRPC),
+    ),
     Setup("host-script", "One host, TorchScript", ON_HOST, pytorch("--torchscript")),
     Setup("tcp-script", "TCP only, TorchScript", ON_TCP, pytorch("--tcp-only", "--torchscript")),
 )

@@ -1,11 +1,10 @@
 """One rank of the benchmark, for what the Python package has beyond torch's RPC."""
 
-import json
 import os
 from collections.abc import Callable, Iterator
 
 import torch
-from timing import Budget, measure, time_each
+from timing import Budget, measure, print_samples, time_each
 from torch_flags import worker_parser
 
 from tensorcall import rpc
@@ -49,9 +48,7 @@ def main() -> None:
         rpc_backend_options=options,
     )
     if rank == 0:
-        for kind, size in args.task:
-            samples = kinds[kind](int(size), Budget(args.seconds, args.min_samples))
-            print(json.dumps(samples), flush=True)
+        print_samples(args, kinds)
     rpc.shutdown()
 
 

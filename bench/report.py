@@ -14,8 +14,9 @@ from measure import Samples
 from plan import (
     FAN_IN,
     FAN_IN_TARGETS,
+    FLOORS,
     GROWTH_LIMIT,
-    GRPC,
+    OVERVIEW,
     TARGETS,
     TRANSFER,
     Contender,
@@ -51,6 +52,8 @@ def cells(rounds: list[Samples], unit: Unit) -> list[str]:
     """The median and the 99th percentile."""
     if unit is Unit.SHARE_OF_A_CORE:
         return [f"{three_digits(100 * typical(rounds))}%", ""]
+    if all(len(samples) == 1 for samples in rounds):
+        return [duration(typical(rounds)), ""]
     pooled = sorted(sample for samples in rounds for sample in samples)
     tail = pooled[math.ceil(len(pooled) * 99 / 100) - 1]
     return [duration(typical(rounds)), ("*" if len(pooled) < 100 else "") + duration(tail)]
@@ -112,14 +115,52 @@ def scores(measured: Sequence[tuple[Setup, Results]], wanted: dict = TARGETS) ->
                 continue
             ours, theirs = (typical(results[c, workload]) for c in setup.rivals)
             found.append(Score(workload.title, setup, ours, theirs, targets[setup.name]))
-            if name == "echo-16B" and (GRPC, workload) in results:
-                title = f"{workload.title}, beside {GRPC.name}"
-                found.append(Score(title, setup, ours, typical(results[GRPC, workload]), 1))
     return found
 
 
-def verdict(value: float, target: float | None) -> str:
-    return "" if target is None else f"{target:g}, {'met' if value >= target else 'MISSED'}"
+def verdict(value: float, target: float | None, is_bound: bool = False) -> str:
+    if target is None:
+        return ""
+    is_met = value <= target if is_bound else value >= target
+    return f"{target:g}, {'met' if is_met else 'MISSED'}"
+
+
+class Race(NamedTuple):
+    """A row of the overview: our time for some work, and that of each peer by its name."""
+
+    title: str
+    ours: float
+    peers: dict[str, float]
+
+
+def races(measured: Sequence[tuple[Setup, Results]]) -> list[Race]:
+    found = []
+    for setup, results in measured:
+        for contender, workload in results:
+            peers = {
+                peer.name: typical(results[peer, workload])
+                for peer in (setup.peer, *setup.references)
+                if peer and (peer, workload) in results and peer.library not in FLOORS
+            }
+            if (
+                contender == setup.ours[0]
+                and peers
+                and workload.name in OVERVIEW.get(setup.name, ())
+            ):
+                title = workload.title + (", encrypted TCP" if setup.name == "tcp" else "")
+                found.append(Race(title, typical(results[contender, workload]), peers))
+    return found
+
+
+def overview(all_races: Sequence[Race]) -> str:
+    rows = [["Work", "tensorcall", "The fastest peer", "Its time", "The winner"]]
+    for title, ours, peers in all_races:
+        name = min(peers, key=peers.__getitem__)
+        ratio = peers[name] / ours
+        winner = "tensorcall" if ratio >= 1 else "**the peer**"
+        margin = f"{winner}, {three_digits(max(ratio, 1 / ratio))}x"
+        rows.append([title, duration(ours), name, duration(peers[name]), margin])
+    return table(rows)
 
 
 def targets(all_scores: Sequence[Score]) -> str:

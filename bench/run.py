@@ -1,7 +1,6 @@
 """Times tensorcall beside torch.distributed.rpc. docs/performance.md describes the method."""
 
 import argparse
-import importlib.util
 import math
 import signal
 import sys
@@ -14,14 +13,24 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import chart
-import coordination
 import data_parallel
 import gpu
+import pairings
 import plan
 import report
-from measure import BenchmarkError, Samples, run_cartpole, run_job, time_compilation
+from measure import BenchmarkError, Samples, obstacle_to, run_cartpole, run_job, time_compilation
 from page import Page, show_status
-from plan import DEFAULT_SETUPS, MEMORY, ON_HOST, SETUPS, WORKLOADS, Contender, Setup, Workload
+from plan import (
+    DEFAULT_SETUPS,
+    MEMORY,
+    ON_HOST,
+    SETUPS,
+    WORKLOADS,
+    Contender,
+    Library,
+    Setup,
+    Workload,
+)
 
 COMPILE = "compile"
 PEAK = "peak"
@@ -29,7 +38,7 @@ NAMES = [
     *(workload.name for workload in (*WORKLOADS, *plan.CARTPOLE, *plan.FAN_IN, plan.TRANSFER)),
     *(workload.name for workload in (*data_parallel.WORKLOADS, *gpu.WORKLOADS)),
     *(workload.name for workload in (*plan.GROWTH, *plan.PYTHON_WORKLOADS)),
-    *(row.name for row in coordination.ROWS),
+    *(row.name for table in pairings.TABLES for row in table.rows),
     PEAK,
     MEMORY.name,
     COMPILE,
@@ -95,14 +104,20 @@ def chosen(workloads: Sequence[Workload], flags: argparse.Namespace) -> list[Wor
     return [workload for workload in workloads if workload.name in flags.workloads]
 
 
+def can_run(what: str, library: Library, flags: argparse.Namespace) -> bool:
+    if obstacle := obstacle_to(library, flags.bin):
+        print(f"bench: leaving {what} out, since {obstacle}", file=sys.stderr)
+    return not obstacle
+
+
 def chosen_setups(flags: argparse.Namespace) -> list[Setup]:
     setups = [setup for setup in SETUPS if setup.name in flags.setups]
     if flags.ours:
         return [replace(setup, ours=setup.ours[:1], peer=None, references=()) for setup in setups]
-    if (flags.bin / "bench_grpc").is_file():
-        return setups
-    print("bench: leaving gRPC out, since bench_grpc is not built", file=sys.stderr)
-    return [replace(s, references=tuple(c for c in s.references if c != plan.GRPC)) for s in setups]
+    return [
+        replace(s, references=tuple(c for c in s.references if can_run(c.name, c.library, flags)))
+        for s in setups
+    ]
 
 
 def take_turns(
@@ -147,7 +162,9 @@ def time_cartpole(setup: Setup, flags: argparse.Namespace) -> report.Results:
         return take_turns("CartPole", setup.rivals, flags.rounds, run)
 
 
-def compare_pairs(setups: Sequence[Setup], flags: argparse.Namespace, page: Page) -> None:
+def compare_pairs(
+    setups: Sequence[Setup], flags: argparse.Namespace, page: Page
+) -> list[report.Race]:
     measured = []
     for setup in setups:
         results = time_pairs(setup, flags)
@@ -163,6 +180,7 @@ def compare_pairs(setups: Sequence[Setup], flags: argparse.Namespace, page: Page
     if scores := report.scores(measured):
         page.add("targets", report.targets(scores))
         page.add_chart(chart.ratios(scores))
+    return report.races(measured)
 
 
 def compare_python(setups: Sequence[Setup], flags: argparse.Namespace, page: Page) -> None:
@@ -183,22 +201,32 @@ def compare_python(setups: Sequence[Setup], flags: argparse.Namespace, page: Pag
             page.add(f"python-{setup.name}", report.comparison(setup, workloads, results))
 
 
-def compare_coordination(flags: argparse.Namespace, page: Page) -> None:
-    measured = []
-    for row in coordination.ROWS:
-        if row.name not in flags.workloads:
-            continue
-        if obstacle := row.obstacle():
-            print(f"bench: leaving {row.name} out, since {obstacle}", file=sys.stderr)
-            continue
+def time_pairing(row: pairings.Row, flags: argparse.Namespace) -> report.Results:
+    def run(contender: Contender) -> dict[Workload, Samples]:
+        workload = row.sides[contender]
+        if contender.library is Library.CARTPOLE:
+            return {workload: run_cartpole(contender, workload, flags.bin)}
+        return run_job(contender, [workload], flags.bin, flags.seconds, world_size=row.world_size)
 
-        def run(contender: Contender, row: coordination.Row = row) -> dict[Workload, Samples]:
-            return run_job(contender, [row.sides[contender]], flags.bin, flags.seconds)
+    sides = list(row.sides)[: 1 if flags.ours else 2]
+    if not all(can_run(row.name, side.library, flags) for side in sides):
+        return {}
+    return take_turns(row.title, sides, flags.rounds, run)
 
-        sides = list(row.sides)[: 1 if flags.ours else 2]
-        measured.append((row, take_turns(row.title, sides, flags.rounds, run)))
+
+def compare_pairings(
+    table: pairings.Table, flags: argparse.Namespace, page: Page
+) -> list[report.Race]:
+    rows = (row for row in table.rows if row.name in flags.workloads)
+    measured = [(row, results) for row in rows if (results := time_pairing(row, flags))]
     if measured:
-        page.add("coordination", coordination.table(measured))
+        page.add(table.name, pairings.markdown(table, measured))
+    races = []
+    for row, results in measured:
+        if row is pairings.BROADCAST and not flags.ours:
+            ours, theirs = pairings.times_of(row, results)
+            races.append(report.Race(row.title, ours, {list(row.sides)[1].name: theirs}))
+    return races
 
 
 def compare_fan_in(setup: Setup, flags: argparse.Namespace, page: Page) -> None:
@@ -285,13 +313,13 @@ def main() -> None:
     setups = chosen_setups(flags)
     page = Page(None if flags.ours else folder)
     page.add("machine", report.machine())
-    compare_pairs(setups, flags, page)
-    if chosen(plan.PYTHON_WORKLOADS, flags):
-        if importlib.util.find_spec("tensorcall"):
-            compare_python(setups, flags, page)
-        else:
-            print("bench: leaving Python out, since its package is not built", file=sys.stderr)
-    compare_coordination(flags, page)
+    races = compare_pairs(setups, flags, page)
+    for table in pairings.TABLES:
+        races += compare_pairings(table, flags, page)
+    if races:
+        page.add("overview", report.overview(races))
+    if chosen(plan.PYTHON_WORKLOADS, flags) and can_run("Python", Library.TENSORCALL_PYTHON, flags):
+        compare_python(setups, flags, page)
     if chosen(plan.FAN_IN, flags):
         compare_fan_in(setups[0], flags, page)
     if {plan.TRANSFER.name, PEAK} & set(flags.workloads):

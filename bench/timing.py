@@ -1,7 +1,9 @@
 """How the benchmark's Python programs take their samples. It mirrors harness.h."""
 
+import argparse
+import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -10,6 +12,15 @@ T = TypeVar("T")
 class Budget(NamedTuple):
     seconds: float
     min_samples: int
+
+
+def print_samples(
+    args: argparse.Namespace, kinds: Mapping[str, Callable[[int, Budget], list[float]]]
+) -> None:
+    """Runs each task of the flags, and prints a line of JSON with its raw samples."""
+    for kind, size in args.task:
+        samples = kinds[kind](int(size), Budget(args.seconds, args.min_samples))
+        print(json.dumps(samples), flush=True)
 
 
 def repeat(budget: Budget, operation: Callable[[], object]) -> list[float]:

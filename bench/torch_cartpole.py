@@ -1,6 +1,6 @@
 """examples/rl_cartpole with one observer, on torch.distributed.rpc.
 
-It has the same network, operators, learning rule and two calls at each step.
+It has the same network, operators, learning rule and calls.
 """
 
 import math
@@ -71,8 +71,8 @@ class Agent:
         self.actions.append(action)
         return action
 
-    def report_reward(self, reward: float, truncated: bool) -> None:
-        self.rewards.append(reward)
+    def report_rewards(self, rewards: list[float], truncated: bool) -> None:
+        self.rewards = rewards
         self.truncated = truncated
 
     def finish_episode(self) -> int:
@@ -101,20 +101,21 @@ def select_action(agent: rpc.RRef, state: torch.Tensor) -> int:
     return agent.local_value().select_action(state)
 
 
-def report_reward(agent: rpc.RRef, reward: float, truncated: bool) -> None:
-    agent.local_value().report_reward(reward, truncated)
+def report_rewards(agent: rpc.RRef, rewards: list[float], truncated: bool) -> None:
+    agent.local_value().report_rewards(rewards, truncated)
 
 
 def run_episode(agent: rpc.RRef, number: int) -> None:
     owner = agent.owner()
     start = random.Random(number)
     state = tuple(start.uniform(-0.05, 0.05) for _ in range(4))
-    for step in range(1, MAX_STEPS + 1):
+    rewards: list[float] = []
+    fell = False
+    while not fell and len(rewards) < MAX_STEPS:
         state = advance(state, rpc.rpc_sync(owner, select_action, (agent, torch.tensor(state))))
         fell = abs(state[0]) > MAX_POSITION or abs(state[2]) > MAX_ANGLE
-        rpc.rpc_sync(owner, report_reward, (agent, 1.0, not fell and step == MAX_STEPS))
-        if fell:
-            break
+        rewards.append(1.0)
+    rpc.rpc_sync(owner, report_rewards, (agent, rewards, not fell))
 
 
 def time_steps(policy: Path | None, graph_per_step: bool, seconds: float) -> list[float]:

@@ -1,4 +1,4 @@
-"""The flags that measure.py gives to every worker, for those on PyTorch."""
+"""The flags that measure.py gives to every worker, for those in Python."""
 
 import argparse
 

@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import json
 import multiprocessing
 import os
 import signal
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch_cartpole
-from timing import Budget, measure
+from timing import Budget, measure, print_samples
 from torch.distributed import autograd, rpc
 from torch_flags import worker_parser
 
@@ -190,9 +189,7 @@ def work(args: argparse.Namespace, rank: int) -> None:
         rpc_backend_options=options,
     )
     if rank == 0:
-        budget = Budget(args.seconds, args.min_samples)
-        for kind, size in args.task:
-            print(json.dumps(kinds[kind](int(size), budget)), flush=True)
+        print_samples(args, kinds)
     rpc.shutdown()
 
 

@@ -49,6 +49,10 @@ std::int64_t count_elements(at::Tensor tensor) {
   return tensor.numel();
 }
 
+float last_element(const at::Tensor& tensor) {
+  return tensor.const_data_ptr<float>()[tensor.numel() - 1];
+}
+
 /// The processor time that all threads of this process have used.
 double cpu_seconds() {
   return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
@@ -63,6 +67,26 @@ Samples round_trip(std::int64_t bytes, Budget budget) {
   return measure(
       budget, [&] { return rpc::rpc_sync<&echo>(kServer, tensor); },
       [&](const at::Tensor& result) { return result.equal(tensor); });
+}
+
+/// The caller keeps the tensor, so the call starts with a copy of it.
+Samples async_round_trip(std::int64_t bytes, Budget budget) {
+  const at::Tensor tensor = tensor_of(bytes);
+  return measure(
+      budget, [&] { return rpc::rpc_async<&echo>(kServer, tensor).get(); },
+      [&](const at::Tensor& result) { return result.equal(tensor); });
+}
+
+/// Sends one tensor to all other ranks, each of which reads one element.
+Samples broadcast(std::int64_t bytes, Budget budget) {
+  const at::Tensor tensor = tensor_of(bytes);
+  std::vector<rpc::WorkerInfo> others = rpc::get_workers();
+  others.erase(others.begin());
+  return measure(
+      budget, [&] { return rpc::wait_all(rpc::broadcast<&last_element>(others, tensor)); },
+      [&](const std::vector<float>& results) {
+        return results == std::vector(others.size(), last_element(tensor));
+      });
 }
 
 std::uint64_t staged_bytes() {
@@ -298,7 +322,7 @@ void work(const Job& job, int rank) {
   at::set_num_threads(1);
   rpc::Registry registry;
   registry.add<&echo, &increment, &negate, &count_elements, &call_between, &count_to>();
-  registry.add<&cpu_seconds, &staged_bytes>();
+  registry.add<&cpu_seconds, &staged_bytes, &last_element>();
   add_growth_handlers(registry);
   rpc::Options options;
   options.rank = rank;
@@ -310,6 +334,8 @@ void work(const Job& job, int rank) {
   rpc::Agent agent = rpc::init_rpc("worker" + std::to_string(rank), registry, options);
   if (rank == 0) {
     job.run({{"round_trip", round_trip},
+             {"async_round_trip", async_round_trip},
+             {"broadcast", broadcast},
              {"device_round_trip", std::bind_front(device_round_trip, std::cref(job))},
              {"remote_then_fetch", remote_then_fetch},
              {"burst", burst},

@@ -50,9 +50,10 @@ sync_venv() {
   say "installing $* into $prefix"
   python3 -m venv "$prefix" || {
     say "this needs Python 3 with its venv module (Debian: python3-venv)"
-    exit 1
+    return 1
   }
-  "$prefix/bin/pip" install --quiet "$@" >&2
+  # A caller that goes on after a failure has turned `set -e` off.
+  "$prefix/bin/pip" install --quiet "$@" >&2 || return
   echo "$*" >"$prefix/packages"
 }
 

@@ -49,7 +49,7 @@ int main(int argc, char** argv) {
   Flags flags;
   const auto work = [&](int rank, rpc::Options options) {
     rpc::Registry registry;
-    registry.add<&Agent::select_action, &Agent::select_action_in_batch, &Agent::report_reward>();
+    registry.add<&Agent::select_action, &Agent::select_action_in_batch, &Agent::report_rewards>();
     registry.add_constructor<Observer, int, std::uint32_t, bool>().add<&Observer::run_episode>();
     add_policy_layers(registry);
 

@@ -1,5 +1,5 @@
 // Reinforcement learning across processes. One agent holds the policy. Each observer runs its own
-// CartPole, and at every step asks the agent what to do and tells it what came of that.
+// CartPole, asks the agent what to do at every step, and in the end tells it what came of that.
 #pragma once
 
 #include <algorithm>
@@ -47,14 +47,12 @@ class Agent {
     co_return player->act(state, own_logits);
   }
 
-  void report_reward(int observer, const Outcome& outcome) {
+  void report_rewards(int observer, std::vector<double> rewards, bool truncated) {
     Player& player = *players_.at(observer);
-    player.trajectory.rewards.push_back(outcome.reward);
-    player.trajectory.truncated = outcome.truncated;
-    if (outcome.terminated || outcome.truncated) {
-      player.playing = false;
-      resize_batches();
-    }
+    player.trajectory.rewards = std::move(rewards);
+    player.trajectory.truncated = truncated;
+    player.playing = false;
+    resize_batches();
   }
 
   // The rest is not for peers.
@@ -127,12 +125,14 @@ class Observer {
   void run_episode(const rpc::RRef<Agent>& agent) {
     Environment environment(random_);
     Outcome outcome;
+    std::vector<double> rewards;
     while (!outcome.terminated && !outcome.truncated) {
       const at::Tensor state = environment.observe();
       outcome = environment.step(batch_ ? agent.rpc_sync<&Agent::select_action_in_batch>(id_, state)
                                         : agent.rpc_sync<&Agent::select_action>(id_, state));
-      agent.rpc_sync<&Agent::report_reward>(id_, outcome);
+      rewards.push_back(outcome.reward);
     }
+    agent.rpc_sync<&Agent::report_rewards>(id_, rewards, outcome.truncated);
   }
 
  private:
