@@ -76,6 +76,7 @@ foreach(source IN LISTS sources)
   cmake_path(RELATIVE_PATH source)
   string(REGEX MATCH "^(transport/tensorpipe|[a-z]+)" folder "${source}")
   cmake_path(GET folder FILENAME group)
+  string(REPLACE wire agent group ${group})  # A call's way has many small steps of both to inline.
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
 endforeach()
 

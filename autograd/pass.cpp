@@ -172,8 +172,8 @@ void Pass::step() try {
   if (departure) {
     const Send& send = departure->send;
     const uint64_t charge = charge_for(send.origin, departure->gradient);
-    outbox_.push_back(
-        {send.origin, Gradient{send.index, std::move(departure->gradient), charge}, send.device});
+    outbox_.push_back({send.origin, Gradient{send.index, std::move(departure->gradient), charge},
+                       send.device, send.origin == initiator_ && countdown_->finished()});
   }
   send_due_credits();
 } catch (...) {
@@ -230,7 +230,8 @@ std::vector<Pass::MarkId> Pass::send_marks(const std::vector<Send>& sends) {
   std::vector<MarkId> sent;
   for (auto& [origin, indices] : by_origin) {
     sent.push_back({self_, origin, ++marks_sent_});
-    outbox_.push_back({origin, Mark{marks_sent_, retain_graph_, std::move(indices)}});
+    outbox_.push_back({origin, Mark{marks_sent_, retain_graph_, std::move(indices)}, c10::kCPU,
+                       origin == initiator_});
     if (!is_initiator()) {
       peers_.insert(origin);
     }

@@ -75,6 +75,8 @@ class Pass {
     Message message;
     /// A gradient is wanted on this device.
     c10::Device device = c10::kCPU;
+    /// Another message to the same worker is about to follow, and can share its write.
+    bool is_followed = false;
   };
 
   Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator, NestedPass run_nested = {},
@@ -98,6 +100,7 @@ class Pass {
   /// Returns the messages that are to be sent, some of them to this same worker.
   std::vector<Envelope> take_outbox() { return std::exchange(outbox_, {}); }
 
+  bool is_marking() const { return phase_ == Phase::Marking; }
   bool retains_graph() const { return retain_graph_; }
   /// Tells the initiator whether every worker has finished, and another whether it has itself.
   bool succeeded() const { return phase_ == Phase::Succeeded; }

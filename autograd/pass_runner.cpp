@@ -42,7 +42,7 @@ void check_ranks(const Pass::Message& message, const Membership& members) {
 }  // namespace
 
 void send_pass_message(Messenger& messenger, const PassAddress& address,
-                       const Pass::Envelope& envelope, bool can_wait) {
+                       const Pass::Envelope& envelope) {
   DeviceMap way_back;
   if (const auto* gradient = std::get_if<Pass::Gradient>(&envelope.message);
       gradient != nullptr && gradient->value.defined() &&
@@ -53,7 +53,7 @@ void send_pass_message(Messenger& messenger, const PassAddress& address,
   out.set_device_map(way_back);
   static std::atomic<uint64_t> sent = 0;  // Only a trace needs the id, to pair the two ends.
   out.message().header = make_header(ServiceId::Autograd, 0, ++sent);
-  out.message().can_wait = can_wait;
+  out.message().can_wait = envelope.is_followed;
   out.write(address);
   out.write(envelope.message);
   out.check_size();
@@ -75,6 +75,10 @@ void PassRunner::lead(Roots roots, bool retain_graph, Duration timeout) {
   const Monitor::Span span(host_.monitor, operation, host_.members.own_rank(), address_.context);
   const BackwardScope scope(host_.runtime, address_.context);
   pass_.start(std::move(roots), retain_graph);
+  if (pass_.is_marking()) {
+    send_outbox();
+    run_nodes(deadline);  // Its graph task is set up while the marks are on their way.
+  }
   for (work(); !pass_.over(); work()) {
     wait_for_mail(deadline, timeout);
   }
@@ -90,10 +94,10 @@ void PassRunner::lead(Roots roots, bool retain_graph, Duration timeout) {
 
 void PassRunner::attend() {
   const BackwardScope scope(host_.runtime, address_.context);
-  for (bool has_mail = true; has_mail;) {
+  for (bool goes_on = true; goes_on;) {
     work();
     const std::scoped_lock lock(mutex_);
-    has_mail = attended_ = !mailbox_.empty();
+    goes_on = attended_ = !mailbox_.empty();
   }
 }
 
@@ -116,6 +120,7 @@ void PassRunner::post_loss_of_a_peer() {
 void PassRunner::enqueue(Task event) {
   std::unique_lock lock(mutex_);
   mailbox_.push_back(std::move(event));
+  has_mail_ = true;
   const bool was_attended = std::exchange(attended_, true);
   const FuturePtr wakeup = std::move(wakeup_);
   lock.unlock();
@@ -144,14 +149,17 @@ void PassRunner::work() {
   }
 }
 
-void PassRunner::run_nodes() try {
+void PassRunner::run_nodes(std::optional<Deadline> spin_deadline) try {
   static const auto& operation = *new FunctionInfo("backward nodes");
   const Monitor::Span span(host_.monitor, operation, creator_of(address_.pass), address_.context);
-  auto callbacks = run_in_graph_task(pass_.retains_graph(), [this] {
+  auto callbacks = run_in_graph_task(pass_.retains_graph(), [&] {
     // libtorch moves a deeply nested pass to another thread, which the scope does not follow.
     std::optional<BackwardScope> scope;
     if (current_scope().context != address_.context) {
       scope.emplace(host_.runtime, address_.context);
+    }
+    while (spin_deadline && pass_.is_marking() && spin_for_mail(*spin_deadline)) {
+      read_mail();
     }
     while (pass_.runnable()) {
       pass_.step();
@@ -166,8 +174,17 @@ void PassRunner::run_nodes() try {
   pass_.fail({host_.members.own_rank(), Failure::thrown(std::current_exception())});
 }
 
+bool PassRunner::spin_for_mail(Deadline deadline) {
+  return Clock::now() < deadline &&
+         host_.runtime.spin_until([this] { return has_mail_.load(); }, deadline);
+}
+
 bool PassRunner::read_mail() {
+  if (!has_mail_) {
+    return false;
+  }
   std::unique_lock lock(mutex_);
+  has_mail_ = false;
   std::vector<Task> events = std::exchange(mailbox_, {});
   lock.unlock();
   for (Task& event : events) {
@@ -184,17 +201,13 @@ bool PassRunner::read_mail() {
 void PassRunner::send_outbox() {
   for (auto outbox = pass_.take_outbox(); !outbox.empty(); outbox = pass_.take_outbox()) {
     for (Pass::Envelope& envelope : outbox) {
-      const Pass::Envelope& last = outbox.back();
       if (envelope.to == host_.members.own_rank() &&
           std::holds_alternative<Pass::Marked>(envelope.message)) {
         pass_.receive(envelope.to, std::move(envelope.message));
         continue;
       }
       try {
-        // A mark often goes to the initiator, and then its report can share its write.
-        send_pass_message(host_.messenger, address_, envelope,
-                          &envelope != &last && envelope.to == last.to &&
-                              std::holds_alternative<Pass::Marked>(last.message));
+        send_pass_message(host_.messenger, address_, envelope);
       } catch (...) {
         Failure failure = Failure::raised(std::current_exception());
         failure.message = "cannot send a gradient: " + failure.message;

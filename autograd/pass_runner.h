@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include <tensorcall/agent/calls/messenger.h>
@@ -26,9 +28,9 @@ struct PassHost {
   std::function<void(const PassAddress&)> on_success;
 };
 
-/// Throws a UsageError if the message is over the agent's limits. See `Message::can_wait`.
+/// Throws a UsageError if the message is over the agent's limits.
 void send_pass_message(Messenger& messenger, const PassAddress& address,
-                       const Pass::Envelope& envelope, bool can_wait = false);
+                       const Pass::Envelope& envelope);
 
 /// Joins a Pass to the agent's threads and transport. On the initiator, the thread that called
 /// `backward` does the work. Elsewhere a pool task does whenever there is some, and ends when there
@@ -53,7 +55,10 @@ class PassRunner : public std::enable_shared_from_this<PassRunner> {
   void attend();
   /// Returns when the pass can get no further without mail.
   void work();
-  void run_nodes();
+  /// Until `spin_deadline` it first polls for the end of the marking, if that comes soon.
+  void run_nodes(std::optional<Deadline> spin_deadline = {});
+  /// Returns whether mail has come while it polled.
+  bool spin_for_mail(Deadline deadline);
   bool read_mail();
   void send_outbox();
   void fail_if_a_peer_is_lost();
@@ -66,6 +71,8 @@ class PassRunner : public std::enable_shared_from_this<PassRunner> {
 
   std::mutex mutex_;
   std::vector<Task> mailbox_;
+  /// Whether the mailbox has anything, for a thread that polls.
+  std::atomic<bool> has_mail_ = false;
   /// This is set while a thread is sure to look at the mailbox.
   bool attended_;
   /// This is set while the initiator's thread waits.

@@ -55,4 +55,13 @@ int usable_cores() {
              : static_cast<int>(std::thread::hardware_concurrency());
 }
 
+bool has_time_to_spin() {
+  static const bool has_time = [] {
+    constexpr int kCoresForBothEnds = 2;
+    const std::optional<double> quota = cpu_quota();
+    return !quota || *quota >= std::min(usable_cores(), kCoresForBothEnds);
+  }();
+  return has_time;
+}
+
 }  // namespace tensorcall::detail

@@ -219,6 +219,7 @@ Creation::Creation(const RefTarget& object, const FunctionInfo& method)
 void Creation::write_head(Runtime& agent, const FunctionInfo& function) {
   result_ = agent.references().expect_on(call_.callee());
   Writer& out = arguments();
+  out.message().can_wait = true;  // A fetch often follows.
   out.write(result_->claim().ref);
   // A failure is kept on the owner, and must make sense to whoever meets it there.
   out.write(function.name);

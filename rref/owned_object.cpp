@@ -83,9 +83,13 @@ void OwnedObject::take_turn(TurnRequest wanted, TaskOrigin origin,
                             std::function<void(const TurnGuard&)> work) {
   wanted.admit = [agent = host_.runtime.shared_from_this(), origin,
                   work = std::move(work)](Turn turn) mutable {
-    agent->pool().submit([turn = std::move(turn),
-                          work = std::move(work)]() mutable { work(TurnGuard(std::move(turn))); },
-                         origin);
+    Task task = [turn = std::move(turn), work = std::move(work)]() mutable {
+      std::optional<ThreadPool::LastAct> passing_the_turn_on;
+      const TurnGuard guard(std::move(turn));
+      work(guard);
+      passing_the_turn_on.emplace();
+    };
+    agent->pool().submit(std::move(task), origin);
   };
   lock().enter(std::move(wanted));
 }

@@ -138,7 +138,7 @@ FuturePtr Client::send(Call& call, Decoder decode, std::shared_ptr<const void> h
   messenger_.charge(to, window, request);
   start({future, decode, &call.operation_, to, timeout, call.started_, std::move(held),
          std::move(borrowed), c10::InferenceMode::is_enabled(), deadline},
-        std::move(request));
+        time_left, std::move(request));
   if (inherits && blocks_a_handler) {
     scope.cancellation->pass_on_to(future);
   }
@@ -174,11 +174,12 @@ void Client::on_credit(Rank /*peer*/) {
   room_changed_.notify_all();
 }
 
-void Client::start(Pending&& call, Message&& request) {
+void Client::start(Pending&& call, Duration time_left, Message&& request) {
   ++unfinished_;
   const Rank peer = call.peer;
+  const uint64_t bytes = request.total_bytes();
   call.may_be_overtaken = !fits_frame(request) || request.header.lane != 0;
-  call.bytes = request.total_bytes();
+  call.bytes = bytes;
   std::unique_lock lock(mutex_);
   const uint64_t id = ++started_;
   call.future->set_call(id);
@@ -194,17 +195,18 @@ void Client::start(Pending&& call, Message&& request) {
          runtime_.stopped() ? failure_from_stop() : members_.failure_from_loss(peer));
     return;
   }
-  if (call.deadline - call.started < 10 * kSweepDelay) {
+  if (time_left != Duration::zero() && time_left < 10 * kSweepDelay) {
     start_timer(id, call);
   } else if (!is_sweep_scheduled_) {
-    runtime_.timers().schedule(call.started + kSweepDelay, [this] { sweep(); });
+    runtime_.timers().schedule(Clock::now() + kSweepDelay, [this] { sweep(); });
     is_sweep_scheduled_ = true;
+    swept_ = id - 1;
   }
   pending_.emplace(id, std::move(call));
   lock.unlock();
   request.header.id = id;
   messenger_.send(peer, std::move(request));
-  runtime_.caller_spinner().note_call();
+  runtime_.caller_spinner().note_call(bytes);
 }
 
 void Client::start_timer(uint64_t id, Pending& call) {

@@ -81,7 +81,7 @@ class Client final : public Service {
   /// Waits for room in the callee's window. Returns the reason if the call must not be sent.
   std::optional<Failure> wait_for_room(const Call& call, Window window, Deadline deadline,
                                        Duration& time_left);
-  void start(Pending&& call, Message&& request);
+  void start(Pending&& call, Duration time_left, Message&& request);
 
   /// These two need the lock.
   void start_timer(uint64_t id, Pending& call);

@@ -207,6 +207,7 @@ void Server::run(Request& request, const Value& object, Finish finish) {
   }
   if (!outcome.deferred) {
     request.succeeded_ = true;
+    const ThreadPool::LastAct last;
     finish(std::move(outcome.value));
     return;
   }
@@ -328,7 +329,7 @@ void Server::close(Request& request) {
     request.set_deadline(kNoDeadline);
   }
   messenger_.give_back(request.from(), request.message_.charge);
-  runtime_.pool_spinner().note_call();
+  runtime_.pool_spinner().note_call(request.bytes_sent_);
 }
 
 void Server::index_requests() {

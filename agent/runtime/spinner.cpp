@@ -7,6 +7,7 @@
 #include <tensorcall/agent/runtime/spinner.h>
 #include <tensorcall/base/cpu_quota.h>
 #include <tensorcall/base/time.h>
+#include <tensorcall/transport/bulk/manifest.h>
 
 namespace tensorcall::detail {
 namespace {
@@ -15,39 +16,38 @@ namespace {
 // spinning.
 constexpr Duration kSpinBudget{200};
 constexpr Duration kPatientSpinBudget{5000};
-// A yield that takes this long went to a thread that computes, which a sleeper would have
-// preempted.
-constexpr Duration kCoreTaken{1000};
-// A shorter one went round other workers that spin too, and cost this thread no more than this.
+// A yield that did not find its core taken went round other workers that spin too, and cost this
+// thread no more than this.
 constexpr Duration kMostCostOfYield{25};
 // A yield that is over sooner has let no other thread run. Even that takes as long as a message's
 // way through a ring, so a thread that has a core to itself polls this often between two.
 constexpr std::chrono::nanoseconds kEmptyYield{1500};
 constexpr int kPollsPerYield = 48;
 constexpr Clock::duration kEarnedByCall = Duration(2);
+constexpr uint64_t kBytesPerMicrosecond = 4096;
 constexpr Clock::duration kMostEarned = Duration(1000);
 // This much shows a burst, which is worth a try even if the last ones have failed.
 constexpr Duration kEarnedByBurst{128};
 constexpr int kMostSkipsWhenSlow = 32;
 constexpr int kMostSkipsWhenCrowded = 1024;
 
-/// A spinning thread yields, so on a core that others want it costs them little. But it uses up a
-/// cgroup's quota on any idle core, and the whole group is then stopped for the rest of the period.
-bool has_time_to_spin() {
-  constexpr int kCoresForBothEnds = 2;
-  const std::optional<double> quota = cpu_quota();
-  return !quota || *quota >= std::min(usable_cores(), kCoresForBothEnds);
-}
-
 }  // namespace
 
-void Spinner::note_call() {
-  earned_.store(std::min(earned_.load(std::memory_order_relaxed) + kEarnedByCall, kMostEarned),
+void Spinner::note_call(uint64_t bytes) {
+  if (bytes > kMostPromptBulkBytes) {
+    // Other threads move it, and the kernel would put them together on a core that does not spin.
+    earned_.store({}, std::memory_order_relaxed);
+    skips_left_.store(std::max(skips_left_.load(std::memory_order_relaxed), 1),
+                      std::memory_order_relaxed);
+    return;
+  }
+  const Clock::duration earned = kEarnedByCall + Duration(bytes / kBytesPerMicrosecond);
+  earned_.store(std::min(earned_.load(std::memory_order_relaxed) + earned, kMostEarned),
                 std::memory_order_relaxed);
 }
 
 bool Spinner::spin_until(c10::function_ref<bool()> ready, Deadline deadline) {
-  if (static const bool may_spin = has_time_to_spin(); !may_spin) {
+  if (!has_time_to_spin()) {
     return false;
   }
   const Clock::duration earned = earned_.load(std::memory_order_relaxed);

@@ -35,7 +35,8 @@ class Spinner {
 
   explicit Spinner(Transport& transport) : transport_(transport) {}
 
-  void note_call();
+  /// `bytes` is the size of what this side has sent of the call.
+  void note_call(uint64_t bytes);
   /// Returns whether `ready` came true. It starts no new round once the deadline has passed.
   bool spin_until(c10::function_ref<bool()> ready, Deadline deadline = kNoDeadline);
 

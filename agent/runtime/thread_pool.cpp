@@ -23,8 +23,17 @@ constexpr int kBrisk = 16;
 
 thread_local const ThreadPool* pool_of_this_thread = nullptr;
 thread_local Deadline spare_until = kNoDeadline;
+thread_local bool takes_next_task = false;
 
 }  // namespace
+
+ThreadPool::LastAct::LastAct() {
+  takes_next_task = true;
+}
+
+ThreadPool::LastAct::~LastAct() {
+  takes_next_task = false;
+}
 
 /// Hands a thread's place to another while its task waits.
 class ThreadPool::Worker final : public WaitObserver {
@@ -33,6 +42,7 @@ class ThreadPool::Worker final : public WaitObserver {
 
  private:
   void before_wait(const Wait& /*wait*/) override {
+    takes_next_task = false;
     release_spare_blas_workspaces();
     const Lock lock(pool_.mutex_);
     --pool_.running_;
@@ -64,7 +74,9 @@ void ThreadPool::submit(Task task, TaskOrigin origin) {
   if (const Lock lock(mutex_); !stopped_) {
     ++submitted_;
     queue_.push(origin, std::move(task));
-    on_queue_changed();
+    if (!owns_this_thread() || !std::exchange(takes_next_task, false)) {
+      on_queue_changed();
+    }
     return;
   }
   run_unwound(std::move(task));

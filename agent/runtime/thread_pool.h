@@ -28,6 +28,16 @@ class ThreadPool {
   /// What a thread does before it sleeps, until the given condition holds or it gives up.
   using Spin = std::function<void(c10::function_ref<bool()>)>;
 
+  /// Says that this thread's task ends with this scope. The thread then wakes no other for the
+  /// first task that it submits, since it gets to that sooner itself.
+  class LastAct {
+   public:
+    LastAct();
+    LastAct(const LastAct&) = delete;
+    LastAct& operator=(const LastAct&) = delete;
+    ~LastAct();
+  };
+
   /// `must_hold` is that of the TaskQueue, and is called under the pool's lock.
   ThreadPool(int size, int max_threads, Spin spin, std::function<bool(Rank)> must_hold);
   ThreadPool(const ThreadPool&) = delete;

@@ -21,9 +21,10 @@ constexpr Rank kRanks = 4;
 /// One context on all ranks, and one pass that rank 0 starts.
 class PassSimulation {
  public:
-  explicit PassSimulation(unsigned seed) : random_(seed) {
+  explicit PassSimulation(unsigned seed, uint64_t window_bytes = UINT64_MAX) : random_(seed) {
     for (Rank rank = 0; rank < kRanks; ++rank) {
-      passes.emplace_back(tapes.emplace_back(std::make_shared<Tape>()), rank, 0);
+      passes.emplace_back(tapes.emplace_back(std::make_shared<Tape>()), rank, 0,
+                          detail::NestedPass(), window_bytes);
     }
   }
 
@@ -99,12 +100,14 @@ std::vector<Tensor> a_leaf_for_each_rank() {
 }  // namespace
 
 TEST_CASE("A pass gives the same gradients in any order of its messages", "[backward]") {
+  // With the small window, each gradient holds its sender up.
+  const uint64_t window_bytes = GENERATE(UINT64_MAX, uint64_t{1});
   for (unsigned seed = 0; seed < 500; ++seed) {
     CAPTURE(seed);
     const std::vector<Tensor> leaves = a_leaf_for_each_rank();
     tangle(seed, leaves, [](Rank, Rank, const Tensor& x) { return x.clone(); }).backward();
 
-    PassSimulation simulation(seed);
+    PassSimulation simulation(seed, window_bytes);
     const auto complete = [&] {
       Rank rank = 0;
       return std::ranges::all_of(leaves, [&](const Tensor& x) {
@@ -164,6 +167,46 @@ TEST_CASE("The messages of a residual chain grow in proportion to its calls", "[
   CHECK(simulation.delivered == 2 * calls + 5);
 }
 
+TEST_CASE("A worker sends no more than a window of gradients that another has yet to start on",
+          "[backward]") {
+  constexpr int kInWindow = 4;
+  const Tensor x = leaf({1, 2});
+  PassSimulation simulation(1, kInWindow * x.nbytes());
+  std::vector<Tensor> received;
+  std::generate_n(std::back_inserter(received), 5 * kInWindow,
+                  [&] { return simulation.send(1, 0, x); });
+  int started = 0;
+  int sent = 0;
+  int most_ahead = 0;
+  for (const Tensor& tensor : received) {
+    tensor.register_hook(
+        [&](const Tensor&) { most_ahead = std::max(most_ahead, ++sent - started); });
+  }
+  Pass& sender = simulation.passes[0];
+  Pass& receiver = simulation.passes[1];
+  const Tensor root = at::stack(received).sum();
+  const torch::NoGradGuard no_grad;
+  sender.start(detail::Roots::of({root}), false);
+  // The receiver takes a step only when the sender can take none.
+  while (!sender.over()) {
+    for (const Rank rank : {0, 1}) {
+      simulation.passes[rank].report_progress();
+      for (Pass::Envelope& envelope : simulation.passes[rank].take_outbox()) {
+        simulation.passes[envelope.to].receive(rank, std::move(envelope.message));
+      }
+    }
+    if (sender.runnable()) {
+      sender.step();
+    } else if (receiver.runnable()) {
+      receiver.step();
+      ++started;
+    }
+  }
+  CHECK(sender.succeeded());
+  CHECK(most_ahead == kInWindow);
+  CHECK(same(simulation.tapes[1]->gradient(x), values({20, 20})));
+}
+
 TEST_CASE("Messages that do not fit the graph fail the pass", "[backward_errors]") {
   PassSimulation simulation(1);
   simulation.send(1, 0, leaf({1, 2}) * 2);
@@ -176,6 +219,7 @@ TEST_CASE("Messages that do not fit the graph fail the pass", "[backward_errors]
       {Pass::Gradient{1, values({1, 1})}, "nothing waits for"},
       {Pass::Gradient{0, values({1, 1, 1})}, "shape"},
       {Pass::Marked{}, "did not start"},
+      {Pass::Credit{1}, "never sent"},
   }));
   pass.receive(0, message);
   while (pass.runnable()) {

@@ -1,3 +1,4 @@
+#include <fstream>
 #include <malloc.h>
 #include <ranges>
 
@@ -30,6 +31,8 @@ struct tensorcall::Codec<broadcasts::Counted> {
 namespace broadcasts {
 namespace {
 
+std::vector<at::Tensor> kept;
+
 /// It spoils its argument, which no other worker may notice.
 int64_t spoil(Counted weights, rpc::RRef<int64_t> bonus) {
   const auto total = weights.tensor.sum().item<int64_t>();
@@ -41,14 +44,32 @@ at::Tensor times_rank(const at::Tensor& x) {
   return x * rpc::get_worker_info().rank;
 }
 
+/// Keeps the tensor. Returns the name of the shared file that it lies in, or nothing.
+std::string keep(const at::Tensor& weights) {
+  kept.push_back(weights);
+  const std::string start =
+      c10::str(std::hex, reinterpret_cast<uintptr_t>(weights.data_ptr()), '-');
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.starts_with(start) && line.find("/memfd:") != std::string::npos) {
+      return line.substr(line.find("/memfd:"));
+    }
+  }
+  return {};
+}
+
+at::Tensor take_kept() {
+  return at::stack(std::exchange(kept, {}));
+}
+
 void serve(Setup& worker) {
   add_probes(worker);
-  worker.registry.add<&spoil, &times_rank>();
+  worker.registry.add<&spoil, &times_rank, &keep, &take_kept>();
 }
 
 TEST_CASE("A broadcast encodes once, and gives each worker a value of its own") {
   shared_cluster(3, serve);
-  for (const int64_t size : {4, 1 << 18}) {
+  for (const int64_t size : {4, 1 << 18, 1 << 20}) {
     const Counted weights{at::ones({size})};
     Counted::encodings = 0;
     const auto replies =
@@ -96,6 +117,20 @@ TEST_CASE("A broadcast's workers share one copy of a large tensor") {
     CHECK_FALSE(sent[0].is_alias_of(weights.storage()));
   }
   sent.clear();
+}
+
+TEST_CASE("Workers on one host map one copy of a broadcast, which later ones leave alone") {
+  const rpc::Agent& agent = shared_cluster(3, serve).agent();
+  const at::Tensor values = at::rand({3, 1 << 20});
+  for (const at::Tensor& weights : values.unbind()) {
+    const uint64_t before = agent.stats().traffic.direct_bytes;
+    const auto files = rpc::wait_all(rpc::broadcast<&keep>({1, 2}, weights));
+    CHECK(files[0] == files[1]);
+    CHECK(files[0].empty() == (agent.stats().traffic.direct_bytes == before));
+  }
+  for (const int rank : {1, 2}) {
+    CHECK(rpc::rpc_sync<&take_kept>(rank).equal(values));
+  }
 }
 
 TEST_CASE("Gradients come back from every worker of a broadcast") {

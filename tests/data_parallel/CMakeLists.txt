@@ -1,6 +1,6 @@
 tensorcall_add_test(data_parallel_test
-  SOURCES change_test.cpp context_test.cpp failure_test.cpp join_test.cpp mpi_test.cpp
-    training_test.cpp
+  SOURCES change_test.cpp context_test.cpp failure_test.cpp host_sum_test.cpp join_test.cpp
+    mpi_test.cpp training_test.cpp
   LIBRARIES tensorcall_test_support OWN_MAIN)
 add_dependencies(data_parallel_test tensorcall_collectives)
 

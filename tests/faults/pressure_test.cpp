@@ -1,6 +1,8 @@
 #include <atomic>
 #include <future>
 
+#include <tensorcall/autograd/autograd.h>
+
 #include "support/probes.h"
 
 using namespace tensorcall::test;
@@ -27,9 +29,13 @@ int64_t sum_on(int rank) {
   return rpc::remote<&sum>(rank, rpc::rpc_sync<&sum>(rank, 0, 1), 2).to_here();
 }
 
+at::Tensor twice(const at::Tensor& x) {
+  return 2 * x;
+}
+
 void serve(Setup& worker) {
   add_probes(worker);
-  worker.registry.add<&take_later, &large_reply, &sum_on>();
+  worker.registry.add<&take_later, &large_reply, &sum_on, &twice>();
   worker.options.limits.max_queued_bytes = kWindow;
   worker.options.num_worker_threads = 2;
 }
@@ -40,6 +46,19 @@ std::vector<rpc::Future<void>> fill_window(const rpc::Agent& agent, int to, Gate
   std::ranges::generate(calls, [&] { return agent.rpc_async<&take_later>(to, gate, load); });
   REQUIRE(reached_here(gate, std::ssize(calls)));
   return calls;
+}
+
+TEST_CASE("A pass ends though its gradients fill the windows both ways many times",
+          "[flow_control]") {
+  constexpr int kCalls = 32;
+  LocalCluster workers(2, serve);
+  const int to = SELF_OR_PEER;
+  const at::Tensor x = torch::ones({2 * kQuarterWindowOfFloats}).requires_grad_();
+  const rpc::autograd::Context context(workers[0]);
+  std::vector<at::Tensor> results(kCalls);
+  std::ranges::generate(results, [&] { return workers[0].rpc_sync<&twice>(to, x); });
+  context.backward({at::stack(results).sum()});
+  CHECK(rpc::autograd::gradient(context.id(), x).equal(torch::full_like(x, 2 * kCalls)));
 }
 
 TEST_CASE("A caller that outruns its callee waits for room, and is refused at its deadline",

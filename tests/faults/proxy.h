@@ -58,7 +58,7 @@ class Proxy {
     }
     void begin_polling() override { inner->begin_polling(); }
     void poll() override { inner->poll(); }
-    void end_polling() override { inner->end_polling(); }
+    void end_polling(detail::AfterPolling next) override { inner->end_polling(next); }
     void close() override { inner->close(); }
     Traffic traffic() const override { return inner->traffic(); }
 

@@ -96,6 +96,16 @@ TEST_CASE("Large tensors go beside the link, through TensorPipe unless they are 
   }
 }
 
+TEST_CASE("Between hosts a tensor of middling size goes on the link", "[traffic]") {
+  const rpc::Agent& agent = group().agent();
+  const at::Tensor middling = torch::rand({1 << 18});
+  stats_of(1);  // It opens the link.
+  const uint64_t before = agent.stats().traffic.link_bytes;
+  CHECK(rpc::rpc_sync<&echo>(1, middling).equal(middling));
+  CHECK((agent.stats().traffic.link_bytes - before >= middling.nbytes()) ==
+        (!uses_process_group() && !pipes_everything() && !allows_shortcuts()));
+}
+
 TEST_CASE("A small call overtakes large transfers to the same peer", "[traffic]") {
   if (pipes_everything() || uses_process_group()) {
     SKIP("all calls share one way");

@@ -66,4 +66,18 @@ TEST_CASE_METHOD(ReadPair,
   }
 }
 
+TEST_CASE_METHOD(ReadPair, "a direct read maps a shared snapshot, and copies the rest") {
+  Message sent = message_of(10, 2, 5'000'001);
+  sent.blobs.insert(sent.blobs.begin() + 1, message_of(0, 1, 100'000).blobs.front());
+  Message message = sent;
+  config.buffers->snapshot(message, Sharing::Shared);
+  const Blob snapshot = message.blobs.back();
+  const DirectReads::Outcome outcome = read(sender.offer(0, 1, message).value());
+  if (!outcome.message) {
+    SKIP("memory cannot be read directly here");
+  }
+  CHECK(test::are_equal({*outcome.message}, {sent}));
+  CHECK(BufferPool::shared_snapshot_of(snapshot)->is_mapped_by_a_receiver());
+}
+
 }  // namespace tensorcall::detail

@@ -1,8 +1,11 @@
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <random>
+#include <sys/mman.h>
 #include <thread>
 
+#include <c10/core/CPUAllocator.h>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
@@ -92,6 +95,20 @@ struct LinkPair {
       dialer.link.send(sent.emplace_back(numbered_message(id, kMaxFrameBodyBytes)));
     }
     return sent;
+  }
+
+  /// Returns whether the dialer's link has taken a message with one blob, which is added to `sent`.
+  bool send_bulk(std::vector<Message>& sent, size_t body_bytes, size_t blob_bytes) {
+    Message message = numbered_message(sent.size() + 1, body_bytes);
+    numbered_message(sent.size(), blob_bytes)
+        .body.copy(message.blobs.emplace_back(dialer.buffers->allocate(blob_bytes)).data(),
+                   blob_bytes);
+    Message copy = message;
+    const bool is_taken = dialer.link.send_bulk(copy);
+    if (is_taken) {
+      sent.push_back(std::move(message));
+    }
+    return is_taken;
   }
 
   const LinkKind kind;
@@ -184,6 +201,101 @@ TEST_CASE("the frames of threads that share a link stay whole, and in each threa
     received[message.header.id % kThreads].push_back(message);
   }
   CHECK(std::ranges::equal(received, sent, are_equal));
+}
+
+TEST_CASE("a link's bulk arrives once and in order, though no connection lasts a whole message",
+          "[link]") {
+  const uint64_t seed = GENERATE(1, 2, 3);
+  CAPTURE(seed);
+  std::mt19937_64 random(seed);
+  LinkPair pair(LinkKind::Socket);
+  pair.open();
+  std::vector<Message> sent;
+  for (const size_t body_bytes : {10, 100'000, 0}) {
+    REQUIRE(pair.send_bulk(sent, body_bytes, 300'000 + random() % 100));
+    pair.dialer.link.send(sent.emplace_back(numbered_message(sent.size() + 1, 50)));
+  }
+  // A poll moves a few KiB.
+  int connections = 0;
+  REQUIRE(pair.poll_until([&, polls = 0]() mutable {
+    if (++polls % 24 == 0) {
+      pair.connect();
+      ++connections;
+    }
+    return pair.acceptor.count == sent.size();
+  }));
+  CHECK(connections > 3);
+  CHECK(are_equal(pair.acceptor.received, sent));
+}
+
+TEST_CASE("a link takes bulk only while small messages have little to wait behind", "[link]") {
+  LinkPair pair(LinkKind::Socket);
+  std::vector<Message> sent;
+  pair.open();
+  CHECK_FALSE(pair.send_bulk(sent, 10, kMostPromptBulkBytes + 1));
+  REQUIRE(pair.send_bulk(sent, 10, 1'500'000));
+  CHECK_FALSE(pair.send_bulk(sent, 10, 1'000'000));
+  REQUIRE(pair.poll_until([&] { return sent[0].blobs[0].storage.use_count() == 1; }));
+  CHECK(pair.send_bulk(sent, 10, 1'000'000));
+
+  LinkPair on_ring(LinkKind::Ring);
+  on_ring.open();
+  CHECK_FALSE(on_ring.send_bulk(sent, 10, 100'000));
+}
+
+TEST_CASE("a link passes over the bulk of a message that its receiver refuses", "[link]") {
+  LinkPair pair(LinkKind::Socket);
+  pair.acceptor.max_message_bytes = 200'000;
+  pair.open();
+  std::vector<Message> sent;
+  REQUIRE(pair.send_bulk(sent, 10, 200'001));
+  REQUIRE(pair.send_bulk(sent, 10, 200'000));
+  REQUIRE(pair.poll_until([&] { return pair.acceptor.count == 2; }));
+  CHECK(pair.acceptor.received[0].refusal == Refusal::OverLimit);
+  CHECK(are_equal({pair.acceptor.received[1]}, {sent[1]}));
+}
+
+TEST_CASE("a link fails, and does not try again, if its bulk is no longer in memory", "[link]") {
+  constexpr size_t kBytes = 100'000;
+  LinkPair pair(LinkKind::Socket);
+  pair.open();
+  // Without TLS it is the kernel that reads the memory.
+  const auto ends = test::connect_pair(/*nearby=*/true);
+  pair.dialer.link.attach(ends[0]);
+  pair.acceptor.link.attach(ends[1]);
+  void* const gone = ::mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  Message message = numbered_message(1, 10);
+  message.blobs.push_back({{c10::Storage::use_byte_size_t(), kBytes, c10::DataPtr(gone, c10::kCPU),
+                            c10::GetCPUAllocator(), /*resizable=*/true},
+                           0,
+                           kBytes});
+  REQUIRE(pair.dialer.link.send_bulk(message));
+  CHECK(pair.poll_until([&] { return !pair.dialer.failure.empty(); }));
+  CHECK_FALSE(pair.dialer.is_broken);
+  ::munmap(gone, kBytes);
+}
+
+TEST_CASE("a link's thread takes over, and sends what could wait, when pollers stop coming",
+          "[link]") {
+  const LinkKind kind = GENERATE(LinkKind::Socket, LinkKind::Ring);
+  CAPTURE(to_string(kind));
+  LinkPair pair(kind);
+  pair.open();
+  pair.dialer.start_thread();
+  pair.acceptor.start_thread();
+  for (uint64_t id = 1; id <= 50; ++id) {
+    for (LinkEnd* end : {&pair.dialer, &pair.acceptor}) {
+      for (uint64_t visit = 0; visit < id; ++visit) {  // Enough of these make the thread stand by.
+        end->poller.begin_polling();
+        end->poller.poll();
+        end->poller.end_polling(AfterPolling::Work);
+      }
+    }
+    Message message = numbered_message(id, 10);
+    message.can_wait = true;
+    pair.dialer.link.send(message);
+    REQUIRE(test::eventually([&] { return pair.acceptor.count == id; }));
+  }
 }
 
 TEST_CASE("a link fails if its peer resumes from where nothing was sent", "[link][bad_messages]") {

@@ -59,7 +59,7 @@ HostSum::Slot& HostSum::slot_of(int rank) const {
 
 void HostSum::sum(const at::Tensor& tensor, c10::function_ref<void()> all_reduce) {
   const size_t bytes = tensor.nbytes();
-  if (is_given_up_ || bytes > kMostBytes) {
+  if (is_given_up_ || bytes > kMostBytes || fork_depth_ != fork_depth()) {
     return all_reduce();
   }
   ++round_;

@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
+#include <tensorcall/base/fork.h>
 #include <tensorcall/transport/shared_file.h>
 
 namespace tensorcall::detail {
@@ -48,6 +49,8 @@ class HostSum {
   void* const memory_;
   const int rank_;
   const int ranks_;
+  /// A forked child must not write its parent's slot.
+  const uint64_t fork_depth_ = fork_depth();
   uint64_t round_ = 0;
   /// The ranks have fallen out of step, and their rounds no longer match.
   bool is_given_up_ = false;

@@ -60,13 +60,16 @@ struct DirectReads::Copy {
       return false;
     }
     peer.has_been_read = true;
-    message =
-        make_room(std::move(offer.manifest), *config.buffers, config.limits.max_message_bytes);
+    const PresentBlobs mapped = map_shared_snapshots();
+    message = make_room(std::move(offer.manifest), *config.buffers, config.limits.max_message_bytes,
+                        {}, mapped);
     pieces = bulk_of(message, kMostBytesInCall);
-    if (message.refusal == Refusal::None) {
-      map_shared_snapshots();
-    }
-    for (const BulkPiece& piece : pieces) {
+    for (BulkPiece& piece : pieces) {
+      for (const auto& [index, blob] : mapped) {
+        const uintptr_t offset =
+            reinterpret_cast<uintptr_t>(piece.data) - reinterpret_cast<uintptr_t>(blob.data());
+        piece.size = offset < blob.size ? 0 : piece.size;
+      }
       size += piece.size;
     }
     return pieces.size() == offer.addresses.size();
@@ -75,19 +78,14 @@ struct DirectReads::Copy {
   }
 
   /// A snapshot that cannot be mapped is copied like any other blob.
-  void map_shared_snapshots() {
+  PresentBlobs map_shared_snapshots() const {
+    PresentBlobs mapped;
     for (const auto& [index, address] : offer.shared) {
-      Blob& blob = message.blobs.at(index);
-      if (auto mapped = SharedSnapshot::map(address, blob.size)) {
-        for (BulkPiece& piece : pieces) {
-          const auto offset =
-              reinterpret_cast<uintptr_t>(piece.data) - reinterpret_cast<uintptr_t>(blob.data());
-          piece.size = offset < blob.size ? 0 : piece.size;
-        }
-        mapped->target = blob.target;
-        blob = std::move(*mapped);
+      if (auto blob = SharedSnapshot::map(address, offer.manifest.blob_sizes.at(index))) {
+        mapped.emplace(index, std::move(*blob));
       }
     }
+    return mapped;
   }
 
   bool finds_marker() const {

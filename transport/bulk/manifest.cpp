@@ -85,7 +85,8 @@ Blob allocate_for(c10::Device target, bool is_on_device, uint64_t size, BufferPo
 }
 
 /// Makes the room for a message's bulk, or with a refusal for the little of it that is kept.
-void allocate_bulk(const Manifest& manifest, BufferPool& buffers, Message& message) {
+void allocate_bulk(const Manifest& manifest, BufferPool& buffers, const PresentBlobs& present,
+                   Message& message) {
   const bool is_refused = message.refusal != Refusal::None;
   if (const uint64_t size = manifest.large_body_size; size != 0) {
     // A body starts with all that says which call it belongs to.
@@ -100,9 +101,14 @@ void allocate_bulk(const Manifest& manifest, BufferPool& buffers, Message& messa
     const bool is_on_device = place && place->is_on_device;
     const c10::Device target = place ? device_of_code(place->target) : c10::kCPU;
     const bool is_skipped = is_refused && !is_intact_flag(manifest, blob);
-    Blob& added = message.blobs.emplace_back(
-        place || is_skipped ? allocate_for(target, is_on_device, is_skipped ? 0 : size, buffers)
-                            : buffers.allocate(size));
+    Blob& added = message.blobs.emplace_back();
+    if (!is_skipped && present.contains(blob)) {
+      added = present.at(blob);
+    } else if (place || is_skipped) {
+      added = allocate_for(target, is_on_device, is_skipped ? 0 : size, buffers);
+    } else {
+      added = buffers.allocate(size);
+    }
     added.size = size;
     added.target = place ? std::optional(target) : std::nullopt;
   }
@@ -147,7 +153,7 @@ std::vector<c10::Device> devices_of(const Manifest& manifest) {
 }
 
 Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes,
-                  c10::ArrayRef<c10::Device> devices) {
+                  c10::ArrayRef<c10::Device> devices, const PresentBlobs& present) {
   const bool is_within_limit = check_manifest(manifest, max_bytes);
   for (const c10::Device device : devices_of(manifest)) {
     if (std::ranges::count(devices, device) == 0) {
@@ -157,12 +163,12 @@ Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes,
   Message message{std::bit_cast<Header>(manifest.header), std::move(manifest.small_body)};
   message.refusal = is_within_limit ? Refusal::None : Refusal::OverLimit;
   try {
-    allocate_bulk(manifest, buffers, message);
+    allocate_bulk(manifest, buffers, present, message);
   } catch (const std::bad_alloc&) {
     message.blobs.clear();
     buffers.free_idle();
     message.refusal = Refusal::OutOfMemory;
-    allocate_bulk(manifest, buffers, message);
+    allocate_bulk(manifest, buffers, present, message);
   }
   return message;
 }

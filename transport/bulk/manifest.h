@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -42,6 +43,9 @@ Manifest take_manifest(Message& message);
 /// Returns the receiver's devices to which blobs come straight from a device.
 std::vector<c10::Device> devices_of(const Manifest& manifest);
 
+/// Blobs that the receiver has by other means and that need no room, by their index.
+using PresentBlobs = std::map<uint64_t, Blob>;
+
 /// Allocates the message for its bulk to be read into, on the current streams of `devices`. Throws
 /// a ProtocolError if the manifest is unsound or needs another device.
 ///
@@ -49,7 +53,7 @@ std::vector<c10::Device> devices_of(const Manifest& manifest);
 /// gets room for little of its bulk. A blob for which its device has no memory left gets an empty
 /// storage. Reading either fails that one call.
 Message make_room(Manifest manifest, BufferPool& buffers, uint64_t max_bytes,
-                  c10::ArrayRef<c10::Device> devices = {});
+                  c10::ArrayRef<c10::Device> devices = {}, const PresentBlobs& present = {});
 
 struct BulkPiece {
   /// This is null where a refused message has no room, and the bytes are to be thrown away.

@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <atomic>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <c10/core/CPUAllocator.h>
 
@@ -10,9 +12,14 @@
 namespace tensorcall::detail {
 namespace {
 
-// Each takes a descriptor of its sender's.
-constexpr int kMostSnapshots = 128;
-constinit std::atomic<int> open_snapshots = 0;
+constinit std::atomic<uint64_t> open_snapshots = 0;
+
+/// Each takes a descriptor of its sender's, and most of those are left to others.
+uint64_t most_snapshots() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  return std::min<uint64_t>(limit.rlim_cur / 8, 128);
+}
 
 /// A receiver's view of a snapshot.
 struct PrivateMapping {
@@ -44,7 +51,7 @@ SharedSnapshot::~SharedSnapshot() {
 }
 
 std::unique_ptr<SharedSnapshot> SharedSnapshot::create(size_t capacity) {
-  auto file = open_snapshots < kMostSnapshots ? SharedFile::create(capacity) : std::nullopt;
+  auto file = open_snapshots < most_snapshots() ? SharedFile::create(capacity) : std::nullopt;
   // A page that could not be had at its first touch would kill the process.
   if (!file || ::fallocate(file->descriptor(), 0, 0, static_cast<off_t>(capacity)) != 0) {
     return nullptr;

@@ -21,6 +21,9 @@ constexpr size_t kMostPartsInWrite = 64;
 
 /// Returns how many bytes a socket has moved.
 size_t bytes_moved(ssize_t result) {
+  if (result < 0 && errno == EFAULT) {  // Another connection would meet the same.
+    throw std::system_error(errno, std::generic_category(), "cannot send a tensor's memory");
+  }
   if (result < 0 && errno != EAGAIN && errno != EINTR) {
     throw ConnectionBroken(std::generic_category().message(errno));
   }

@@ -18,7 +18,7 @@ class ConnectionBroken : public std::runtime_error {
 };
 
 /// A socket to a peer, whose bytes are encrypted if the handshake says so. Nothing blocks, and a
-/// failure is a ConnectionBroken.
+/// failure is a ConnectionBroken. Only memory that is not there is a std::system_error.
 ///
 /// Once the handshake is done, one thread at a time may read, and another may write.
 class Connection {

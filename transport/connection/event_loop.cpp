@@ -4,10 +4,14 @@
 
 #include <c10/util/thread_name.h>
 
+#include <tensorcall/base/cpu_quota.h>
 #include <tensorcall/transport/connection/event_loop.h>
 
 namespace tensorcall::detail {
 namespace {
+
+constexpr std::chrono::microseconds kAwakeTime{400};
+constexpr std::chrono::milliseconds kCrowdedTime{250};
 
 void check_uv(int status, const char* action) {
   if (status < 0) {
@@ -25,8 +29,14 @@ void close_and_free(Handle* handle) {
 }  // namespace
 
 struct EventLoop::Handles {
+  void close() {
+    uv_close(reinterpret_cast<uv_handle_t*>(&wakeup), nullptr);
+    uv_close(reinterpret_cast<uv_handle_t*>(&idle), nullptr);
+  }
+
   uv_loop_t loop;
   uv_async_t wakeup;
+  uv_idle_t idle;
 };
 
 struct EventLoop::Watch::Handle {
@@ -84,7 +94,8 @@ EventLoop::EventLoop(const char* thread_name) : handles_(std::make_unique<Handle
   // The loop has opened the descriptor that this needs, so it cannot fail.
   uv_async_init(loop, &handles_->wakeup,
                 [](uv_async_t* wakeup) { static_cast<EventLoop*>(wakeup->data)->run_tasks(); });
-  handles_->wakeup.data = this;
+  uv_idle_init(loop, &handles_->idle);
+  handles_->wakeup.data = handles_->idle.data = this;
   try {
     thread_ = std::thread([loop, thread_name] {
       c10::setThreadName(thread_name);
@@ -92,7 +103,7 @@ EventLoop::EventLoop(const char* thread_name) : handles_(std::make_unique<Handle
       uv_loop_close(loop);
     });
   } catch (const std::system_error&) {
-    uv_close(reinterpret_cast<uv_handle_t*>(&handles_->wakeup), nullptr);
+    handles_->close();
     uv_run(loop, UV_RUN_DEFAULT);
     uv_loop_close(loop);
     throw;
@@ -101,6 +112,32 @@ EventLoop::EventLoop(const char* thread_name) : handles_(std::make_unique<Handle
 
 EventLoop::~EventLoop() {
   stop();
+}
+
+void EventLoop::keep_awake() {
+  if (const Deadline now = Clock::now();
+      now >= crowded_until_ && has_time_to_spin() &&
+      uv_is_closing(reinterpret_cast<uv_handle_t*>(&handles_->idle)) == 0) {
+    awake_until_ = now + kAwakeTime;
+    has_worked_ = true;
+    uv_idle_start(&handles_->idle,
+                  [](uv_idle_t* idle) { static_cast<EventLoop*>(idle->data)->on_idle(); });
+  }
+}
+
+void EventLoop::on_idle() {
+  if (std::exchange(has_worked_, false)) {
+    return;
+  }
+  const Deadline before = Clock::now();
+  if (before >= awake_until_) {
+    uv_idle_stop(&handles_->idle);
+    return;
+  }
+  std::this_thread::yield();
+  if (const Deadline now = Clock::now(); now - before >= kCoreTaken) {
+    crowded_until_ = now + kCrowdedTime;
+  }
 }
 
 void EventLoop::post(Task task) {
@@ -139,8 +176,7 @@ void EventLoop::stop() {
   finish_tasks();
   std::unique_lock lock(mutex_);
   if (!std::exchange(stopped_, true)) {
-    when_idle_.emplace_back(
-        [this] { uv_close(reinterpret_cast<uv_handle_t*>(&handles_->wakeup), nullptr); });
+    when_idle_.emplace_back([this] { handles_->close(); });
     uv_async_send(&handles_->wakeup);
     lock.unlock();
     thread_.join();

@@ -57,6 +57,9 @@ class EventLoop {
   EventLoop& operator=(const EventLoop&) = delete;
   ~EventLoop();
 
+  /// Makes the loop poll for a moment before it sleeps again. Only the loop may call this. The
+  /// kernel often wakes a sleeper on its waker's core, where the two then take turns.
+  void keep_awake();
   /// Tasks run in order. One that is posted after `stop` is dropped.
   void post(Task task);
   /// Returns once the tasks posted so far have run, and those that they have posted.
@@ -68,9 +71,15 @@ class EventLoop {
   struct Handles;
 
   void run_tasks();
+  void on_idle();
 
   std::unique_ptr<Handles> handles_;
   std::thread thread_;
+  // These three belong to the loop.
+  Deadline awake_until_;
+  /// The loop does not poll before this time, because it has found its core taken.
+  Deadline crowded_until_;
+  bool has_worked_ = false;
 
   std::mutex mutex_;  // Guards the rest.
   std::vector<Task> tasks_;

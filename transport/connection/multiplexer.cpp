@@ -103,6 +103,7 @@ void Multiplexer::pump() {
     }
     const bool reading = receive_some();
     watch_->want(reading, send_some());
+    loop_.keep_awake();
     if (reading && connection_->awaits_bytes()) {
       next_look_->start(kPauseForDueBytes);
     }

@@ -30,10 +30,17 @@ bool Link::send(const Message& message) {
     return writer_.send(message);
   }
   socket_writer_.send_later(message);
+  has_waiting_messages_ = true;
   if (!poller_.flush_soon()) {
     flush();
   }
   return false;
+}
+
+void Link::flush() {
+  if (has_waiting_messages_ && has_waiting_messages_.exchange(false)) {
+    socket_writer_.flush();
+  }
 }
 
 bool Link::send_bulk(Message& message) {
@@ -50,7 +57,7 @@ void Link::attach(std::shared_ptr<Connection> connection) {
   detach();
   connection_ = std::move(connection);
   poller_.watch(connection_->socket(), *this);
-  socket_writer_.attach(*connection_, received_);
+  socket_writer_.attach(*connection_, received_ + (incoming_ ? incoming_->stream_bytes() : 0));
   reported_ = received_;
   if (state_ == State::New) {
     state_ = State::Choosing;
@@ -68,9 +75,7 @@ void Link::detach() {
     std::exchange(connection_, nullptr)->shut_down();
   }
   is_resumed_ = false;
-  // The peer sends a message that was cut off again.
-  socket_parser_ = {};
-  incoming_.reset();
+  socket_parser_ = {};  // The peer sends a frame that was cut off again. Bulk goes on where it was.
 }
 
 void Link::close() {
@@ -79,15 +84,23 @@ void Link::close() {
   }
   watch_ring(false);
   detach();
+  incoming_.reset();
 }
 
 void Link::on_ready(bool readable, bool writable) {
   try {
+    // The rest of one message's bulk is worth another read, but then other links have their turn.
+    const uint64_t before = received_;
     // No event announces the bytes that a connection has taken from its socket.
     for (bool is_due = readable; is_due && connection_;) {
-      is_due = receive_from_socket() && connection_ && (connection_->has_input() || incoming_);
+      is_due = receive_from_socket() && connection_ &&
+               (connection_->has_input() || (incoming_ && received_ == before));
     }
   } catch (const ConnectionBroken&) {
+    if (socket_writer_.has_lost_memory()) {
+      owner_.on_link_failed(peer_, "the memory of a tensor was freed while it was being sent");
+      return;
+    }
     const uint64_t generation = connection_->terms().generation;
     detach();
     owner_.on_link_broken(peer_, generation);
@@ -154,9 +167,10 @@ bool Link::receive_from_socket() {
   if (!connection_) {
     return false;
   }
-  const size_t size = connection_->read(incoming_ ? incoming_->room() : socket_parser_.space());
-  had_bulk_ |= incoming_ && size != 0;
-  incoming_ ? incoming_->commit(size) : socket_parser_.commit(size);
+  const bool is_bulk = is_inside_bulk();
+  const size_t size = connection_->read(is_bulk ? incoming_->room() : socket_parser_.space());
+  had_bulk_ |= is_bulk && size != 0;
+  is_bulk ? incoming_->commit(size) : socket_parser_.commit(size);
   while (take_from_parser()) {
   }
   acknowledge();
@@ -164,7 +178,7 @@ bool Link::receive_from_socket() {
 }
 
 bool Link::take_from_parser() {
-  if (!incoming_) {
+  if (!is_inside_bulk()) {
     auto message = socket_parser_.next();
     if (message) {
       on_socket_frame(std::move(*message));

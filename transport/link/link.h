@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -20,7 +21,7 @@ namespace tensorcall::detail {
 ///
 /// A link without a ring also carries a little bulk, each message's right behind its manifest.
 ///
-/// Any thread may `send` and `send_bulk`. All else happens on the poller's loop.
+/// Any thread may send and `flush`. All else happens on the poller's loop.
 class Link final : private Poller::Watcher, private Poller::RingWatcher {
  public:
   class Owner {
@@ -46,7 +47,7 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   /// Returns whether the link has taken a message that fits no frame. If not, it is left alone.
   bool send_bulk(Message& message);
   /// Sends the messages that could wait.
-  void flush() { socket_writer_.flush(); }
+  void flush();
   /// Delivers what has already arrived, as a last act before the link is closed.
   void drain();
   /// Returns whether bulk has arrived since the last tick, which shows that the peer lives.
@@ -67,6 +68,7 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   /// Both return whether any bytes had arrived.
   bool receive_from_socket();
   bool receive_from_ring(size_t most_bytes = SIZE_MAX);
+  bool is_inside_bulk() const { return incoming_ && is_resumed_; }
   /// Takes the next frame or the rest of the bulk from the parser. Returns whether it was there.
   bool take_from_parser();
   void on_socket_frame(Message message);
@@ -99,6 +101,7 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   bool ring_was_used_ = false;
   int delivered_ = 0;  // It counts the messages since the ring was last polled.
 
+  std::atomic<bool> has_waiting_messages_ = false;
   SocketWriter socket_writer_;
   LinkWriter writer_{socket_writer_};
 };

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <tensorcall/base/log.h>
 #include <tensorcall/transport/control_kind.h>
 #include <tensorcall/transport/link/links.h>
@@ -98,7 +100,13 @@ bool Links::has_carried_bulk(Rank peer) const {
 
 Message Links::make_room_for(Rank from, Manifest manifest) {
   routes_[from].has_carried_bulk = true;
-  return make_room(std::move(manifest), *config_.buffers, config_.limits.max_message_bytes);
+  Message message =
+      make_room(std::move(manifest), *config_.buffers,
+                std::min<uint64_t>(config_.limits.max_message_bytes, kMostPromptBulkBytes));
+  if (bulk_bytes_of(message) > kMostPromptBulkBytes) {
+    Reader::fail("it has more bulk than a link carries");
+  }
+  return message;
 }
 
 void Links::on_link_message(Rank from, Message message) {

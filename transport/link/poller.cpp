@@ -43,7 +43,8 @@ Poller::~Poller() {
 }
 
 void Poller::start(Duration interval, std::function<void()> tick, std::function<void()> flush) {
-  thread_ = std::thread(&Poller::run, this, interval, std::move(tick), std::move(flush));
+  flush_ = std::move(flush);
+  thread_ = std::thread(&Poller::run, this, interval, std::move(tick));
 }
 
 void Poller::stop() {
@@ -98,8 +99,15 @@ bool Poller::flush_soon() {
   return stands_by_;
 }
 
+void Poller::post_flush_if_wanted() {
+  if (wants_flush_ && wants_flush_.exchange(false)) {
+    post(flush_);
+  }
+}
+
 void Poller::begin_polling() {
   ++pollers_;
+  post_flush_if_wanted();
   arrivals_.store(arrivals_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   if (busy_sockets_ > 0 && !pollers_have_sockets_) {
     assign_sockets();
@@ -171,16 +179,13 @@ void Poller::poll() {
   }
 }
 
-void Poller::run(Duration interval, const std::function<void()>& tick,
-                 const std::function<void()>& flush) {
+void Poller::run(Duration interval, const std::function<void()>& tick) {
   c10::setThreadName("tensorcall-io");
   Deadline next_tick = Clock::now() + interval;
   for (bool may_sleep = false;;) {
     const bool was_woken = !may_sleep || sleep(next_tick);
     const Deadline now = Clock::now();
-    if (wants_flush_.exchange(false)) {
-      post(flush);
-    }
+    post_flush_if_wanted();
     const bool is_polled = stands_by_ && (review_standby(now) || pollers_ != 0);
     if (!stands_by_) {
       next_review_ = kNoDeadline;

@@ -75,8 +75,8 @@ class Poller {
   /// Frees the tasks that never ran, and what they hold. Call it after `stop`.
   void discard_tasks() { take_tasks(); }
 
-  /// Has the flush run when the own thread next looks in. Returns false if it does not stand by,
-  /// and then the caller must do the flush's work.
+  /// Has the flush run when a thread next comes to poll, or the own thread looks in. Returns false
+  /// if that does not stand by, and then the caller must do the flush's work.
   bool flush_soon();
 
   void begin_polling();
@@ -84,8 +84,8 @@ class Poller {
   void end_polling(AfterPolling next);
 
  private:
-  void run(Duration interval, const std::function<void()>& tick,
-           const std::function<void()>& flush);
+  void run(Duration interval, const std::function<void()>& tick);
+  void post_flush_if_wanted();
   /// Returns whether something has woken the own thread.
   bool sleep(Deadline until);
   /// This needs the loop's lock.
@@ -128,6 +128,8 @@ class Poller {
   // way round. So of two that do, at least one sees the other.
   std::atomic<bool> stands_by_ = false;
   std::atomic<bool> wants_flush_ = false;
+  /// This is set before the own thread starts, and so before it can stand by.
+  std::function<void()> flush_;
   /// The pollers that have come since the last review. A lost count does no harm.
   std::atomic<unsigned> arrivals_ = 0;
   /// The messages from rings since then.

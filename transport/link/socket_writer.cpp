@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <system_error>
 #include <thread>
 
 #include <tensorcall/transport/bulk/manifest.h>
@@ -18,18 +19,20 @@ constexpr size_t kBatchesPerWrite = 16;
 // The manifest of this many fits a frame.
 constexpr size_t kMostBlobsOnLink = 1024;
 
-/// Returns how many bytes the connection has taken.
-size_t write_or_shut_down(Connection& connection, std::span<const std::string_view> parts) {
+}  // namespace
+
+size_t SocketWriter::write_or_shut_down(Connection& connection,
+                                        std::span<const std::string_view> parts) {
   try {
     return connection.write(parts);
-  } catch (const ConnectionBroken&) {
-    // The reading side reports the failure, after what the peer still managed to send.
-    connection.shut_down();
-    return 0;
+  } catch (const std::system_error&) {
+    has_lost_memory_ = true;
+  } catch (const ConnectionBroken&) {  // NOLINT(bugprone-empty-catch): it is dealt with below.
   }
+  // The reading side reports the failure, after what the peer still managed to send.
+  connection.shut_down();
+  return 0;
 }
-
-}  // namespace
 
 // A write to a socket costs several times what the rest of a call does. So in a burst the writing
 // is left to the loop, and all that is sent until the loop gets to it leaves together.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -44,6 +45,8 @@ class SocketWriter {
   /// Frees the frames before this position.
   void acknowledge(uint64_t position);
   void on_room();
+  /// Returns whether it has ended a connection because some bulk was no longer in memory.
+  bool has_lost_memory() const { return has_lost_memory_; }
 
  private:
   enum class Output : uint8_t { Idle, Writing, Full, Detached };
@@ -62,10 +65,13 @@ class SocketWriter {
 
   /// Frees the first of the batches that end by this position, at most `count`. Returns how many.
   size_t free_batches(uint64_t position, size_t count, Freed& freed);
+  /// Returns how many bytes the connection has taken.
+  size_t write_or_shut_down(Connection& connection, std::span<const std::string_view> parts);
   /// Releases the lock.
   void flush(Lock& lock);
 
   const WatchWrites watch_writes_;
+  std::atomic<bool> has_lost_memory_ = false;
 
   std::mutex mutex_;
   Connection* connection_ = nullptr;
