@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <atomic>
+#include <cstdint>
 #include <fstream>
 #include <sched.h>
 #include <thread>
@@ -56,12 +58,16 @@ int usable_cores() {
 }
 
 bool has_time_to_spin() {
-  static const bool has_time = [] {
+  // A guarded static would be locked for ever in a child that was forked while it was being set.
+  enum class Answer : uint8_t { Unknown, Yes, No };
+  static constinit std::atomic<Answer> answer = Answer::Unknown;
+  if (answer == Answer::Unknown) {
     constexpr int kCoresForBothEnds = 2;
     const std::optional<double> quota = cpu_quota();
-    return !quota || *quota >= std::min(usable_cores(), kCoresForBothEnds);
-  }();
-  return has_time;
+    answer =
+        !quota || *quota >= std::min(usable_cores(), kCoresForBothEnds) ? Answer::Yes : Answer::No;
+  }
+  return answer == Answer::Yes;
 }
 
 }  // namespace tensorcall::detail

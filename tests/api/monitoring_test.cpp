@@ -19,7 +19,7 @@ TEST_CASE("API: counters", "[api]") {
   const rpc::Traffic sent = stats.traffic;
   REQUIRE(sent.link_messages + sent.ring_messages + sent.direct_bytes + sent.pipe_messages +
               sent.pipe_bytes + sent.process_group_messages + sent.device_bytes +
-              sent.staged_bytes ==
+              sent.staged_bytes + sent.link_bytes ==
           0);
 }
 

@@ -63,10 +63,10 @@ TEST_CASE("rl_cartpole solves CartPole with its layers on different workers", "[
   INFO(run.output);
   REQUIRE(run.exit_code == 0);
   CHECK(steps_balanced_by(SavedPolicy(folder / "policy.pt")) == 500);
-  // Besides its own two calls at each step, the observer answers one for the hidden layer.
+  // Besides its own call at each step, the observer answers one for the hidden layer.
   CHECK(run.figure(R"(observer1 sent ([\d,]+) message)") +
             run.figure(R"(observer1 sent .* and ([\d,]+) through)") >=
-        3 * run.figure(R"(([\d,]+) steps in)"));
+        2 * run.figure(R"(([\d,]+) steps in)"));
 }
 
 TEST_CASE("rl_cartpole solves CartPole with its observers' steps in batches", "[examples][batch]") {
@@ -104,7 +104,7 @@ TEST_CASE("rl_cartpole solves CartPole with every call on TensorPipe", "[example
   INFO(run.output);
   REQUIRE(run.exit_code == 0);
   CHECK_THAT(run.output, ContainsSubstring("Solved in"));
-  const double calls = 2 * run.figure(R"(([\d,]+) steps in)");
+  const double calls = run.figure(R"(([\d,]+) steps in)");
   for (const std::string worker : {"agent", "observer1"}) {
     CHECK(run.figure(worker + R"( sent ([\d,]+) messages? over control links)") == 0);
     CHECK(run.figure(worker + R"( sent .* and ([\d,]+) through TensorPipe)") >= calls);
