@@ -98,7 +98,8 @@ void Pass::handle(Rank from, Credit credit) {
   if (owed == uncredited_.end() || credit.bytes > owed->second) {
     Reader::fail("it credits gradients that were never sent");
   }
-  if ((owed->second -= credit.bytes) == 0) {
+  owed->second -= credit.bytes;
+  if (owed->second == 0) {
     uncredited_.erase(owed);
   }
 }

@@ -14,6 +14,7 @@ std::vector<FuturePtr> broadcast(const std::shared_ptr<Runtime>& agent,
   std::vector<Call> calls;
   std::vector<Rank> callees;
   calls.reserve(targets.size());
+  callees.reserve(targets.size());
   for (const Target& target : targets) {
     callees.push_back(
         calls.emplace_back(Call::function(agent, target, function, CallStyle::Async)).callee());

@@ -66,11 +66,13 @@ void copy_all(const std::vector<CopyRange>& ranges, size_t total) {
       std::memcpy(ranges[index].to, ranges[index].from, ranges[index].size);
     }
   };
+  if (total < kLeastBytesForTwoThreads) {
+    return copy();
+  }
   // With both policies, a thread that the system refuses is no error.
-  const auto helper = total >= kLeastBytesForTwoThreads
-                          ? std::async(std::launch::async | std::launch::deferred, copy)
-                          : std::future<void>();
+  const std::future<void> helper = std::async(std::launch::async | std::launch::deferred, copy);
   copy();
+  helper.wait();
 }
 
 }  // namespace
