@@ -57,11 +57,10 @@ TEST_CASE("a ring opens although it has a further seal, as vm.memfd_noexec adds 
 
 TEST_CASE("a ring is not opened at an address that has come to mean another file") {
   const auto ring = Ring::create();
-  Ring::Address address = ring->address();
-  address.name += "-other";
-  CHECK_FALSE(Ring::open(address));
+  const Ring::Address address = ring->address();
+  CHECK_FALSE(Ring::open({address.process, address.descriptor, address.name + "-other"}));
   ring->withdraw_address();
-  CHECK_FALSE(Ring::open(ring->address()));
+  CHECK_FALSE(Ring::open(address));
 }
 
 }  // namespace tensorcall::detail
