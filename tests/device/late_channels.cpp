@@ -43,11 +43,12 @@ struct LateBuffer {
   tensorpipe::Device getDevice() const { return {"late", late::device_of(data)}; }
 };
 
-/// Goes through pinned memory and a channel of the CPU's.
+/// Goes through pinned memory, and a channel of the CPU's for each direction.
 class LateChannel final : public channel::Channel {
  public:
-  LateChannel(std::shared_ptr<Channel> carrier, std::jthread& last_send)
-      : carrier_(std::move(carrier)), last_send_(last_send) {}
+  LateChannel(std::shared_ptr<Channel> outgoing, std::shared_ptr<Channel> incoming,
+              std::jthread& last_send)
+      : outgoing_(std::move(outgoing)), incoming_(std::move(incoming)), last_send_(last_send) {}
 
   void send(tensorpipe::Buffer from, size_t size, Done done) override {
     fail_if_told(ChannelFault::Where::Sending);
@@ -58,7 +59,7 @@ class LateChannel final : public channel::Channel {
     copied.record(stream);
     done(tensorpipe::Error::kSuccess);
     last_send_ = std::jthread([before = std::move(last_send_), copied = std::move(copied), host,
-                               carrier = carrier_]() mutable {
+                               carrier = outgoing_]() mutable {
       before = {};
       copied.synchronize();
       carrier->send(tensorpipe::CpuBuffer{host.data()}, host.size,
@@ -69,33 +70,37 @@ class LateChannel final : public channel::Channel {
   void recv(tensorpipe::Buffer to, size_t size, Done done) override {
     const auto buffer = to.unwrap<LateBuffer>();
     const detail::Blob host = allocate_pinned(size, buffer.stream.device_type());
-    carrier_->recv(tensorpipe::CpuBuffer{host.data()}, size,
-                   [buffer, host, done = std::move(done)](const tensorpipe::Error& error) {
-                     if (!error) {
-                       fail_if_told(ChannelFault::Where::Receiving);
-                       late::copy_async(buffer.data, host.data(), host.size, buffer.stream);
-                       c10::impl::VirtualGuardImpl(buffer.stream.device_type())
-                           .recordDataPtrOnStream(host.storage.data_ptr(), buffer.stream);
-                     }
-                     done(error);
-                   });
+    incoming_->recv(tensorpipe::CpuBuffer{host.data()}, size,
+                    [buffer, host, done = std::move(done)](const tensorpipe::Error& error) {
+                      if (!error) {
+                        fail_if_told(ChannelFault::Where::Receiving);
+                        late::copy_async(buffer.data, host.data(), host.size, buffer.stream);
+                        c10::impl::VirtualGuardImpl(buffer.stream.device_type())
+                            .recordDataPtrOnStream(host.storage.data_ptr(), buffer.stream);
+                      }
+                      done(error);
+                    });
   }
 
-  void setId(std::string id) override { carrier_->setId(std::move(id)); }
-  void close() override { carrier_->close(); }
+  void setId(std::string /*id*/) override {}
+  void close() override {
+    outgoing_->close();
+    incoming_->close();
+  }
 
  private:
-  const std::shared_ptr<Channel> carrier_;
+  const std::shared_ptr<Channel> outgoing_;
+  const std::shared_ptr<Channel> incoming_;
   std::jthread& last_send_;
 };
 
 class LateContext final : public channel::Context {
  public:
-  LateContext(std::shared_ptr<Context> carrier, bool is_blind)
-      : is_blind_(is_blind), carrier_(std::move(carrier)) {}
+  LateContext(std::shared_ptr<Context> (*create_carrier)(), bool is_blind)
+      : is_blind_(is_blind), outgoing_(create_carrier()), incoming_(create_carrier()) {}
 
   bool isViable() const override { return true; }
-  size_t numConnectionsNeeded() const override { return carrier_->numConnectionsNeeded(); }
+  size_t numConnectionsNeeded() const override { return 2 * outgoing_->numConnectionsNeeded(); }
   const std::unordered_map<tensorpipe::Device, std::string>& deviceDescriptors() const override {
     return descriptors_;
   }
@@ -109,19 +114,33 @@ class LateContext final : public channel::Context {
   std::shared_ptr<channel::Channel> createChannel(
       std::vector<std::shared_ptr<tensorpipe::transport::Connection>> connections,
       channel::Endpoint endpoint) override {
-    return std::make_shared<LateChannel>(carrier_->createChannel(std::move(connections), endpoint),
+    const auto middle = connections.begin() + std::ssize(connections) / 2;
+    std::vector out(connections.begin(), middle);
+    std::vector in(middle, connections.end());
+    if (endpoint == channel::Endpoint::kListen) {
+      out.swap(in);
+    }
+    return std::make_shared<LateChannel>(outgoing_->createChannel(std::move(out), endpoint),
+                                         incoming_->createChannel(std::move(in), endpoint),
                                          last_sends_.emplace_back());
   }
-  void setId(std::string id) override { carrier_->setId(std::move(id)); }
-  void close() override { carrier_->close(); }
+  void setId(std::string /*id*/) override {}
+  void close() override {
+    outgoing_->close();
+    incoming_->close();
+  }
   void join() override {
     last_sends_.clear();
-    carrier_->join();
+    outgoing_->join();
+    incoming_->join();
   }
 
  private:
   const bool is_blind_;
-  const std::shared_ptr<Context> carrier_;
+  /// A context has one queue, which a send's thread runs when it enters. With one context for both
+  /// directions that thread could run a receive, whose fault nothing would catch there.
+  const std::shared_ptr<Context> outgoing_;
+  const std::shared_ptr<Context> incoming_;
   /// One for each channel, which cannot join its own: TensorPipe runs its queues on whichever
   /// thread enters them, so a channel may be destroyed on a thread that its last send is waiting
   /// for.
@@ -133,14 +152,14 @@ class LateContext final : public channel::Context {
 
 template <bool IsBlind>
 std::shared_ptr<channel::Context> create_over_socket() {
-  return std::make_shared<LateContext>(channel::basic::create(), IsBlind);
+  return std::make_shared<LateContext>(&channel::basic::create, IsBlind);
 }
 
 /// Like cuda_ipc, and unlike "basic", the cross-memory channel sends objects over its connections.
 std::shared_ptr<channel::Context> create_across_memory() {
-  const auto carrier = channel::cma::create();
-  return carrier->isViable() ? std::make_shared<LateContext>(carrier, false)
-                             : create_over_socket<false>();
+  return channel::cma::create()->isViable()
+             ? std::make_shared<LateContext>(&channel::cma::create, false)
+             : create_over_socket<false>();
 }
 
 std::string make_late_handle(c10::Device source) {
