@@ -41,6 +41,8 @@ struct Blob {
   /// Whether the sender's program may still change the memory. A copy that was made for the message
   /// cannot change, and neither can memory that the program has lent to a call.
   bool may_change = true;
+  /// Whether it is such lent memory.
+  bool is_lent = false;
 
   bool is_on_device() const { return storage.device_type() != c10::kCPU; }
   char* data() const { return static_cast<char*>(const_cast<void*>(storage.data())) + offset; }

@@ -35,7 +35,7 @@ void Writer::write_blob(detail::Blob blob) {
   if (lending_ == detail::Lending::AnyMemory ||
       (lending_ == detail::Lending::OwnedMemory && is_owned)) {
     added.may_change = false;
-    lent_.push_back(added.storage);
+    added.is_lent = true;
   } else if (!is_owned) {
     if (added.size > limits_.max_message_bytes) {
       check_size();
@@ -77,11 +77,11 @@ c10::Device Writer::target_for(c10::Device source) const {
 void Writer::append(const Writer& other) {
   message_.body += other.message_.body;
   for (detail::Blob blob : other.message_.blobs) {
-    blob.may_change |= lending_ == detail::Lending::Never;
+    if (lending_ == detail::Lending::Never) {
+      blob.may_change = true;
+      blob.is_lent = false;
+    }
     message_.blobs.push_back(std::move(blob));
-  }
-  if (lending_ != detail::Lending::Never) {
-    lent_.insert(lent_.end(), other.lent_.begin(), other.lent_.end());
   }
   gradient_tensors_.insert(gradient_tensors_.end(), other.gradient_tensors_.begin(),
                            other.gradient_tensors_.end());

@@ -65,8 +65,6 @@ class Writer {
   detail::Lending set_lending(detail::Lending lending) {
     return lending_ == detail::Lending::Never ? lending_ : std::exchange(lending_, lending);
   }
-  /// The storages of the tensors that have been lent.
-  std::vector<c10::Storage>& lent() { return lent_; }
   using Allocator = std::function<detail::Blob(size_t)>;
   /// Says where the copies of large tensors go, in place of libtorch's allocator. It must outlive
   /// the writing.
@@ -107,7 +105,6 @@ class Writer {
   std::vector<at::Tensor> gradient_tensors_;
   c10::ArrayRef<DevicePair> device_map_;
   const Collector* collector_ = nullptr;
-  std::vector<c10::Storage> lent_;
   const Allocator* allocate_ = nullptr;
   detail::Lending lending_ = detail::Lending::Nothing;
   bool sends_unmapped_to_cpu_ = false;

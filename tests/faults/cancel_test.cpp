@@ -129,6 +129,22 @@ TEST_CASE("A method call that is cancelled or times out behind a large one never
   CHECK(counter.rpc_sync<&Counter::add>(1) == 101);
 }
 
+TEST_CASE("A tensor may be resized while its call, which has timed out, is half sent",
+          "[timeouts]") {
+  ProcessCluster cluster(2, serve);
+  // The allocator gives a block of this size back to the system, so reading it would be a fault.
+  const at::Tensor x = torch::zeros({16'000'000});
+  rpc::rpc_sync<&arrive_with>(1, Gate::make(), x);
+  cluster.process(1).pause();
+  const Gate never = Gate::make();
+  CHECK_THROWS_AS(rpc::rpc_sync<&arrive_with>({1, 200ms}, never, x), rpc::TimeoutError);
+  x.resize_({2 * x.numel()});
+  cluster.process(1).resume();
+  CHECK(eventually([] { return stats_of(1).peers.at(0).handled.errors == 1; }));
+  CHECK_NOTHROW(rpc::rpc_sync<&arrive_with>(1, Gate::make(), torch::zeros({1'000'000})));
+  CHECK(rpc::rpc_sync<&arrivals>(1, never) == 0);
+}
+
 TEST_CASE("A call whose deadline passed while its callee was paused never starts", "[deadlines]") {
   ProcessCluster cluster(2, serve);
   const Gate never = Gate::make();

@@ -1,5 +1,7 @@
 #include <sys/mman.h>
 
+#include <c10/core/CPUAllocator.h>
+
 #include <tensorcall/agent/batcher.h>
 #include <tensorcall/agent/runtime/runtime.h>
 
@@ -280,6 +282,38 @@ TEST_CASE("A borrowed tensor may be changed once its call has been cancelled", "
   slow.release();
   CHECK(eventually([&] { return slow.workers[1].stats().peers.at(0).handled.calls == 1; }));
   CHECK(changed_arguments == 0);
+}
+
+TEST_CASE("A tensor's memory outlives a resize until the call that timed out has been sent",
+          "[arguments]") {
+  static std::atomic<bool> is_freed;
+  is_freed = false;
+  SlowSender slow;
+  auto* const memory = new float[kFloats];
+  c10::DataPtr owner(
+      memory, memory,
+      [](void* floats) {
+        delete[] static_cast<float*>(floats);
+        is_freed = true;
+      },
+      c10::kCPU);
+  at::Tensor x = at::empty({0}).set_(c10::Storage(c10::Storage::use_byte_size_t(),
+                                                  kFloats * sizeof(float), std::move(owner),
+                                                  c10::GetCPUAllocator(), /*resizable=*/true));
+  x.fill_(1);
+  at::Tensor twin = GENERATE(false, true) ? x._lazy_clone() : x.clone();
+  for (int i = 0; i < 2; ++i) {
+    CHECK_THROWS_AS(slow.workers[0].rpc_sync<&expect_ones>({1, 10ms}, x), rpc::TimeoutError);
+  }
+  CHECK(x.const_data_ptr() == memory);
+  x.mul_(2);
+  CHECK(twin.equal(at::ones({kFloats})));
+  twin.reset();
+  x.resize_({2 * kFloats});
+  CHECK_FALSE(is_freed);
+  slow.release();
+  CHECK(eventually([] { return is_freed.load(); }));
+  CHECK(x.narrow(0, 0, kFloats).equal(at::full({kFloats}, 2.0)));
 }
 
 TEST_CASE("A call that borrows memory from_blob ends only once nothing can read that memory",
