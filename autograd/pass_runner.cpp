@@ -176,7 +176,7 @@ void PassRunner::run_nodes(std::optional<Deadline> spin_deadline) try {
 
 bool PassRunner::spin_for_mail(Deadline deadline) {
   return Clock::now() < deadline &&
-         host_.runtime.spin_until([this] { return has_mail_.load(); }, deadline);
+         host_.runtime.caller_spinner().spin_until([this] { return has_mail_.load(); }, deadline);
 }
 
 bool PassRunner::read_mail() {

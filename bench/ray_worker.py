@@ -1,6 +1,6 @@
 """The benchmark's work on Ray, which starts its other processes itself.
 
-Its tensors are NumPy's arrays, which Ray moves faster than PyTorch's.
+Its tensors are NumPy's arrays, which Ray's object store hands out without a copy.
 """
 
 from collections.abc import Callable, Iterator

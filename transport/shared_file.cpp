@@ -24,10 +24,10 @@ std::optional<SharedFile> SharedFile::create(size_t size) {
     return std::nullopt;
   }
   Address address{::getpid(), file.get(), name};
-  return SharedFile(std::move(file), std::move(address));
+  return SharedFile(std::move(file), std::move(address), size);
 }
 
-std::optional<SharedFile> SharedFile::open(const Address& address, size_t least_size) {
+std::optional<SharedFile> SharedFile::open(const Address& address) {
   const std::string path =
       "/proc/" + std::to_string(address.process) + "/fd/" + std::to_string(address.descriptor);
   // In another PID namespace that is some other process's file, which must not even be opened.
@@ -39,11 +39,23 @@ std::optional<SharedFile> SharedFile::open(const Address& address, size_t least_
   // The system may have added seals of its own, as it does under vm.memfd_noexec.
   const int seals = ::fcntl(file.get(), F_GET_SEALS);
   struct stat status{};
-  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file.get(), &status) != 0 ||
-      std::cmp_less(status.st_size, least_size)) {
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || ::fstat(file.get(), &status) != 0) {
     return std::nullopt;
   }
-  return SharedFile(std::move(file), address);
+  return SharedFile(std::move(file), address, static_cast<size_t>(status.st_size));
+}
+
+bool SharedFile::reserve() const {
+  return ::fallocate(descriptor(), 0, 0, static_cast<off_t>(size_)) == 0;
+}
+
+SharedFile::Mapping SharedFile::map(int flags) const {
+  void* const memory = ::mmap(nullptr, size_, PROT_READ | PROT_WRITE, flags, descriptor(), 0);
+  return {memory == MAP_FAILED ? nullptr : memory, Unmap{size_}};
+}
+
+void SharedFile::Unmap::operator()(void* memory) const {
+  ::munmap(memory, size);
 }
 
 }  // namespace tensorcall::detail

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -21,19 +22,34 @@ class SharedFile {
     std::string name;
   };
 
-  /// Both return nothing where the system does not allow it. The file must have `least_size`.
+  struct Unmap {
+    size_t size;
+    void operator()(void* memory) const;
+  };
+  /// A mapping keeps the memory, and needs the descriptor no longer.
+  using Mapping = std::unique_ptr<void, Unmap>;
+
+  /// Both return nothing where the system does not allow it.
   static std::optional<SharedFile> create(size_t size);
-  static std::optional<SharedFile> open(const Address& address, size_t least_size);
+  static std::optional<SharedFile> open(const Address& address);
+
+  /// Takes all of the file's pages now, and returns whether it could. A page that cannot be had at
+  /// its first touch kills the process.
+  bool reserve() const;
+  /// Maps the whole file for reading and writing, with mmap's flags. Returns null if that fails.
+  Mapping map(int flags) const;
 
   const Address& address() const { return address_; }
   int descriptor() const { return descriptor_.get(); }
+  size_t size() const { return size_; }
 
  private:
-  SharedFile(Descriptor descriptor, Address address)
-      : descriptor_(std::move(descriptor)), address_(std::move(address)) {}
+  SharedFile(Descriptor descriptor, Address address, size_t size)
+      : descriptor_(std::move(descriptor)), address_(std::move(address)), size_(size) {}
 
   Descriptor descriptor_;
   Address address_;
+  size_t size_;
 };
 
 }  // namespace tensorcall::detail

@@ -44,6 +44,14 @@ struct Blob {
   /// Whether it is such lent memory.
   bool is_lent = false;
 
+  /// Returns a blob that owns this memory of the CPU's. A tensor over it can be resized.
+  static Blob over(c10::DataPtr memory, size_t size) {
+    return {{c10::Storage::use_byte_size_t(), size, std::move(memory), c10::GetAllocator(c10::kCPU),
+             /*resizable=*/true},
+            0,
+            size};
+  }
+
   bool is_on_device() const { return storage.device_type() != c10::kCPU; }
   char* data() const { return static_cast<char*>(const_cast<void*>(storage.data())) + offset; }
 };

@@ -109,7 +109,7 @@ bool FutureState::wait_until(Deadline deadline, bool is_needed) {
     add_waiter(current_scope());
   }
   const Waiting waiting({this, is_needed});
-  if (agent_ && agent_->spin_until([this] { return done(); }, deadline)) {
+  if (agent_ && agent_->caller_spinner().spin_until([this] { return done(); }, deadline)) {
     return true;
   }
   const std::stop_token& interrupter = wait_interrupter();

@@ -61,10 +61,6 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   Timers& timers() { return timers_; }
   /// Runs a user's code on this thread, or on the pool if this thread receives or runs timers.
   void run_user_code(Task task);
-  /// Polls the transport for a moment, and returns whether `ready` came true.
-  bool spin_until(c10::function_ref<bool()> ready, Deadline deadline) {
-    return caller_spinner_.spin_until(ready, deadline);
-  }
   Spinner& caller_spinner() { return caller_spinner_; }
   Spinner& pool_spinner() { return pool_spinner_; }
 

@@ -10,6 +10,7 @@
 #include <tensorcall/rpc/rpc.h>
 
 #include "support/listeners.h"
+#include "support/routes.h"
 
 namespace rpc = tensorcall;
 
@@ -42,8 +43,7 @@ void probe(const rpc::Options& options) {
     }
   }
   agent.shutdown();
-  const rpc::Traffic traffic = agent.stats().traffic;
-  const bool piped = traffic.pipe_bytes + traffic.direct_bytes + traffic.link_bytes > 0;
+  const bool piped = rpc::test::bulk_bytes(agent.stats()) > 0;
   std::cout << "worker" + std::to_string(rank) + " used " +
                    (piped ? "tensorpipe" : "process_group") + " at" + endpoints + "\n";
 }

@@ -41,7 +41,7 @@ struct LinkEnd final : Link::Owner {
     received.push_back(std::move(message));
     ++count;
   }
-  Message make_room_for(Rank /*from*/, Manifest manifest) override {
+  Message make_room_for(Manifest manifest) override {
     return make_room(std::move(manifest), *buffers, max_message_bytes);
   }
   void on_link_broken(Rank /*peer*/, uint64_t /*generation*/) override { is_broken = true; }

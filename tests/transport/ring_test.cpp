@@ -55,6 +55,14 @@ TEST_CASE("a ring opens although it has a further seal, as vm.memfd_noexec adds 
   CHECK(Ring::open(ring->address()));
 }
 
+TEST_CASE("a file of another size is not opened as a ring") {
+  const auto ring = Ring::create();
+  const size_t size = SharedFile::open(ring->address()).value().size();
+  CHECK(Ring::open(SharedFile::create(size).value().address()));
+  CHECK_FALSE(Ring::open(SharedFile::create(size - 1).value().address()));
+  CHECK_FALSE(Ring::open(SharedFile::create(size + 1).value().address()));
+}
+
 TEST_CASE("a ring is not opened at an address that has come to mean another file") {
   const auto ring = Ring::create();
   const Ring::Address address = ring->address();

@@ -42,18 +42,12 @@ size_t HostSum::file_size(int ranks) {
 }
 
 std::unique_ptr<HostSum> HostSum::map(const SharedFile& file, int rank, int ranks) {
-  void* const memory =
-      ::mmap(nullptr, file_size(ranks), PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor(), 0);
-  return std::unique_ptr<HostSum>(memory == MAP_FAILED ? nullptr
-                                                       : new HostSum(memory, rank, ranks));
-}
-
-HostSum::~HostSum() {
-  ::munmap(memory_, file_size(ranks_));
+  auto memory = file.size() == file_size(ranks) && file.reserve() ? file.map(MAP_SHARED) : nullptr;
+  return std::unique_ptr<HostSum>(memory ? new HostSum(std::move(memory), rank, ranks) : nullptr);
 }
 
 HostSum::Slot& HostSum::slot_of(int rank) const {
-  auto* const slots = reinterpret_cast<Slot*>(static_cast<Meetings*>(memory_) + 1);
+  auto* const slots = reinterpret_cast<Slot*>(static_cast<Meetings*>(memory_.get()) + 1);
   return slots[round_ % 2 * ranks_ + rank];
 }
 
@@ -85,7 +79,7 @@ void HostSum::sum(const at::Tensor& tensor, c10::function_ref<void()> all_reduce
 
 bool HostSum::meet() const {
   using Meeting = Meetings::Meeting;
-  std::atomic<Meeting>& meeting = static_cast<Meetings*>(memory_)->of_round.at(round_ % 2);
+  std::atomic<Meeting>& meeting = static_cast<Meetings*>(memory_.get())->of_round.at(round_ % 2);
   const auto round = static_cast<uint32_t>(round_);
   Meeting seen = meeting;
   Meeting next{};

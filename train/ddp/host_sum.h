@@ -29,10 +29,6 @@ class HostSum {
   /// Returns null if the system refuses.
   static std::unique_ptr<HostSum> map(const SharedFile& file, int rank, int ranks);
 
-  HostSum(const HostSum&) = delete;
-  HostSum& operator=(const HostSum&) = delete;
-  ~HostSum();
-
   /// Sums a contiguous tensor on the CPU in place. `all_reduce` does that too, on the group.
   void sum(const at::Tensor& tensor, c10::function_ref<void()> all_reduce);
 
@@ -40,13 +36,14 @@ class HostSum {
   struct Slot;
   struct Meetings;
 
-  HostSum(void* memory, int rank, int ranks) : memory_(memory), rank_(rank), ranks_(ranks) {}
+  HostSum(SharedFile::Mapping memory, int rank, int ranks)
+      : memory_(std::move(memory)), rank_(rank), ranks_(ranks) {}
   Slot& slot_of(int rank) const;
   /// Returns whether all ranks have come in time. They all get the same answer.
   bool meet() const;
   bool have_all_written(size_t bytes) const;
 
-  void* const memory_;
+  const SharedFile::Mapping memory_;
   const int rank_;
   const int ranks_;
   /// A forked child must not write its parent's slot.

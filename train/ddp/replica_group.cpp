@@ -3,6 +3,7 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include <tensorcall/base/cpu_quota.h>
 #include <tensorcall/base/environment.h>
 #include <tensorcall/base/error.h>
 #include <tensorcall/train/ddp/replica_group.h>
@@ -58,14 +59,14 @@ ReplicaGroup::ReplicaGroup(c10::intrusive_ptr<c10d::Backend> backend, c10::Devic
 
 void ReplicaGroup::share_memory() {
   using Address = std::optional<SharedFile::Address>;
-  const size_t bytes = HostSum::file_size(size());
-  const bool is_wanted =
-      device_.is_cpu() && env_flag("TENSORCALL_SAME_HOST_SHORTCUTS").value_or(true);
-  auto file = is_wanted && rank() == 0 ? SharedFile::create(bytes) : std::nullopt;
+  const bool is_wanted = device_.is_cpu() && has_time_to_spin() &&
+                         env_flag("TENSORCALL_SAME_HOST_SHORTCUTS").value_or(true);
+  auto file =
+      is_wanted && rank() == 0 ? SharedFile::create(HostSum::file_size(size())) : std::nullopt;
   const auto address =
       unpack<Address>(gather_text(pack(file ? Address(file->address()) : std::nullopt)).front());
   if (is_wanted && address && !file) {
-    file = SharedFile::open(*address, bytes);
+    file = SharedFile::open(*address);
   }
   host_sum_ = file ? HostSum::map(*file, rank(), size()) : nullptr;
   if (std::ranges::min(gather_number(host_sum_ ? 1 : 0)) == 0) {

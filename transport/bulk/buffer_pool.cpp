@@ -7,8 +7,6 @@
 #include <sys/mman.h>
 #include <vector>
 
-#include <c10/core/CPUAllocator.h>
-
 #include <tensorcall/base/fork.h>
 #include <tensorcall/transport/bulk/buffer_pool.h>
 #include <tensorcall/wire/exclusive.h>
@@ -132,10 +130,7 @@ const SharedSnapshot* BufferPool::shared_snapshot_of(const Blob& blob) {
 
 Blob BufferPool::blob_over(BufferPtr buffer, size_t size) {
   void* data = buffer->data;
-  c10::DataPtr pointer(data, buffer.release(), &give_back, c10::kCPU);
-  return {c10::Storage(c10::Storage::use_byte_size_t(), size, std::move(pointer),
-                       c10::GetCPUAllocator(), /*resizable=*/true),
-          0, size};
+  return Blob::over({data, buffer.release(), &give_back, c10::kCPU}, size);
 }
 
 void BufferPool::allocate_with(c10::function_ref<void()> step) {

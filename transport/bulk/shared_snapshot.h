@@ -28,16 +28,15 @@ class SharedSnapshot {
   /// The receivers keep what they have mapped.
   ~SharedSnapshot();
 
-  void* data() const { return data_; }
+  void* data() const { return memory_.get(); }
   const SharedFile::Address& address() const { return file_.address(); }
   bool is_mapped_by_a_receiver() const;
 
  private:
-  SharedSnapshot(SharedFile file, void* data, size_t capacity);
+  SharedSnapshot(SharedFile file, SharedFile::Mapping memory);
 
   const SharedFile file_;
-  void* const data_;
-  const size_t capacity_;
+  const SharedFile::Mapping memory_;
 };
 
 }  // namespace tensorcall::detail

@@ -208,8 +208,7 @@ void Link::on_socket_frame(Message message) {
   }
   const size_t frame_bytes = kFramePrefixBytes + message.body.size();
   if (state_ == State::OnSocket && is_control(message, ControlKind::Bulk)) {
-    incoming_.emplace(owner_.make_room_for(peer_, unpack<Manifest>(std::move(message.body))),
-                      frame_bytes);
+    incoming_.emplace(owner_.make_room_for(unpack<Manifest>(std::move(message.body))), frame_bytes);
     return;
   }
   received_ += frame_bytes;

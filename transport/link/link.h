@@ -30,7 +30,7 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
     virtual void on_link_open(Link& link) = 0;
     virtual void on_link_message(Rank from, Message message) = 0;
     /// Does what `make_room` does, for a message whose bulk follows on the link.
-    virtual Message make_room_for(Rank from, Manifest manifest) = 0;
+    virtual Message make_room_for(Manifest manifest) = 0;
     /// The connection of this generation has broken, and the link waits for another.
     virtual void on_link_broken(Rank peer, uint64_t generation) = 0;
     /// The peer has broken the protocol, so the link cannot go on.

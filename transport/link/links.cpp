@@ -50,7 +50,6 @@ bool Links::send_bulk(Rank to, Message& message) {
     return false;
   }
   routes_[to].heartbeat.note_sent();
-  routes_[to].has_carried_bulk = true;
   return true;
 }
 
@@ -93,13 +92,7 @@ LinkKind Links::kind(Rank peer) const {
   return route == nullptr ? LinkKind::None : route->kind.load();
 }
 
-bool Links::has_carried_bulk(Rank peer) const {
-  const Route* route = routes_.find(peer);
-  return route != nullptr && route->has_carried_bulk;
-}
-
-Message Links::make_room_for(Rank from, Manifest manifest) {
-  routes_[from].has_carried_bulk = true;
+Message Links::make_room_for(Manifest manifest) {
   Message message =
       make_room(std::move(manifest), *config_.buffers,
                 std::min<uint64_t>(config_.limits.max_message_bytes, kMostPromptBulkBytes));

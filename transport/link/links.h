@@ -33,7 +33,6 @@ class Links final : private Link::Owner {
   /// Makes the link if there is none, so that the peer's heartbeat is watched.
   void open(Rank to) { link_to(to, /*dials=*/true); }
   LinkKind kind(Rank peer) const;
-  bool has_carried_bulk(Rank peer) const;
 
   void on_connection(std::shared_ptr<Connection> connection);
   /// See `Port::Config`. The connection may have been for any purpose.
@@ -54,7 +53,6 @@ class Links final : private Link::Owner {
     Contact contact;
     Heartbeat heartbeat;
     std::atomic<LinkKind> kind = LinkKind::None;
-    std::atomic<bool> has_carried_bulk = false;
     /// Why the last attempt to connect has failed, unless one has worked since.
     std::string trouble;
 
@@ -71,7 +69,7 @@ class Links final : private Link::Owner {
 
   void on_link_open(Link& link) override;
   void on_link_message(Rank from, Message message) override;
-  Message make_room_for(Rank from, Manifest manifest) override;
+  Message make_room_for(Manifest manifest) override;
   void on_link_broken(Rank peer, uint64_t generation) override;
   void on_link_failed(Rank peer, const std::string& cause) override;
   void on_ring_failed(Rank peer) override;

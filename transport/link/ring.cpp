@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 #include <sys/mman.h>
+#include <tuple>
 
 #include <tensorcall/base/fork.h>
 #include <tensorcall/transport/link/ring.h>
@@ -32,31 +33,30 @@ struct Ring::Direction {
 static_assert(std::atomic<uint64_t>::is_always_lock_free, "a lock would not be shared");
 
 struct Ring::Memory {
-  Direction from_creator;
-  Direction to_creator;
+  /// The creator writes the first.
+  std::array<Direction, 2> from;
 };
 
-Ring::Ring(Memory* memory, bool is_creator)
-    : memory_(memory),
+Ring::Ring(SharedFile::Mapping memory, bool is_creator)
+    : mapping_(std::move(memory)),
       fork_depth_(fork_depth()),
-      out_(is_creator ? memory->from_creator : memory->to_creator),
-      in_(is_creator ? memory->to_creator : memory->from_creator) {}
+      out_(static_cast<Memory*>(mapping_.get())->from.at(is_creator ? 0 : 1)),
+      in_(static_cast<Memory*>(mapping_.get())->from.at(is_creator ? 1 : 0)) {}
 
 Ring::~Ring() {
-  if (fork_depth_ == fork_depth()) {  // In a child, the address may have been given to another.
-    ::munmap(memory_, sizeof(Memory));
+  if (fork_depth_ != fork_depth()) {  // In a child, the address may have been given to another.
+    std::ignore = mapping_.release();
   }
 }
 
 std::unique_ptr<Ring> Ring::map(const SharedFile& file, bool is_creator) {
   const auto lock = lock_out_fork();
-  void* memory =
-      ::mmap(nullptr, sizeof(Memory), PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor(), 0);
-  if (memory == MAP_FAILED) {
+  auto memory = file.size() == sizeof(Memory) ? file.map(MAP_SHARED) : nullptr;
+  if (!memory) {
     return nullptr;
   }
-  ::madvise(memory, sizeof(Memory), MADV_DONTFORK);
-  return std::unique_ptr<Ring>(new Ring(static_cast<Memory*>(memory), is_creator));
+  ::madvise(memory.get(), sizeof(Memory), MADV_DONTFORK);
+  return std::unique_ptr<Ring>(new Ring(std::move(memory), is_creator));
 }
 
 std::unique_ptr<Ring> Ring::create() {
@@ -70,7 +70,7 @@ std::unique_ptr<Ring> Ring::create() {
 }
 
 std::unique_ptr<Ring> Ring::open(const Address& address) {
-  const auto file = SharedFile::open(address, sizeof(Memory));
+  const auto file = SharedFile::open(address);
   return file ? map(*file, false) : nullptr;
 }
 

@@ -54,12 +54,12 @@ class Ring {
   struct Direction;
   struct Memory;
 
-  Ring(Memory* memory, bool is_creator);
+  Ring(SharedFile::Mapping memory, bool is_creator);
   static std::unique_ptr<Ring> map(const SharedFile& file, bool is_creator);
   size_t room(size_t wanted);
   void put(std::string_view bytes);
 
-  Memory* memory_;
+  SharedFile::Mapping mapping_;
   uint64_t fork_depth_;
   Direction& out_;
   Direction& in_;

@@ -98,6 +98,7 @@ class TensorPipeTransport final : public Transport,
         prefers_link && !is_on_device && links_.send_bulk(to, message)) {
       socket_messages_.fetch_add(1, std::memory_order_relaxed);
       link_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+      on_channel_used(to, TensorChannel::Basic);
       return;
     }
     links_.open(to);
@@ -146,12 +147,7 @@ class TensorPipeTransport final : public Transport,
 
   Path path_to(Rank peer) const override {
     const ChannelSet* used = channels_.find(peer);
-    Path path{links_.kind(peer), used == nullptr ? std::vector<TensorChannel>() : used->list()};
-    if (links_.has_carried_bulk(peer) &&
-        std::ranges::count(path.channels, TensorChannel::Basic) == 0) {
-      path.channels.insert(path.channels.begin(), TensorChannel::Basic);
-    }
-    return path;
+    return {links_.kind(peer), used == nullptr ? std::vector<TensorChannel>() : used->list()};
   }
 
  private:
@@ -212,7 +208,15 @@ class TensorPipeTransport final : public Transport,
     });
   }
 
+  /// The links call this.
   void on_message(Rank from, Message message) override {
+    if (!fits_frame(message)) {
+      on_channel_used(from, TensorChannel::Basic);
+    }
+    dispatch(from, std::move(message));
+  }
+
+  void dispatch(Rank from, Message message) {
     const Header& header = message.header;
     if (header.service != ServiceId::Transport) {
       inbox_of(from).on_link_message(std::move(message));
@@ -294,7 +298,7 @@ class TensorPipeTransport final : public Transport,
       return;  // A set of pipes that is made after a peer's loss has not dropped it.
     }
     if (placeholder == 0) {
-      on_message(from, std::move(message));
+      dispatch(from, std::move(message));
     } else {
       inbox_of(from).on_bulk_message(placeholder, std::move(message));
     }
