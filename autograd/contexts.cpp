@@ -131,7 +131,7 @@ void Contexts::on_message(Inbound message) {
     lock.unlock();
     // The initiator never answers, or two workers would tell each other for ever.
     if (initiator != members_.own_rank()) {
-      send_pass_message(messenger_, address, {initiator, closure_of(address.context)});
+      send_pass_messages(messenger_, address, initiator, {closure_of(address.context)});
     }
     return;
   }

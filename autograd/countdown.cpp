@@ -1,11 +1,16 @@
 #include <deque>
 #include <queue>
+#include <set>
+#include <string_view>
+#include <tuple>
+#include <typeinfo>
 #include <unordered_map>
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <tensorcall/autograd/countdown.h>
+#include <tensorcall/autograd/engine.h>
 #include <tensorcall/autograd/node_streams.h>
 #include <tensorcall/wire/reader.h>
 
@@ -43,6 +48,16 @@ variable_list run_post_hooks(const Node& node, variable_list outputs, const vari
   return outputs;
 }
 
+bool has_hooks(Node& node) {
+  return !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
+         !node.pre_hooks().empty() || !node.post_hooks().empty();
+}
+
+/// The nodes of libtorch's operators share no base class that others lack, but a namespace.
+bool is_of_an_operator(const Node& node) {
+  return std::string_view(typeid(node).name()).starts_with("N5torch8autograd9generated");
+}
+
 void check_anomalies(const variable_list& outputs) {
   using torch::autograd::AnomalyMode;
   if (AnomalyMode::is_enabled() && AnomalyMode::should_check_nan()) {
@@ -60,6 +75,8 @@ struct Countdown::Graph {
     NodePtr node;
     size_t missing = 0;
     variable_list inputs;
+    /// This is the number of the node's entry in `ready`, or 0 if it has none.
+    uint64_t ready_number = 0;
   };
 
   /// Gradients from outside this worker's part of the graph.
@@ -68,24 +85,42 @@ struct Countdown::Graph {
     variable_list gradients;
   };
 
-  /// The order of libtorch's engine: what was recorded last runs first.
-  struct RunsLater {
-    bool operator()(const Node* a, const Node* b) const {
-      return a->sequence_nr() < b->sequence_nr();
+  /// What was recorded last runs first, as in libtorch's engine. Receive nodes and leaves all have
+  /// the highest number. Of those the highest runs first, and then the one that was ready first.
+  struct Ready {
+    bool operator<(const Ready& other) const {
+      return std::tie(sequence, height, other.number) <
+             std::tie(other.sequence, other.height, number);
     }
+
+    Node* node;
+    uint64_t sequence;
+    uint64_t height;
+    uint64_t number;
   };
 
   void mark(const Edge& start, std::vector<Send>& reached);
+  void note_marked(uint64_t send);
+  /// Makes sure that the top of `ready` is no entry that a mark has made void.
+  void drop_void_entries();
+  bool is_foreign(Node& node) const;
   void feed(const edge_list& edges, variable_list gradients);
   std::optional<Departure> run(Node& node, variable_list inputs);
 
   std::shared_ptr<Tape> tape;
   bool retain_graph = false;
   NestedPass run_nested;
+  const bool trusts_operators = operators_are_self_contained();
   /// The nodes that have yet to run.
   std::unordered_map<Node*, Marked> marked;
-  std::priority_queue<Node*, std::vector<Node*>, RunsLater> ready;
-  Arrival roots;
+  std::priority_queue<Ready> ready;
+  uint64_t entries_made = 0;
+  bool is_marking = true;
+  /// All sends from this index on are marked, and so are those in the set.
+  uint64_t marked_from = 0;
+  std::set<uint64_t> marked_earlier;
+  /// No mark can reach a node of this topological number or more.
+  uint64_t final_height = 0;
   Reentry* reentry = nullptr;
   std::unordered_map<uint64_t, Edge> awaited_sends;
   std::deque<Arrival> arrivals;
@@ -103,7 +138,9 @@ void Countdown::Graph::mark(const Edge& start, std::vector<Send>& reached) {
       continue;
     }
     Marked& entry = marked[node.get()];
-    if (++entry.missing > 1) {
+    ++entry.missing;
+    entry.ready_number = 0;
+    if (entry.node) {
       continue;
     }
     entry.node = node;
@@ -123,6 +160,30 @@ void Countdown::Graph::mark(const Edge& start, std::vector<Send>& reached) {
   }
 }
 
+void Countdown::Graph::note_marked(uint64_t send) {
+  if (send >= marked_from || !marked_earlier.insert(send).second) {
+    Reader::fail("it marks a tensor twice");
+  }
+  while (marked_earlier.erase(marked_from - 1) != 0) {
+    --marked_from;
+  }
+}
+
+void Countdown::Graph::drop_void_entries() {
+  for (; !ready.empty(); ready.pop()) {
+    if (const auto found = marked.find(ready.top().node);
+        found != marked.end() && found->second.ready_number == ready.top().number) {
+      return;
+    }
+  }
+}
+
+bool Countdown::Graph::is_foreign(Node& node) const {
+  return has_hooks(node) ||
+         !(typeid(node) == typeid(ReceiveNode) || typeid(node) == typeid(AccumulateGrad) ||
+           (trusts_operators && is_of_an_operator(node)));
+}
+
 void Countdown::Graph::feed(const edge_list& edges, variable_list gradients) {
   TORCH_CHECK(gradients.size() == edges.size(), "a hook changed the number of gradients");
   for (size_t i = 0; i < edges.size(); ++i) {
@@ -135,7 +196,9 @@ void Countdown::Graph::feed(const edge_list& edges, variable_list gradients) {
         input = add_gradients(std::move(input), std::move(gradients[i]));
       });
       if (--entry.missing == 0) {
-        ready.push(entry.node.get());
+        Node& node = *entry.node;
+        entry.ready_number = ++entries_made;
+        ready.push({&node, node.sequence_nr(), node.topological_nr(), entry.ready_number});
       }
     }
   }
@@ -179,6 +242,9 @@ std::optional<Countdown::Departure> Countdown::Graph::run(Node& node, variable_l
 
 Countdown::Countdown(std::shared_ptr<Tape> tape, bool retain_graph, NestedPass run_nested)
     : graph_(std::make_unique<Graph>()) {
+  // A send that is recorded from now on is younger than the roots, so they do not lead to it.
+  graph_->marked_from = tape->send_count();
+  graph_->final_height = tape->height_above(graph_->marked_from);
   graph_->tape = std::move(tape);
   graph_->retain_graph = retain_graph;
   graph_->run_nested = std::move(run_nested);
@@ -188,37 +254,43 @@ Countdown::~Countdown() = default;
 
 std::vector<Send> Countdown::mark_roots(Roots roots) {
   graph_->reentry = roots.reentry;
-  graph_->roots = {std::move(roots.edges), std::move(roots.gradients)};
   std::vector<Send> reached;
-  for (const Edge& edge : graph_->roots.edges) {
+  for (const Edge& edge : roots.edges) {
     graph_->mark(edge, reached);
   }
+  graph_->arrivals.push_back({std::move(roots.edges), std::move(roots.gradients)});
   return reached;
 }
 
 std::vector<Send> Countdown::mark_sends(const std::vector<uint64_t>& indices) {
+  Graph& graph = *graph_;
   std::vector<Send> reached;
   for (const uint64_t index : indices) {
-    const auto [send, is_new] = graph_->awaited_sends.emplace(index, graph_->tape->edge_of(index));
-    if (!is_new) {
-      Reader::fail("it marks a tensor twice");
-    }
-    graph_->mark(send->second, reached);
+    Edge edge = graph.tape->edge_of(index);
+    graph.note_marked(index);
+    graph.mark(edge, reached);
+    graph.awaited_sends.emplace(index, std::move(edge));
   }
+  graph.final_height = graph.tape->height_above(graph.marked_from);
+  graph.drop_void_entries();
   return reached;
 }
 
-void Countdown::release_roots() {
-  graph_->arrivals.push_back(std::exchange(graph_->roots, {}));
+bool Countdown::are_all_sends_marked() const {
+  return graph_->marked_from == 0;
+}
+
+void Countdown::end_marking() {
+  graph_->is_marking = false;
+}
+
+bool Countdown::awaits(uint64_t index) const {
+  return graph_->awaited_sends.contains(index);
 }
 
 void Countdown::deliver(uint64_t index, at::Tensor gradient) {
-  auto send = graph_->awaited_sends.extract(index);
-  if (!send) {
-    Reader::fail("it is a gradient that nothing waits for");
-  }
   Graph::Arrival& arrival = graph_->arrivals.emplace_back();
-  arrival.edges.push_back(std::move(send.mapped()));
+  arrival.edges.push_back(std::move(graph_->awaited_sends.extract(index).mapped()));
   arrival.gradients.push_back(std::move(gradient));
 }
 
@@ -227,19 +299,19 @@ size_t Countdown::queued_deliveries() const {
 }
 
 bool Countdown::runnable() const {
-  return !graph_->ready.empty() || !graph_->arrivals.empty() ||
-         (graph_->marked.empty() && !graph_->last_steps.empty());
+  const Graph& graph = *graph_;
+  if (!graph.ready.empty()) {
+    const Graph::Ready& next = graph.ready.top();
+    return !graph.is_marking ||
+           (next.height >= graph.final_height && !graph.is_foreign(*next.node));
+  }
+  return !graph.arrivals.empty() ||
+         (!graph.is_marking && graph.marked.empty() && !graph.last_steps.empty());
 }
 
 bool Countdown::next_step_is_foreign() const {
-  if (graph_->ready.empty()) {
-    return graph_->arrivals.empty();
-  }
-  Node& node = *graph_->ready.top();
-  return (dynamic_cast<const ReceiveNode*>(&node) == nullptr &&
-          dynamic_cast<const AccumulateGrad*>(&node) == nullptr) ||
-         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
-         !node.pre_hooks().empty() || !node.post_hooks().empty();
+  return graph_->ready.empty() ? graph_->arrivals.empty()
+                               : graph_->is_foreign(*graph_->ready.top().node);
 }
 
 std::optional<Countdown::Departure> Countdown::step() {
@@ -259,8 +331,8 @@ std::optional<Countdown::Departure> Countdown::step() {
     graph.feed(arrival.edges, std::move(arrival.gradients));
     return std::nullopt;
   }
-  Graph::Marked next = std::move(graph.marked.extract(graph.ready.top()).mapped());
-  graph.ready.pop();
+  Graph::Marked next = std::move(graph.marked.extract(graph.ready.top().node).mapped());
+  graph.drop_void_entries();
   graph.running = std::move(next.node);
   Fence departing;
   auto departure = graph.streams.on_streams_of(*graph.running, [&] {
@@ -283,7 +355,7 @@ std::string Countdown::failed_node() const {
 }
 
 bool Countdown::finished() const {
-  return graph_->marked.empty() && graph_->last_steps.empty();
+  return !graph_->is_marking && graph_->marked.empty() && graph_->last_steps.empty();
 }
 
 const std::shared_ptr<Tape>& Countdown::tape() const {

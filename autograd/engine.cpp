@@ -106,6 +106,11 @@ std::vector<std::function<void()>> run_in_graph_task(bool retain_graph,
   return std::move(static_cast<WorkNode&>(*node).callbacks);
 }
 
+bool operators_are_self_contained() {
+  const auto* const wanted = torch::autograd::get_current_graph_task_exec_info();
+  return &libtorch_engine() == &Engine::get_base_engine() && (wanted == nullptr || wanted->empty());
+}
+
 BackwardInterceptor* BackwardInterceptor::current() {
   return interceptor_of_this_thread;
 }

@@ -16,6 +16,11 @@ namespace tensorcall::detail {
 std::vector<std::function<void()>> run_in_graph_task(bool retain_graph,
                                                      c10::function_ref<void()> work);
 
+/// Returns whether the nodes of libtorch's operators can run on this thread with no graph task, and
+/// are sure to run none of a user's code. With Python loaded they may run hooks of saved tensors.
+/// Under `torch::autograd::grad` they would skip the work that its task does not want.
+bool operators_are_self_contained();
+
 /// Stands in for libtorch's engine when a thread calls `backward()`.
 class BackwardInterceptor {
  public:

@@ -49,7 +49,7 @@ void Pass::start(Roots roots, bool retain_graph) try {
   for (const MarkId& mark : send_marks(countdown(retain_graph).mark_roots(std::move(roots)))) {
     account_for(mark);
   }
-  run_if_all_marked();
+  end_marking_if_all_reported();
 } catch (...) {
   fail({self_, Failure::raised(std::current_exception())});
 }
@@ -65,29 +65,55 @@ void Pass::receive(Rank from, Message message) try {
 
 void Pass::handle(Rank from, const Mark& mark) {
   if (phase_ != Phase::Marking) {
-    Reader::fail("a mark came after a gradient");
+    Reader::fail("a mark came after the last one");
   }
-  peers_.insert(from);
+  add_peer(from);
   auto caused = send_marks(countdown(mark.retain_graph).mark_sends(mark.sends));
-  outbox_.push_back({initiator_, Marked{{from, self_, mark.serial}, std::move(caused)}});
+  for (const uint64_t send : mark.sends) {
+    if (auto early = early_gradients_.extract(send)) {
+      handle(early.mapped().first, std::move(early.mapped().second));
+    }
+  }
+  const bool is_last = countdown_->are_all_sends_marked();
+  Marked report{{from, self_, mark.serial}, std::move(caused), is_last};
+  if (is_initiator()) {
+    return handle(self_, report);  // Its marking lasts until it has read everybody's reports.
+  }
+  outbox_.push_back({initiator_, std::move(report)});
+  if (is_last) {
+    end_marking();
+  }
 }
 
 void Pass::handle(Rank /*from*/, const Marked& report) {
   if (!is_initiator()) {
     Reader::fail("a report went to a worker that did not start the pass");
   }
+  if (report.is_last) {
+    fully_marked_.insert(report.mark.to);
+  }
   account_for(report.mark);
   for (const MarkId& mark : report.caused) {
     account_for(mark);
   }
-  run_if_all_marked();
+  end_marking_if_all_reported();
+}
+
+void Pass::handle(Rank from, MarkingOver /*over*/) {
+  if (from != initiator_ || !countdown_) {
+    Reader::fail("it ends a marking that never began");
+  }
+  end_marking();
 }
 
 void Pass::handle(Rank from, Gradient gradient) {
-  if (!countdown_) {
-    Reader::fail("it is a gradient that nothing waits for");
+  if (const uint64_t send = gradient.send; !countdown_ || !countdown_->awaits(send)) {
+    if (phase_ != Phase::Marking ||
+        !early_gradients_.try_emplace(send, from, std::move(gradient)).second) {
+      Reader::fail("it is a gradient that nothing waits for");
+    }
+    return;
   }
-  phase_ = Phase::Running;
   countdown_->deliver(gradient.send, std::move(gradient.value));
   queued_charges_.emplace_back(from, gradient.charge);
   send_due_credits();
@@ -140,6 +166,10 @@ void Pass::send_due_credits() {
 }
 
 void Pass::handle(Rank from, Finished /*finished*/) {
+  if (!is_initiator()) {
+    Reader::fail("a report went to a worker that did not start the pass");
+  }
+  add_peer(from);  // It may have overtaken all word of that worker's marks.
   if (unfinished_.erase(from) != 0 && unfinished_.empty()) {
     end(Phase::Succeeded);
   }
@@ -167,14 +197,22 @@ void Pass::fail(PassFailure failure) {
   end(Phase::Failed);
 }
 
+void Pass::fail_to_send(Failure failure) {
+  if (succeeded()) {
+    phase_ = Phase::Running;
+  }
+  failure.message = "cannot send a gradient: " + failure.message;
+  fail({self_, std::move(failure)});
+}
+
 void Pass::step() try {
   std::optional<Countdown::Departure> departure;
   take_step([&] { departure = countdown_->step(); });
   if (departure) {
     const Send& send = departure->send;
     const uint64_t charge = charge_for(send.origin, departure->gradient);
-    outbox_.push_back({send.origin, Gradient{send.index, std::move(departure->gradient), charge},
-                       send.device, send.origin == initiator_ && countdown_->finished()});
+    outbox_.push_back(
+        {send.origin, Gradient{send.index, std::move(departure->gradient), charge}, send.device});
   }
   send_due_credits();
 } catch (...) {
@@ -191,7 +229,7 @@ void Pass::at_end(std::function<void()> callback) {
 
 void Pass::report_progress() {
   // A credit that came after the end would start the pass again.
-  if (phase_ != Phase::Running || !countdown_ || !countdown_->finished() || !uncredited_.empty()) {
+  if (!countdown_ || !countdown_->finished() || !uncredited_.empty()) {
     return;
   }
   countdown_.reset();
@@ -231,35 +269,53 @@ std::vector<Pass::MarkId> Pass::send_marks(const std::vector<Send>& sends) {
   std::vector<MarkId> sent;
   for (auto& [origin, indices] : by_origin) {
     sent.push_back({self_, origin, ++marks_sent_});
-    outbox_.push_back({origin, Mark{marks_sent_, retain_graph_, std::move(indices)}, c10::kCPU,
-                       origin == initiator_});
-    if (!is_initiator()) {
-      peers_.insert(origin);
-    }
+    outbox_.push_back({origin, Mark{marks_sent_, retain_graph_, std::move(indices)}});
+    add_peer(origin);
   }
   return sent;
+}
+
+void Pass::add_peer(Rank peer) {
+  if (peers_.insert(peer).second && is_initiator()) {
+    unfinished_.insert(peer);
+    if (failure_) {
+      outbox_.push_back({peer, *failure_});
+    }
+  }
 }
 
 void Pass::account_for(const MarkId& mark) {
   if (heard_of_once_.erase(mark) == 0) {
     heard_of_once_.insert(mark);
   }
-  unfinished_.insert(mark.to);
-  if (peers_.insert(mark.to).second && failure_) {
-    outbox_.push_back({mark.to, *failure_});
-  }
+  add_peer(mark.to);
 }
 
-void Pass::run_if_all_marked() {
-  if (phase_ == Phase::Marking && heard_of_once_.empty()) {
-    phase_ = Phase::Running;
-    countdown_->release_roots();
+void Pass::end_marking_if_all_reported() {
+  if (phase_ != Phase::Marking || !heard_of_once_.empty()) {
+    return;
   }
+  for (const Rank peer : peers_) {
+    // A worker that is fully marked may have finished, and a message would start its pass again.
+    if (peer != self_ && !fully_marked_.contains(peer)) {
+      outbox_.push_back({peer, MarkingOver{}});
+    }
+  }
+  end_marking();
+}
+
+void Pass::end_marking() {
+  if (!early_gradients_.empty()) {
+    Reader::fail("it is a gradient that nothing waits for");
+  }
+  phase_ = Phase::Running;
+  countdown_->end_marking();
 }
 
 void Pass::end(Phase outcome) {
   phase_ = outcome;
   countdown_.reset();
+  early_gradients_.clear();
   tape_.reset();
 }
 

@@ -26,8 +26,9 @@ struct PassFailure {
 /// the messages of a pass may be delivered in any order.
 ///
 /// Marks spread from the roots, and each is reported to the initiator with those that it caused.
-/// When none is left unreported, all counts are final and the initiator lets the gradients flow. So
-/// a worker that gets a gradient knows that marking is over.
+/// When none is left unreported, all counts are final, and the initiator says so. A worker whose
+/// sends have all been marked knows that by itself, and is not told. Gradients follow the marks as
+/// closely as the Countdown allows.
 ///
 /// A worker runs no node while another has yet to start on a window's worth of its gradients. The
 /// windows belong to the pass, since a node may wait for another pass between the same workers.
@@ -53,7 +54,10 @@ class Pass {
   struct Marked {
     MarkId mark;
     std::vector<MarkId> caused;
+    /// Whether all of the worker's sends are marked now.
+    bool is_last = false;
   };
+  struct MarkingOver {};
   struct Gradient {
     uint64_t send = 0;
     at::Tensor value;
@@ -68,15 +72,13 @@ class Pass {
   /// A failure goes to the initiator, which passes it on to all the others.
   using Failed = PassFailure;
 
-  using Message = std::variant<Mark, Marked, Gradient, Finished, Failed, Credit>;
+  using Message = std::variant<Mark, Marked, Gradient, Finished, Failed, Credit, MarkingOver>;
 
   struct Envelope {
     Rank to = 0;
     Message message;
     /// A gradient is wanted on this device.
     c10::Device device = c10::kCPU;
-    /// Another message to the same worker is about to follow, and can share its write.
-    bool is_followed = false;
   };
 
   Pass(std::shared_ptr<Tape> tape, Rank self, Rank initiator, NestedPass run_nested = {},
@@ -99,8 +101,10 @@ class Pass {
 
   /// Returns the messages that are to be sent, some of them to this same worker.
   std::vector<Envelope> take_outbox() { return std::exchange(outbox_, {}); }
+  const std::vector<Envelope>& outbox() const { return outbox_; }
+  /// Fails the pass because a message could not be sent, even if that was to be its last.
+  void fail_to_send(Failure failure);
 
-  bool is_marking() const { return phase_ == Phase::Marking; }
   bool retains_graph() const { return retain_graph_; }
   /// Tells the initiator whether every worker has finished, and another whether it has itself.
   bool succeeded() const { return phase_ == Phase::Succeeded; }
@@ -116,6 +120,7 @@ class Pass {
 
   void handle(Rank from, const Mark& mark);
   void handle(Rank from, const Marked& report);
+  void handle(Rank from, MarkingOver over);
   void handle(Rank from, Gradient gradient);
   void handle(Rank from, Finished finished);
   void handle(Rank from, Failed failed);
@@ -129,8 +134,10 @@ class Pass {
   bool is_initiator() const { return self_ == initiator_; }
   Countdown& countdown(bool retain_graph);
   std::vector<MarkId> send_marks(const std::vector<Send>& sends);
+  void add_peer(Rank peer);
   void account_for(const MarkId& mark);
-  void run_if_all_marked();
+  void end_marking_if_all_reported();
+  void end_marking();
   void end(Phase outcome);
 
   std::shared_ptr<Tape> tape_;
@@ -142,6 +149,8 @@ class Pass {
   /// This exists from the first mark until this worker's nodes have all run.
   std::optional<Countdown> countdown_;
   uint64_t marks_sent_ = 0;
+  /// The gradients that have overtaken their marks, with their senders, by the send.
+  std::map<uint64_t, std::pair<Rank, Gradient>> early_gradients_;
   std::set<Rank> peers_;
   std::optional<PassFailure> failure_;
   std::vector<Envelope> outbox_;
@@ -155,6 +164,7 @@ class Pass {
 
   // The initiator's. It hears of a mark twice, from its sender and from its receiver, in any order.
   std::set<MarkId> heard_of_once_;
+  std::set<Rank> fully_marked_;
   std::set<Rank> unfinished_;
 };
 

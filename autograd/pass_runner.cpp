@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <atomic>
+#include <map>
 
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
@@ -10,6 +12,8 @@
 
 namespace tensorcall::detail {
 namespace {
+
+constexpr std::chrono::microseconds kLongestOutboxDelay{50};
 
 /// What nodes and hooks run in: the pass's context, with gradients off.
 class BackwardScope {
@@ -39,26 +43,44 @@ void check_ranks(const Pass::Message& message, const Membership& members) {
   }
 }
 
+/// Returns the message's gradient, or an undefined tensor.
+at::Tensor gradient_in(const Pass::Message& message) {
+  const auto* gradient = std::get_if<Pass::Gradient>(&message);
+  return gradient != nullptr ? gradient->value : at::Tensor();
+}
+
+/// A gradient that does not go in a message's body would hold up whatever went with it.
+bool must_go_alone(const Pass::Envelope& envelope) {
+  const at::Tensor gradient = gradient_in(envelope.message);
+  return gradient.defined() &&
+         !(gradient.is_cpu() && envelope.device.is_cpu() && gradient.layout() == at::kStrided &&
+           !gradient.is_nested() && gradient.nbytes() <= kMaxInlineTensorBytes);
+}
+
+bool is_about_marking(const Pass::Envelope& envelope) {
+  return std::holds_alternative<Pass::Mark>(envelope.message) ||
+         std::holds_alternative<Pass::Marked>(envelope.message) ||
+         std::holds_alternative<Pass::MarkingOver>(envelope.message);
+}
+
 }  // namespace
 
-void send_pass_message(Messenger& messenger, const PassAddress& address,
-                       const Pass::Envelope& envelope) {
+void send_pass_messages(Messenger& messenger, const PassAddress& address, Rank to,
+                        const std::vector<Pass::Message>& messages, c10::Device device) {
   DeviceMap way_back;
-  if (const auto* gradient = std::get_if<Pass::Gradient>(&envelope.message);
-      gradient != nullptr && gradient->value.defined() &&
-      !(gradient->value.is_cpu() && envelope.device.is_cpu())) {
-    way_back.emplace_back(gradient->value.device(), envelope.device);
+  if (const at::Tensor gradient = gradient_in(messages.front());
+      gradient.defined() && !(gradient.is_cpu() && device.is_cpu())) {
+    way_back.emplace_back(gradient.device(), device);
   }
   Writer out = messenger.make_writer();
   out.set_device_map(way_back);
   static std::atomic<uint64_t> sent = 0;  // Only a trace needs the id, to pair the two ends.
   out.message().header = make_header(ServiceId::Autograd, 0, ++sent);
-  out.message().can_wait = envelope.is_followed;
   out.write(address);
-  out.write(envelope.message);
+  out.write(messages);
   out.check_size();
-  messenger.fence_device_tensors(envelope.to, out.message());
-  messenger.send(envelope.to, std::move(out).take());
+  messenger.fence_device_tensors(to, out.message());
+  messenger.send(to, std::move(out).take());
 }
 
 PassRunner::PassRunner(const PassHost& host, const PassAddress& address, std::shared_ptr<Tape> tape)
@@ -75,10 +97,6 @@ void PassRunner::lead(Roots roots, bool retain_graph, Duration timeout) {
   const Monitor::Span span(host_.monitor, operation, host_.members.own_rank(), address_.context);
   const BackwardScope scope(host_.runtime, address_.context);
   pass_.start(std::move(roots), retain_graph);
-  if (pass_.is_marking()) {
-    send_outbox();
-    run_nodes(deadline);  // Its graph task is set up while the marks are on their way.
-  }
   for (work(); !pass_.over(); work()) {
     wait_for_mail(deadline, timeout);
   }
@@ -103,9 +121,10 @@ void PassRunner::attend() {
 
 void PassRunner::post(Inbound message) {
   enqueue([this, message = std::move(message)]() mutable {
-    auto content = unpack<Pass::Message>(message.in);
-    check_ranks(content, host_.members);
-    pass_.receive(message.from, std::move(content));
+    for (Pass::Message& content : unpack<std::vector<Pass::Message>>(message.in)) {
+      check_ranks(content, host_.members);
+      pass_.receive(message.from, std::move(content));
+    }
   });
 }
 
@@ -120,7 +139,6 @@ void PassRunner::post_loss_of_a_peer() {
 void PassRunner::enqueue(Task event) {
   std::unique_lock lock(mutex_);
   mailbox_.push_back(std::move(event));
-  has_mail_ = true;
   const bool was_attended = std::exchange(attended_, true);
   const FuturePtr wakeup = std::move(wakeup_);
   lock.unlock();
@@ -132,14 +150,9 @@ void PassRunner::enqueue(Task event) {
 }
 
 void PassRunner::work() {
-  send_outbox();
-  while (read_mail() || pass_.runnable()) {
-    if (pass_.runnable() && pass_.next_step_is_foreign()) {
-      run_nodes();
-    } else if (pass_.runnable()) {
-      pass_.step();  // It needs no graph task of libtorch's, which costs more than a small node.
-      send_outbox();
-    }
+  read_mail();
+  while (pass_.runnable()) {
+    run_nodes();
   }
   pass_.report_progress();
   fail_if_a_peer_is_lost();
@@ -149,23 +162,20 @@ void PassRunner::work() {
   }
 }
 
-void PassRunner::run_nodes(std::optional<Deadline> spin_deadline) try {
+void PassRunner::run_nodes() try {
   static const auto& operation = *new FunctionInfo("backward nodes");
   const Monitor::Span span(host_.monitor, operation, creator_of(address_.pass), address_.context);
+  run_steps(/*is_in_graph_task=*/false);  // A graph task costs more than a small node.
+  if (!pass_.runnable()) {
+    return;
+  }
   auto callbacks = run_in_graph_task(pass_.retains_graph(), [&] {
     // libtorch moves a deeply nested pass to another thread, which the scope does not follow.
     std::optional<BackwardScope> scope;
     if (current_scope().context != address_.context) {
       scope.emplace(host_.runtime, address_.context);
     }
-    while (spin_deadline && pass_.is_marking() && spin_for_mail(*spin_deadline)) {
-      read_mail();
-    }
-    while (pass_.runnable()) {
-      pass_.step();
-      send_outbox();
-      read_mail();
-    }
+    run_steps(/*is_in_graph_task=*/true);
   });
   for (std::function<void()>& callback : callbacks) {
     pass_.at_end(std::move(callback));
@@ -174,17 +184,21 @@ void PassRunner::run_nodes(std::optional<Deadline> spin_deadline) try {
   pass_.fail({host_.members.own_rank(), Failure::thrown(std::current_exception())});
 }
 
-bool PassRunner::spin_for_mail(Deadline deadline) {
-  return Clock::now() < deadline &&
-         host_.runtime.caller_spinner().spin_until([this] { return has_mail_.load(); }, deadline);
+void PassRunner::run_steps(bool is_in_graph_task) {
+  while (pass_.runnable()) {
+    if (!pass_.outbox().empty() && !outbox_can_wait()) {
+      send_outbox();
+    } else if (is_in_graph_task || !pass_.next_step_is_foreign()) {
+      pass_.step();
+      read_mail();
+    } else {
+      return;
+    }
+  }
 }
 
-bool PassRunner::read_mail() {
-  if (!has_mail_) {
-    return false;
-  }
+void PassRunner::read_mail() {
   std::unique_lock lock(mutex_);
-  has_mail_ = false;
   std::vector<Task> events = std::exchange(mailbox_, {});
   lock.unlock();
   for (Task& event : events) {
@@ -193,26 +207,40 @@ bool PassRunner::read_mail() {
     } catch (...) {
       pass_.fail({host_.members.own_rank(), Failure::raised(std::current_exception())});
     }
-    send_outbox();
   }
-  return !events.empty();
+}
+
+bool PassRunner::outbox_can_wait() {
+  const Deadline now = Clock::now();
+  outbox_due_ = std::min(outbox_due_, now + kLongestOutboxDelay);
+  return now < outbox_due_ && !pass_.next_step_is_foreign() &&
+         std::ranges::all_of(pass_.outbox(), is_about_marking);
 }
 
 void PassRunner::send_outbox() {
-  for (auto outbox = pass_.take_outbox(); !outbox.empty(); outbox = pass_.take_outbox()) {
-    for (Pass::Envelope& envelope : outbox) {
-      if (envelope.to == host_.members.own_rank() &&
-          std::holds_alternative<Pass::Marked>(envelope.message)) {
-        pass_.receive(envelope.to, std::move(envelope.message));
-        continue;
+  outbox_due_ = kNoDeadline;
+  const auto send = [this](Rank to, const std::vector<Pass::Message>& messages, c10::Device on) {
+    try {
+      send_pass_messages(host_.messenger, address_, to, messages, on);
+    } catch (...) {
+      pass_.fail_to_send(Failure::raised(std::current_exception()));
+    }
+  };
+  while (!pass_.outbox().empty()) {
+    std::map<Rank, std::vector<Pass::Message>> joined;
+    std::vector<Pass::Envelope> alone;
+    for (Pass::Envelope& envelope : pass_.take_outbox()) {
+      if (must_go_alone(envelope)) {
+        alone.push_back(std::move(envelope));
+      } else {
+        joined[envelope.to].push_back(std::move(envelope.message));
       }
-      try {
-        send_pass_message(host_.messenger, address_, envelope);
-      } catch (...) {
-        Failure failure = Failure::raised(std::current_exception());
-        failure.message = "cannot send a gradient: " + failure.message;
-        pass_.fail({host_.members.own_rank(), std::move(failure)});
-      }
+    }
+    for (const auto& [to, messages] : joined) {
+      send(to, messages, c10::kCPU);
+    }
+    for (const Pass::Envelope& envelope : alone) {
+      send(envelope.to, {envelope.message}, envelope.device);
     }
   }
 }

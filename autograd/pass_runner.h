@@ -1,9 +1,7 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <vector>
 
 #include <tensorcall/agent/calls/messenger.h>
@@ -28,9 +26,10 @@ struct PassHost {
   std::function<void(const PassAddress&)> on_success;
 };
 
-/// Throws a UsageError if the message is over the agent's limits.
-void send_pass_message(Messenger& messenger, const PassAddress& address,
-                       const Pass::Envelope& envelope);
+/// Sends some of a pass's messages as one. Their gradients are wanted on `device`. Throws a
+/// UsageError if that is over the agent's limits.
+void send_pass_messages(Messenger& messenger, const PassAddress& address, Rank to,
+                        const std::vector<Pass::Message>& messages, c10::Device device = c10::kCPU);
 
 /// Joins a Pass to the agent's threads and transport. On the initiator, the thread that called
 /// `backward` does the work. Elsewhere a pool task does whenever there is some, and ends when there
@@ -55,11 +54,12 @@ class PassRunner : public std::enable_shared_from_this<PassRunner> {
   void attend();
   /// Returns when the pass can get no further without mail.
   void work();
-  /// Until `spin_deadline` it first polls for the end of the marking, if that comes soon.
-  void run_nodes(std::optional<Deadline> spin_deadline = {});
-  /// Returns whether mail has come while it polled.
-  bool spin_for_mail(Deadline deadline);
-  bool read_mail();
+  void run_nodes();
+  /// Outside a graph task of libtorch's, it stops at a step that needs one.
+  void run_steps(bool is_in_graph_task);
+  void read_mail();
+  /// Returns whether the outbox may stay for the next step, since a gradient could then join it.
+  bool outbox_can_wait();
   void send_outbox();
   void fail_if_a_peer_is_lost();
   void wait_for_mail(Deadline deadline, Duration timeout);
@@ -68,11 +68,11 @@ class PassRunner : public std::enable_shared_from_this<PassRunner> {
   const PassHost& host_;
   const PassAddress address_;
   Pass pass_;
+  /// The outbox is held back no longer than this.
+  Deadline outbox_due_ = kNoDeadline;
 
   std::mutex mutex_;
   std::vector<Task> mailbox_;
-  /// Whether the mailbox has anything, for a thread that polls.
-  std::atomic<bool> has_mail_ = false;
   /// This is set while a thread is sure to look at the mailbox.
   bool attended_;
   /// This is set while the initiator's thread waits.

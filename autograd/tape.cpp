@@ -75,6 +75,7 @@ uint64_t Tape::record(const std::vector<at::Tensor>& sent) {
   sends_.insert(sends_.end(), edges.begin(), edges.end());
   edges.push_back(std::move(all_sends_));
   all_sends_ = {make_node<EarlierSends>(std::move(edges)), 0};
+  heights_.resize(sends_.size(), all_sends_.function->topological_nr());
   return first;
 }
 
@@ -84,6 +85,16 @@ Edge Tape::edge_of(uint64_t index) const {
     Reader::fail("it names a tensor that was never sent");
   }
   return sends_[index];
+}
+
+uint64_t Tape::send_count() const {
+  const std::scoped_lock lock(sends_mutex_);
+  return sends_.size();
+}
+
+uint64_t Tape::height_above(uint64_t count) const {
+  const std::scoped_lock lock(sends_mutex_);
+  return count == 0 ? 0 : heights_.at(count - 1);
 }
 
 void Tape::adopt(const std::shared_ptr<Tape>& tape, at::Tensor& received, Send send) {

@@ -22,6 +22,9 @@ class Tape {
   uint64_t record(const std::vector<at::Tensor>& sent);
   /// Throws a ProtocolError if there is no such send.
   torch::autograd::Edge edge_of(uint64_t index) const;
+  uint64_t send_count() const;
+  /// Returns a topological number above that of every node which the first `count` sends lead to.
+  uint64_t height_above(uint64_t count) const;
 
   /// Gives a tensor that has just been decoded its receive node. A null tape is that of a context
   /// that has closed.
@@ -53,6 +56,8 @@ class Tape {
 
   mutable std::mutex sends_mutex_;
   std::vector<torch::autograd::Edge> sends_;
+  /// For each send, the height above it and all those before it.
+  std::vector<uint64_t> heights_;
   /// This leads to every send so far.
   torch::autograd::Edge all_sends_;
 

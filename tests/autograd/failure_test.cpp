@@ -189,6 +189,20 @@ TEST_CASE("A gradient that is too large to send fails the pass", "[backward_erro
   CHECK_FAILS(context.backward({loss}), UsageError, "max_message_bytes");
 }
 
+TEST_CASE("A worker that cannot send its last gradient fails the pass, though its nodes have run",
+          "[backward_errors]") {
+  static constexpr Function<"failures.dense_sum", Tensor(Tensor)> dense_sum;
+  LocalCluster workers(2, [](Setup& worker) {
+    worker.registry.add<dense_sum>(
+        [](const Tensor& x) { return x.to_dense(std::nullopt, /*masked_grad=*/false).sum(); });
+    worker.options.limits.max_message_bytes = 1 << 14;
+  });
+  const Tensor x = torch::zeros({1 << 12}, torch::kFloat64).to_sparse().requires_grad_();
+  const Context context(workers[0]);
+  const Tensor loss = rpc_sync<dense_sum>(1, x);
+  CHECK_FAILS(context.backward({loss}), Error, "worker1", "max_message_bytes");
+}
+
 TEST_CASE("A pass needs no more than one handler thread on each worker", "[backward]") {
   LocalCluster workers(2, [](Setup& worker) {
     serve_autograd(worker);

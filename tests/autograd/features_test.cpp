@@ -86,6 +86,19 @@ TEST_CASE("A callback that a hook queues runs before the pass returns", "[custom
   CHECK(same(seen, values({2, 3})));
 }
 
+TEST_CASE("A pass that a hook starts under torch::autograd::grad computes all its gradients",
+          "[custom_backward]") {
+  LocalCluster workers(2, serve_autograd);
+  const Tensor x = leaf({5, 7});
+  const Context context(workers[0]);
+  const Tensor loss = (rpc_sync<&weigh>(1, x) * x).sum();
+  const Tensor other = leaf({1});
+  const Tensor hooked = other * 2;
+  hooked.register_hook([&](const Tensor&) { context.backward({loss}); });
+  torch::autograd::grad({hooked.sum()}, {other});
+  CHECK(same(gradient(context.id(), x), values({20, 42})));
+}
+
 TEST_CASE("A queued callback waits for its worker's last node, across calls too",
           "[custom_backward]") {
   LocalCluster workers(2, [](Setup& worker) {

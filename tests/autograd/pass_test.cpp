@@ -43,6 +43,9 @@ class PassSimulation {
         pass.step();
       } else if (!in_flight_.empty()) {
         auto [from, envelope] = take_any(in_flight_, random_);
+        // A worker forgets a pass that has succeeded, so only a failure may come after that.
+        REQUIRE((!passes[envelope.to].succeeded() ||
+                 std::holds_alternative<Pass::Failed>(envelope.message)));
         passes[envelope.to].receive(from, std::move(envelope.message));
         reached.insert(envelope.to);
         ++delivered;
@@ -75,7 +78,9 @@ class PassSimulation {
 
 using Move = std::function<Tensor(Rank from, Rank to, const Tensor&)>;
 
-/// Starts from one leaf on each rank, and combines earlier values on random ranks.
+/// Starts from one leaf on each rank, and combines earlier values on random ranks. The seed also
+/// says whether the values have hooks, which wait for the end of the marking, and whether some are
+/// sent and never used.
 Tensor tangle(unsigned seed, const std::vector<Tensor>& leaves, const Move& move) {
   std::mt19937 random(seed);
   std::deque<std::pair<Rank, Tensor>> made;
@@ -87,7 +92,12 @@ Tensor tangle(unsigned seed, const std::vector<Tensor>& leaves, const Move& move
     const auto [a_rank, a] = made.back();
     const auto [b_rank, b] = made[random() % made.size()];
     const Tensor value = move(a_rank, here, a).sin() + (b_rank == here ? b : move(b_rank, here, b));
-    value.register_hook([](const Tensor& g) { return g.tanh(); });
+    if (seed % 3 == 0) {
+      value.register_hook([](const Tensor& g) { return g.tanh(); });
+    }
+    if (seed % 5 == 0 && random() % 4 == 0) {
+      move(here, (here + 1) % kRanks, value);
+    }
     made.emplace_back(here, value);
   }
   return move(made.back().first, 0, made.back().second).sum();
@@ -163,8 +173,44 @@ TEST_CASE("The messages of a residual chain grow in proportion to its calls", "[
   }
   simulation.run(y.sum(), [] {});
   CHECK(simulation.passes[0].succeeded());
-  // A gradient for each crossing, a mark and its report each way, and one Finished.
-  CHECK(simulation.delivered == 2 * calls + 5);
+  // A gradient for each crossing, a mark each way, one report and one Finished.
+  CHECK(simulation.delivered == 2 * calls + 4);
+}
+
+TEST_CASE("A gradient leaves before any report, unless a user's code lies on its way",
+          "[backward]") {
+  PassSimulation simulation(1);
+  const Tensor y = simulation.send(1, 0, simulation.send(0, 1, leaf({1, 2})).sin()).cos();
+  const bool has_hook = GENERATE(false, true);
+  if (has_hook) {
+    y.register_hook([](const Tensor&) {});
+  }
+  const Tensor root = y.sum();
+  const torch::NoGradGuard no_grad;
+  Pass& pass = simulation.passes[0];
+  for (pass.start(detail::Roots::of({root}), false); pass.runnable();) {
+    pass.step();
+  }
+  REQUIRE(pass.outbox().size() == (has_hook ? 1 : 2));
+  CHECK(std::holds_alternative<Pass::Gradient>(pass.outbox().back().message) == !has_hook);
+}
+
+TEST_CASE("A node that a later mark can reach waits for it, and the sum has the same bits",
+          "[backward]") {
+  std::set<double> results;
+  for (unsigned seed = 0; seed < 100; ++seed) {
+    PassSimulation simulation(seed);
+    const Tensor x = leaf({1});
+    const Tensor shared = x * 1;
+    const Tensor echoed = simulation.send(1, 0, simulation.send(0, 1, shared) * 3);
+    // The 1 is lost unless the two large terms meet first.
+    const Tensor small = shared * 1;
+    const Tensor large = shared * 1e30;
+    simulation.run((echoed + small + large + shared * -1e30).sum(), [] {});
+    REQUIRE(simulation.passes[0].succeeded());
+    results.insert(simulation.tapes[0]->gradient(x).item<double>());
+  }
+  CHECK(results == std::set{4.0});
 }
 
 TEST_CASE("A worker sends no more than a window of gradients that another has yet to start on",
@@ -210,18 +256,21 @@ TEST_CASE("A worker sends no more than a window of gradients that another has ye
 TEST_CASE("Messages that do not fit the graph fail the pass", "[backward_errors]") {
   PassSimulation simulation(1);
   simulation.send(1, 0, leaf({1, 2}) * 2);
+  simulation.send(1, 0, leaf({3}));
   const torch::NoGradGuard no_grad;
   Pass& pass = simulation.passes[1];
   pass.receive(0, Pass::Mark{1, false, {0}});
   const auto [message, cause] = GENERATE(table<Pass::Message, std::string>({
-      {Pass::Mark{2, false, {1}}, "never sent"},
+      {Pass::Mark{2, false, {2}}, "never sent"},
       {Pass::Mark{2, false, {0}}, "twice"},
       {Pass::Gradient{1, values({1, 1})}, "nothing waits for"},
       {Pass::Gradient{0, values({1, 1, 1})}, "shape"},
       {Pass::Marked{}, "did not start"},
+      {Pass::Finished{}, "did not start"},
       {Pass::Credit{1}, "never sent"},
   }));
   pass.receive(0, message);
+  pass.receive(0, Pass::MarkingOver{});
   while (pass.runnable()) {
     pass.step();
   }
