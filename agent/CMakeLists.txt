@@ -13,6 +13,7 @@ target_sources(tensorcall PRIVATE
   calls/notices.cpp
   calls/peer_clocks.cpp
   calls/server.cpp
+  calls/shared_ownership.cpp
   group/dynamic_group.cpp
   group/gatherer.cpp
   group/graceful_stop.cpp

@@ -1,49 +1,22 @@
 #include <algorithm>
 #include <cstring>
-#include <mutex>
 #include <utility>
 
-#include <c10/core/impl/COW.h>
-
 #include <tensorcall/agent/calls/borrowed_memory.h>
+#include <tensorcall/agent/calls/shared_ownership.h>
 #include <tensorcall/agent/runtime/runtime.h>
 #include <tensorcall/wire/exclusive.h>
 
 namespace tensorcall::detail {
 namespace {
 
-void drop_storage(void* storage) {
-  delete static_cast<c10::Storage*>(storage);
-}
+/// The context of a request's own storage over lent memory.
+struct Loan {
+  static void end(void* loan) { delete static_cast<Loan*>(loan); }
 
-/// Returns the address that a storage's memory has now, as a pointer that holds the storage.
-c10::DataPtr pointer_holding(const c10::Storage& storage) {
-  return {storage.data_ptr().get(), new c10::Storage(storage), &drop_storage, c10::kCPU};
-}
-
-/// Returns null unless the storage's pointer is such a one.
-c10::Storage* held_by(const c10::Storage& storage) {
-  return storage.data_ptr().cast_context<c10::Storage>(&drop_storage);
-}
-
-c10::Storage storage_like(const c10::Storage& model, c10::DataPtr memory) {
-  return {c10::Storage::use_byte_size_t(), model.nbytes(), std::move(memory), model.allocator(),
-          /*resizable=*/true};
-}
-
-/// Returns a storage that keeps this one's memory, whatever becomes of this one. The address stays
-/// the same. libtorch's own RefcountedDeleter can free twice when two threads let go at once.
-c10::Storage share_ownership(const c10::Storage& storage) {
-  if (c10::impl::cow::is_cow_data_ptr(storage.data_ptr())) {
-    return c10::impl::cow::lazy_clone_storage(*storage.unsafeGetStorageImpl());
-  }
-  if (held_by(storage) == nullptr) {
-    // The owner has the address before it has the memory, so nothing can throw in between.
-    const c10::Storage owner = storage_like(storage, {storage.data_ptr().get(), c10::kCPU});
-    owner.set_data_ptr_noswap(storage.set_data_ptr(pointer_holding(owner)));
-  }
-  return *held_by(storage);
-}
+  c10::Storage lender;
+  std::shared_ptr<void> share = nullptr;
+};
 
 }  // namespace
 
@@ -54,11 +27,13 @@ std::shared_ptr<BorrowedMemory> BorrowedMemory::guard(Writer& out, Runtime& agen
   }
   auto memory = std::make_shared<BorrowedMemory>();
   for (Blob& blob : blobs) {
-    if (blob.is_lent && owns_its_memory(blob.storage)) {
-      blob.storage = storage_like(blob.storage, pointer_holding(blob.storage));
-      memory->aliases_.push_back(blob.storage.getWeakStorageImpl());
-    } else if (blob.is_lent) {
+    if (blob.is_lent && !owns_its_memory(blob.storage)) {
       memory->unowned_.push_back(blob.storage);
+    } else if (blob.is_lent && blob.storage.allocator() != nullptr) {  // Shared memory has none.
+      c10::DataPtr lent(blob.storage.data_ptr().get(), new Loan{blob.storage}, &Loan::end,
+                        c10::kCPU);
+      blob.storage = Blob::over(std::move(lent), blob.storage.nbytes()).storage;
+      memory->aliases_.push_back(blob.storage.getWeakStorageImpl());
     }
   }
   if (!memory->unowned_.empty()) {
@@ -74,17 +49,11 @@ std::shared_ptr<BorrowedMemory> BorrowedMemory::guard(Writer& out, Runtime& agen
   return memory;
 }
 
-void BorrowedMemory::revoke() {
-  flag_ = 0;
-  static constinit std::mutex mutex;  // Several calls may have borrowed one tensor.
-  // These go after the lock is released, since the last holder of a tensor of Python's takes the
-  // GIL.
-  std::vector<c10::Storage> lenders;
-  const std::scoped_lock lock(mutex);
-  for (const auto& weak : std::exchange(aliases_, {})) {
+void BorrowedMemory::keep() {
+  for (const auto& weak : aliases_) {
     if (const c10::Storage alias = weak.lock()) {
-      c10::Storage& lender = *held_by(alias);
-      lenders.push_back(std::exchange(lender, share_ownership(lender)));
+      Loan& loan = *alias.data_ptr().cast_context<Loan>(&Loan::end);
+      loan.share = share_ownership(loan.lender);
     }
   }
 }

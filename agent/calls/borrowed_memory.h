@@ -17,7 +17,7 @@ namespace tensorcall::detail {
 /// The caller may also resize them, which would free their memory. So the request refers to that
 /// through storages of its own, which take a share in it before the call fails.
 ///
-/// Any thread may call any method.
+/// Any thread may call any method but `keep`.
 class BorrowedMemory {
  public:
   /// Adds the flag to the message. Returns null, and adds nothing, if no tensor has been lent.
@@ -25,8 +25,10 @@ class BorrowedMemory {
   /// Tells the callee whether the tensors before this flag arrived as they were at the call.
   static bool is_intact(const Blob& flag);
 
-  /// Call this before the caller hears that its call has failed.
-  void revoke();
+  void revoke() { flag_ = 0; }
+  /// Takes the share in the memory. Only the thread that fails the call calls this, before the
+  /// caller hears.
+  void keep();
   /// The future is done once no transport can read the tensors. It is null if they all keep their
   /// memory alive. Otherwise the caller could free that, and must not hear of a timeout before.
   const FuturePtr& released() const { return released_; }
@@ -36,8 +38,7 @@ class BorrowedMemory {
 
   std::atomic<uint64_t> flag_ = UINT64_MAX;
   FuturePtr released_;
-  /// The request's own storages, for the tensors that own their memory. `revoke` empties the list,
-  /// under a lock that all calls share.
+  /// The request's own storages, for the tensors that could be resized.
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> aliases_;
   /// These have a user's deleters, so they are kept from dying on a transport's thread.
   std::vector<c10::Storage> unowned_;

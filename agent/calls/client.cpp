@@ -339,6 +339,7 @@ void Client::fail(Pending call, const Failure& failure) {
   }
   if (call.borrowed) {
     call.borrowed->revoke();
+    call.borrowed->keep();
   }
   Task report = [this, future = std::move(call.future), failure, operation, peer = call.peer] {
     future->set_error(exceptions_.to_exception(failure, operation, members_.name(peer)));

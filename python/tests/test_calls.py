@@ -86,6 +86,13 @@ def test_tensors_keep_their_kind_and_identity():
 
 
 @in_job()
+def test_a_large_tensor_in_shared_memory_travels_and_stays_shared():
+    shared = torch.arange(100_000.0).share_memory_()
+    assert rpc.rpc_sync(1, echo, (shared,)).equal(shared)
+    assert shared.is_shared()
+
+
+@in_job()
 def test_a_computed_tensor_arrives_as_a_leaf_outside_a_context():
     result = rpc.rpc_sync(1, torch.neg, (torch.ones(2, requires_grad=True),))
     assert result.is_leaf and result.requires_grad

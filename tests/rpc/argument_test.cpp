@@ -1,5 +1,7 @@
 #include <sys/mman.h>
 
+#include <ATen/MapAllocator.h>
+#include <ATen/StorageUtils.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <tensorcall/agent/batcher.h>
@@ -306,6 +308,7 @@ TEST_CASE("A tensor's memory outlives a resize until the call that timed out has
     CHECK_THROWS_AS(slow.workers[0].rpc_sync<&expect_ones>({1, 10ms}, x), rpc::TimeoutError);
   }
   CHECK(x.const_data_ptr() == memory);
+  CHECK(x._lazy_clone().equal(twin));
   x.mul_(2);
   CHECK(twin.equal(at::ones({kFloats})));
   twin.reset();
@@ -314,6 +317,17 @@ TEST_CASE("A tensor's memory outlives a resize until the call that timed out has
   slow.release();
   CHECK(eventually([] { return is_freed.load(); }));
   CHECK(x.narrow(0, 0, kFloats).equal(at::full({kFloats}, 2.0)));
+}
+
+TEST_CASE("A tensor in shared memory can be lent, and stays shared after a timeout",
+          "[arguments]") {
+  SlowSender slow;
+  at::Tensor x = at::full({kFloats}, 3.0);
+  at::share_memory_(x);
+  CHECK_THROWS_AS(slow.workers[0].rpc_sync<&least>({1, 10ms}, x), rpc::TimeoutError);
+  CHECK(at::MapAllocator::fromDataPtr(x.storage().data_ptr()) != nullptr);
+  slow.release();
+  CHECK(slow.workers[0].rpc_sync<&least>(1, x) == 3);
 }
 
 TEST_CASE("A call that borrows memory from_blob ends only once nothing can read that memory",
