@@ -355,7 +355,10 @@ std::string Countdown::failed_node() const {
 }
 
 bool Countdown::finished() const {
-  return !graph_->is_marking && graph_->marked.empty() && graph_->last_steps.empty();
+  const Graph& graph = *graph_;
+  // A send with no edge, as a view made with gradients off has, gets a gradient that no node takes.
+  return !graph.is_marking && graph.marked.empty() && graph.awaited_sends.empty() &&
+         graph.arrivals.empty() && graph.last_steps.empty();
 }
 
 const std::shared_ptr<Tape>& Countdown::tape() const {

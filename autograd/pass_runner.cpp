@@ -49,12 +49,15 @@ at::Tensor gradient_in(const Pass::Message& message) {
   return gradient != nullptr ? gradient->value : at::Tensor();
 }
 
-/// A gradient that does not go in a message's body would hold up whatever went with it.
-bool must_go_alone(const Pass::Envelope& envelope) {
+/// A gradient that does not go in a message's body would hold up whatever went with it. One
+/// that nearly fills a message would have no room for it.
+bool must_go_alone(const Pass::Envelope& envelope, const Limits& limits) {
+  const uint64_t most_bytes =
+      std::min<uint64_t>(kMaxInlineTensorBytes, limits.max_message_bytes / 2);
   const at::Tensor gradient = gradient_in(envelope.message);
   return gradient.defined() &&
          !(gradient.is_cpu() && envelope.device.is_cpu() && gradient.layout() == at::kStrided &&
-           !gradient.is_nested() && gradient.nbytes() <= kMaxInlineTensorBytes);
+           !gradient.is_nested() && gradient.nbytes() <= most_bytes);
 }
 
 bool is_about_marking(const Pass::Envelope& envelope) {
@@ -230,7 +233,7 @@ void PassRunner::send_outbox() {
     std::map<Rank, std::vector<Pass::Message>> joined;
     std::vector<Pass::Envelope> alone;
     for (Pass::Envelope& envelope : pass_.take_outbox()) {
-      if (must_go_alone(envelope)) {
+      if (must_go_alone(envelope, host_.messenger.limits())) {
         alone.push_back(std::move(envelope));
       } else {
         joined[envelope.to].push_back(std::move(envelope.message));

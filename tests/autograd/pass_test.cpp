@@ -195,6 +195,24 @@ TEST_CASE("A gradient leaves before any report, unless a user's code lies on its
   CHECK(std::holds_alternative<Pass::Gradient>(pass.outbox().back().message) == !has_hook);
 }
 
+TEST_CASE("A worker waits for the gradient of a view that was made with gradients off",
+          "[backward]") {
+  for (unsigned seed = 0; seed < 50; ++seed) {
+    PassSimulation simulation(seed, /*window_bytes=*/1);
+    const Tensor x = leaf({1, 2});
+    const auto cut_view = [&] {
+      const torch::NoGradGuard no_grad;
+      return x.view({2});
+    };
+    REQUIRE(cut_view().requires_grad());
+    const Tensor y = simulation.send(1, 0, cut_view()) +
+                     simulation.send(2, 0, simulation.send(0, 2, cut_view()));
+    simulation.run((y * x).sum(), [] {});
+    REQUIRE(simulation.passes[0].succeeded());
+    REQUIRE(same(simulation.tapes[0]->gradient(x), values({2, 4})));
+  }
+}
+
 TEST_CASE("A node that a later mark can reach waits for it, and the sum has the same bits",
           "[backward]") {
   std::set<double> results;
