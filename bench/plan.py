@@ -89,7 +89,7 @@ WORKLOADS = (
     Workload("burst", "burst of 256 rpc_async", "burst", 256),
     Workload("remote", "remote, then to_here", "remote_then_fetch", 16),
     *map(chain, (1, 20, 50, 100, 200)),
-    Workload("idle", "idle CPU of a worker", "idle", 1000, Unit.SHARE_OF_A_CORE),
+    Workload("idle", "idle CPU of a worker", "idle", 15_000, Unit.SHARE_OF_A_CORE),
 )
 
 BYTE_WORKLOADS = (echo(16, "B"), echo(1, "MiB"), echo(64, "MiB"))

@@ -8,30 +8,39 @@
 
 namespace tensorcall::detail {
 
-/// Decides whether one peer still lives, and when it needs a heartbeat.
+/// Decides whether one peer still lives, and when it needs a ping.
 ///
-/// Silence is counted in ticks and not by the clock, so a worker that was itself frozen does not
-/// blame its peers. A silent peer is pinged and answers at once, so the two need not agree on the
-/// timeout. A peer that only sends gets a pong unasked, as its ping may be stuck behind its data.
+/// A ping is answered at once, so one exchange in each interval serves both sides, and they need
+/// not agree on the timeout. Traffic does not stand in for it: a peer that only sends must hear
+/// from this side, and its own ping may be stuck behind its data. The time by which a check is late
+/// does not count as silence, so a worker that was itself frozen does not blame its peers.
 ///
-/// Any thread may note traffic. One thread at a time calls `tick`.
+/// Any thread may take notes. One thread at a time calls the rest.
 class Heartbeat {
  public:
-  enum class Action : uint8_t { None, Ping, Pong, GiveUp };
+  enum class Action : uint8_t { None, Ping, GiveUp };
 
-  /// Returns how often to call `tick`. The timeout is zero if peers are never given up.
+  /// Returns the most time between two checks. The timeout is zero if peers are never given up.
   static Duration interval_for(Duration timeout);
-  /// Returns the cause to report when `tick` gives a peer up.
+  /// Returns the cause to report when `check` gives a peer up.
   static std::string describe_silence(Duration timeout);
 
-  void note_heard() { heard_.store(true, std::memory_order_relaxed); }
-  void note_sent() { sent_.store(true, std::memory_order_relaxed); }
-  Action tick(Duration timeout);
+  void note_heard(Deadline now = Clock::now()) { heard_at_.store(now, std::memory_order_relaxed); }
+  void note_ping(Deadline now = Clock::now()) { pinged_at_.store(now, std::memory_order_relaxed); }
+
+  /// The first check is due within an interval, and each other by `next_check`.
+  Action check(Duration timeout, Deadline now = Clock::now());
+  Deadline next_check() const { return next_check_; }
 
  private:
-  std::atomic<bool> heard_ = false;
-  std::atomic<bool> sent_ = false;
-  int64_t silent_ticks_ = 0;
+  std::atomic<Deadline> heard_at_ = Deadline();
+  /// When either side last pinged the other.
+  std::atomic<Deadline> pinged_at_ = Deadline();
+
+  Deadline heard_before_check_;
+  Deadline last_check_;
+  Deadline next_check_ = kNoDeadline;
+  Clock::duration silence_ = {};
 };
 
 }  // namespace tensorcall::detail

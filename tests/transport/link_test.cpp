@@ -30,10 +30,10 @@ struct LinkEnd final : Link::Owner {
   }
   ~LinkEnd() override { poller.stop(); }
 
-  /// The thread never ticks, so a lost wakeup leaves it asleep.
+  /// The thread ticks only once, so a lost wakeup leaves it asleep.
   void start_thread() {
     poller.end_polling(AfterPolling::Sleep);
-    poller.start(std::chrono::hours(1), [] {}, [this] { link.flush(); });
+    poller.start([] { return Clock::now() + std::chrono::hours(1); }, [this] { link.flush(); });
   }
 
   void on_link_open(Link& /*link*/) override { is_open = true; }
@@ -41,6 +41,7 @@ struct LinkEnd final : Link::Owner {
     received.push_back(std::move(message));
     ++count;
   }
+  void on_link_bulk(Rank /*from*/) override {}
   Message make_room_for(Manifest manifest) override {
     return make_room(std::move(manifest), *buffers, max_message_bytes);
   }

@@ -130,7 +130,7 @@ bool Link::request_wakeup() {
   return !ring_->has_data();
 }
 
-bool Link::on_tick() {
+void Link::on_tick() {
   // The peer keeps the last batch of a burst, which can be large, until all of it is acknowledged.
   if (std::exchange(had_burst_, false)) {
     reported_ = received_;
@@ -144,7 +144,6 @@ bool Link::on_tick() {
   if (ring_is_watched_ && !std::exchange(ring_was_used_, false) && request_wakeup()) {
     watch_ring(false);
   }
-  return std::exchange(had_bulk_, false);
 }
 
 void Link::watch_ring(bool wanted) {
@@ -169,7 +168,9 @@ bool Link::receive_from_socket() {
   }
   const bool is_bulk = is_inside_bulk();
   const size_t size = connection_->read(is_bulk ? incoming_->room() : socket_parser_.space());
-  had_bulk_ |= is_bulk && size != 0;
+  if (is_bulk && size != 0) {
+    owner_.on_link_bulk(peer_);
+  }
   is_bulk ? incoming_->commit(size) : socket_parser_.commit(size);
   while (take_from_parser()) {
   }

@@ -29,6 +29,8 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
     virtual ~Owner() = default;
     virtual void on_link_open(Link& link) = 0;
     virtual void on_link_message(Rank from, Message message) = 0;
+    /// Some bulk has arrived, which shows that the peer lives.
+    virtual void on_link_bulk(Rank from) = 0;
     /// Does what `make_room` does, for a message whose bulk follows on the link.
     virtual Message make_room_for(Manifest manifest) = 0;
     /// The connection of this generation has broken, and the link waits for another.
@@ -50,8 +52,7 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   void flush();
   /// Delivers what has already arrived, as a last act before the link is closed.
   void drain();
-  /// Returns whether bulk has arrived since the last tick, which shows that the peer lives.
-  bool on_tick();
+  void on_tick();
   void close();
 
   Rank peer() const { return peer_; }
@@ -89,7 +90,6 @@ class Link final : private Poller::Watcher, private Poller::RingWatcher {
   bool is_resumed_ = false;
   FrameParser socket_parser_;
   std::optional<IncomingBulk> incoming_;
-  bool had_bulk_ = false;
   /// The bytes of the whole messages that sockets have brought, and how many the peer knows of.
   uint64_t received_ = 0;
   uint64_t reported_ = 0;

@@ -20,6 +20,7 @@ std::shared_ptr<Link> Links::link_to(Rank peer, bool dials) {
   const std::scoped_lock lock(route.mutex);
   if (!route.link && !route.dropped) {
     route.link = std::make_shared<Link>(static_cast<Link::Owner&>(*this), poller_, own_rank_, peer);
+    route.heartbeat.note_heard();  // Its silence counts from here.
     poller_.post([this, peer] {
       if (auto link = existing_link(peer)) {
         watched_.emplace(peer, std::move(link));
@@ -39,18 +40,13 @@ std::shared_ptr<Link> Links::existing_link(Rank peer) {
 }
 
 bool Links::send(Rank to, const Message& message) {
-  routes_[to].heartbeat.note_sent();
   const std::shared_ptr<Link> link = link_to(to, /*dials=*/true);
   return link && link->send(message);
 }
 
 bool Links::send_bulk(Rank to, Message& message) {
   const std::shared_ptr<Link> link = existing_link(to);
-  if (!link || !link->send_bulk(message)) {
-    return false;
-  }
-  routes_[to].heartbeat.note_sent();
-  return true;
+  return link && link->send_bulk(message);
 }
 
 void Links::flush() {
@@ -105,10 +101,15 @@ Message Links::make_room_for(Manifest manifest) {
 void Links::on_link_message(Rank from, Message message) {
   routes_[from].heartbeat.note_heard();
   if (is_control(message, ControlKind::Ping)) {
+    routes_[from].heartbeat.note_ping();
     send(from, {make_header(ServiceId::Transport, ControlKind::Pong)});
   } else if (!is_control(message, ControlKind::Pong)) {
     receiver_.on_message(from, std::move(message));
   }
+}
+
+void Links::on_link_bulk(Rank from) {
+  routes_[from].heartbeat.note_heard();
 }
 
 void Links::on_link_broken(Rank peer, uint64_t generation) {
@@ -147,27 +148,25 @@ void Links::drop(Rank peer) {
   }
 }
 
-void Links::on_tick() {
+Deadline Links::on_tick() {
+  Deadline next_tick = Clock::now() + Heartbeat::interval_for(config_.heartbeat_timeout);
   for (auto next = watched_.begin(); next != watched_.end();) {
     const Rank peer = next->first;
-    if (next->second->on_tick()) {
-      routes_[peer].heartbeat.note_heard();
-    }
+    next->second->on_tick();
     check_heartbeat(peer);
+    next_tick = std::min(next_tick, routes_[peer].heartbeat.next_check());
     next = watched_.upper_bound(peer);  // A loss changes the table.
   }
+  return next_tick;
 }
 
 void Links::check_heartbeat(Rank peer) {
   Route& route = routes_[peer];
-  switch (route.heartbeat.tick(config_.heartbeat_timeout)) {
+  switch (route.heartbeat.check(config_.heartbeat_timeout)) {
     case Heartbeat::Action::None:
       break;
     case Heartbeat::Action::Ping:
       send(peer, {make_header(ServiceId::Transport, ControlKind::Ping)});
-      break;
-    case Heartbeat::Action::Pong:
-      send(peer, {make_header(ServiceId::Transport, ControlKind::Pong)});
       break;
     case Heartbeat::Action::GiveUp:
       on_link_failed(

@@ -43,8 +43,8 @@ class Links final : private Link::Owner {
   void drop(Rank peer);
   /// Sends the messages that could wait.
   void flush();
-  /// The owner calls this at the interval of the heartbeats.
-  void on_tick();
+  /// Checks the heartbeats, and returns when to call it again.
+  Deadline on_tick();
   /// Call this only after the loop has stopped.
   void close();
 
@@ -70,6 +70,7 @@ class Links final : private Link::Owner {
   void on_link_open(Link& link) override;
   void on_link_message(Rank from, Message message) override;
   Message make_room_for(Manifest manifest) override;
+  void on_link_bulk(Rank from) override;
   void on_link_broken(Rank peer, uint64_t generation) override;
   void on_link_failed(Rank peer, const std::string& cause) override;
   void on_ring_failed(Rank peer) override;

@@ -42,9 +42,9 @@ Poller::~Poller() {
   stop();
 }
 
-void Poller::start(Duration interval, std::function<void()> tick, std::function<void()> flush) {
+void Poller::start(std::function<Deadline()> tick, std::function<void()> flush) {
   flush_ = std::move(flush);
-  thread_ = std::thread(&Poller::run, this, interval, std::move(tick));
+  thread_ = std::thread(&Poller::run, this, std::move(tick));
 }
 
 void Poller::stop() {
@@ -179,9 +179,9 @@ void Poller::poll() {
   }
 }
 
-void Poller::run(Duration interval, const std::function<void()>& tick) {
+void Poller::run(const std::function<Deadline()>& tick) {
   c10::setThreadName("tensorcall-io");
-  Deadline next_tick = Clock::now() + interval;
+  Deadline next_tick = Clock::now();
   for (bool may_sleep = false;;) {
     const bool was_woken = !may_sleep || sleep(next_tick);
     const Deadline now = Clock::now();
@@ -204,8 +204,7 @@ void Poller::run(Duration interval, const std::function<void()>& tick) {
       review_standby(now);
     }
     if (now >= next_tick) {
-      next_tick = now + interval;
-      tick();
+      next_tick = tick();
       std::erase(rings_, nullptr);
     }
     may_sleep = prepare_to_sleep();

@@ -55,8 +55,9 @@ class Poller {
   Poller& operator=(const Poller&) = delete;
   ~Poller();
 
-  /// Starts the loop's own thread. `flush` is the task that `flush_soon` asks for.
-  void start(Duration interval, std::function<void()> tick, std::function<void()> flush);
+  /// Starts the loop's own thread. `tick` returns when it is to run again, and `flush` is the task
+  /// that `flush_soon` asks for.
+  void start(std::function<Deadline()> tick, std::function<void()> flush);
   /// Nothing runs on the loop once this returns.
   void stop();
 
@@ -84,7 +85,7 @@ class Poller {
   void end_polling(AfterPolling next);
 
  private:
-  void run(Duration interval, const std::function<void()>& tick);
+  void run(const std::function<Deadline()>& tick);
   void post_flush_if_wanted();
   /// Returns whether something has woken the own thread.
   bool sleep(Deadline until);

@@ -61,25 +61,24 @@ PeerChannel::~PeerChannel() {
 }
 
 void PeerChannel::send(Message message) {
-  heartbeat_.note_sent();
   if (const std::scoped_lock lock(mutex_); !closing_) {
     queue_.push_back(std::move(message));
   }
   queued_.notify_one();
 }
 
-void PeerChannel::check_heartbeat() {
-  const Heartbeat::Action action = heartbeat_.tick(config_.heartbeat_timeout);
+Deadline PeerChannel::check_heartbeat() {
+  const Heartbeat::Action action = heartbeat_.check(config_.heartbeat_timeout);
   std::unique_lock lock(mutex_);
   if (action == Heartbeat::Action::GiveUp && !receiver_done_) {
     cause_ = Heartbeat::describe_silence(config_.heartbeat_timeout);
     lock.unlock();
     exchange_.interrupt();
-  } else if (action != Heartbeat::Action::None && queue_.empty()) {
+  } else if (action == Heartbeat::Action::Ping && queue_.empty()) {
     lock.unlock();
-    const auto kind = action == Heartbeat::Action::Ping ? HeartbeatKind::Ping : HeartbeatKind::Pong;
-    send({make_header(ServiceId::Transport, kind)});
+    send({make_header(ServiceId::Transport, HeartbeatKind::Ping)});
   }
+  return heartbeat_.next_check();
 }
 
 void PeerChannel::say_goodbye() {
@@ -217,6 +216,7 @@ void PeerChannel::deliver(Message message) {
   if (message.header.service != ServiceId::Transport) {
     receiver_.on_message(exchange_.peer(), std::move(message));
   } else if (static_cast<HeartbeatKind>(message.header.kind) == HeartbeatKind::Ping) {
+    heartbeat_.note_ping();
     send({make_header(ServiceId::Transport, HeartbeatKind::Pong)});
   }
 }

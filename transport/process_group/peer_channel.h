@@ -37,8 +37,8 @@ class PeerChannel {
   /// Starts the threads. Messages can be queued before.
   void start();
   void send(Message message);
-  /// One thread calls this at the interval of the heartbeats.
-  void check_heartbeat();
+  /// Returns when to call it again. Only one thread does.
+  Deadline check_heartbeat();
   /// Tells the peer, after what is queued, that nothing more will come.
   void say_goodbye();
   void wait_until_sent(Deadline deadline);

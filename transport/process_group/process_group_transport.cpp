@@ -79,8 +79,11 @@ class ProcessGroupTransport final : public Transport, private Transport::Receive
     c10::setThreadName("tensorcall-beat");
     const auto closed = closed_.get_future();
     const Duration interval = Heartbeat::interval_for(config_.heartbeat_timeout);
-    while (closed.wait_for(interval) == std::future_status::timeout) {
-      for_each_channel([](PeerChannel& channel) { channel.check_heartbeat(); });
+    Deadline next = Clock::now() + interval;
+    while (closed.wait_until(next) == std::future_status::timeout) {
+      next = Clock::now() + interval;
+      for_each_channel(
+          [&](PeerChannel& channel) { next = std::min(next, channel.check_heartbeat()); });
       config_.buffers->free_stale();
     }
   }

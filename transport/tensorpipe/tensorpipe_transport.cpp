@@ -49,11 +49,10 @@ class TensorPipeTransport final : public Transport,
   void start(Transport::Receiver& receiver) override {
     receiver_ = &receiver;
     const auto tick = [this] {
-      links_.on_tick();
       config_.buffers->free_stale();
+      return links_.on_tick();
     };
-    poller_.start(Heartbeat::interval_for(config_.heartbeat_timeout), tick,
-                  [this] { links_.flush(); });
+    poller_.start(tick, [this] { links_.flush(); });
   }
 
   void add_peer(Rank peer, const Contact& contact) override {
