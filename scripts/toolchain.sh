@@ -52,8 +52,11 @@ sync_venv() {
     say "this needs Python 3 with its venv module (Debian: python3-venv)"
     return 1
   }
-  # A caller that goes on after a failure has turned `set -e` off.
-  "$prefix/bin/pip" install --quiet "$@" >&2 || return
+  # A caller that goes on after a failure has turned `set -e` off, and must find no empty environment.
+  "$prefix/bin/pip" install --quiet "$@" >&2 || {
+    rm -rf "$prefix"
+    return 1
+  }
   echo "$*" >"$prefix/packages"
 }
 
