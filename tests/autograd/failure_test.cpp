@@ -189,6 +189,25 @@ TEST_CASE("A gradient that is too large to send fails the pass", "[backward_erro
   CHECK_FAILS(context.backward({loss}), UsageError, "max_message_bytes");
 }
 
+TEST_CASE("A gradient that nearly fills a message is sent apart from the marks", "[backward]") {
+  static constexpr Function<"failures.twice", Tensor(Tensor)> twice;
+  LocalCluster workers(2, [](Setup& worker) {
+    worker.registry.add<twice>([](const Tensor& x) { return 2 * x; });
+    worker.options.limits.max_message_bytes = 4096;
+  });
+  const Tensor x = torch::ones({450}, torch::kFloat64).requires_grad_();
+  // Marks wait only briefly for a gradient to join them, and a first pass is slow.
+  for (int pass = 0; pass < 5; ++pass) {
+    const Context context(workers[0]);
+    Tensor loss = torch::zeros({}, torch::kFloat64);
+    for (int call = 0; call < 200; ++call) {
+      loss = loss + rpc_sync<twice>(1, x).sum();
+    }
+    context.backward({loss});
+    CHECK(gradient(context.id(), x).equal(torch::full_like(x, 400)));
+  }
+}
+
 TEST_CASE("A worker that cannot send its last gradient fails the pass, though its nodes have run",
           "[backward_errors]") {
   static constexpr Function<"failures.dense_sum", Tensor(Tensor)> dense_sum;
