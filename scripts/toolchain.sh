@@ -54,7 +54,7 @@ sync_venv() {
   }
   # A caller that goes on after a failure has turned `set -e` off, and must find no empty environment.
   "$prefix/bin/pip" install --quiet "$@" >&2 || {
-    rm -rf "$prefix"
+    [[ -f $prefix/packages ]] || rm -rf "$prefix"
     return 1
   }
   echo "$*" >"$prefix/packages"
